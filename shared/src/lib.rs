@@ -1,0 +1,17 @@
+//! The vocabulary that Apollo's parts share, and the transport that carries it. Nothing here decides anything.
+//!
+//! This crate is a part of the `apollo` command and has no stable Rust interface.
+
+pub mod codec;
+pub mod files;
+pub mod ids;
+pub mod matrix;
+pub mod message;
+pub mod record;
+pub mod resources;
+pub mod rpc;
+pub mod spec;
+pub mod time;
+pub mod timeline;
+pub mod transport;
+pub mod view;

@@ -1,0 +1,84 @@
+//! The wait-time matrix, and the report in which a host sends it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::ids::Boot;
+use crate::message::Standing;
+use crate::resources::{Bytes, MilliCpus, Resources};
+use crate::time::Micros;
+use crate::timeline::Timeline;
+
+/// All hosts use the same sizes, so that one cell can be compared across the cluster.
+pub const CPU_SIZES: [MilliCpus; 9] = {
+    let cpus = MilliCpus::whole;
+    [cpus(1), cpus(2), cpus(4), cpus(8), cpus(16), cpus(32), cpus(64), cpus(128), cpus(256)]
+};
+pub const MEM_SIZES: [Bytes; 8] = {
+    let mib = Bytes::mib;
+    [mib(0), mib(256), mib(1 << 10), mib(4 << 10), mib(16 << 10), mib(64 << 10), mib(256 << 10), mib(1 << 20)]
+};
+
+/// How long a new task of each size would wait on one host, however long it then runs. The rows and columns are the
+/// common sizes below the host's capacity, and then the capacity itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WaitMatrix {
+    capacity: Resources,
+    wait_ms: Vec<u32>,
+}
+
+fn sizes<T: Copy + Ord>(common: &[T], capacity: T) -> impl Iterator<Item = T> {
+    common.iter().copied().take_while(move |&size| size < capacity).chain([capacity])
+}
+
+impl WaitMatrix {
+    pub fn new(capacity: Resources, timeline: &Timeline) -> Self {
+        let mut wait_ms = Vec::new();
+        for cpus in sizes(&CPU_SIZES, capacity.cpus) {
+            wait_ms.extend(sizes(&MEM_SIZES, capacity.mem).map(|mem| {
+                let wait = timeline.earliest(Resources { cpus, mem }, Micros::ZERO, Micros::MAX);
+                wait.and_then(|wait| wait.0.div_ceil(1_000).try_into().ok()).unwrap_or(u32::MAX)
+            }));
+        }
+        Self { capacity, wait_ms }
+    }
+
+    pub fn cpu_sizes(&self) -> impl Iterator<Item = MilliCpus> {
+        sizes(&CPU_SIZES, self.capacity.cpus)
+    }
+
+    pub fn mem_sizes(&self) -> impl Iterator<Item = Bytes> {
+        sizes(&MEM_SIZES, self.capacity.mem)
+    }
+
+    /// The smallest cell that holds `need`, or `None` if the host is too small.
+    pub fn wait(&self, need: Resources) -> Option<Micros> {
+        let row = self.cpu_sizes().position(|cpus| cpus >= need.cpus)?;
+        let column = self.mem_sizes().position(|mem| mem >= need.mem)?;
+        let cell = self.wait_ms.get(row * self.mem_sizes().count() + column)?;
+        Some(Micros::from_millis(u64::from(*cell)))
+    }
+}
+
+/// What a host tells the others about itself. All times are offsets from when it was made.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    /// Orders one host's reports, across restarts too.
+    pub sequence: (Boot, u64),
+    pub matrix: WaitMatrix,
+    pub timeline: Timeline,
+    /// The job that has the first claim on room that frees up.
+    pub claim: Option<Standing>,
+    pub load: Load,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    pub used: Resources,
+    pub running: u32,
+    pub queued: u32,
+    pub managers: u32,
+    /// How fast this host fetches files, in bytes a second.
+    pub bandwidth: Bytes,
+    /// How long the fetches under way should still take.
+    pub fetching: Micros,
+}

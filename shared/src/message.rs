@@ -1,0 +1,200 @@
+//! What job managers and process nodes say to each other.
+
+use std::cmp::{Ordering, Reverse};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::files::{Blob, Pin};
+use crate::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey};
+use crate::matrix::Report;
+use crate::record::{Ending, Usage};
+use crate::resources::Resources;
+use crate::spec::Program;
+use crate::time::{Micros, Timing};
+
+/// Room that frees up within this time counts as free: a task queued for it hides a round trip and gives up little.
+pub const LOOKAHEAD: Micros = Micros::from_millis(5);
+
+/// One side's name for a conversation between two hosts. It rises when that side restarts or gives up on the other.
+pub type Session = (Boot, u32);
+
+/// All that one host has to tell another at one time. It may be lost, repeated or late.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Packet {
+    pub from: HostId,
+    pub session: Session,
+    /// The receiver's session, as far as the sender knows. `ack` and `messages` belong to this pair of sessions.
+    pub echo: Option<Session>,
+    /// How many of the receiver's messages the sender has acted on. `report` includes their effect.
+    pub ack: u64,
+    /// How many messages came before these.
+    pub offset: u64,
+    pub messages: Vec<Message>,
+    pub report: Option<Arc<Report>>,
+    /// The sender is shutting down.
+    pub leaving: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    pub job: JobId,
+    pub epoch: Epoch,
+    pub body: Body,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Body {
+    ToHost(ToHost),
+    ToManager(ToManager),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToHost {
+    Dispatch(Arc<Dispatch>),
+    /// The job has a backlog that could use this host, or with `None` no longer has. Answers the offer of `turn`.
+    Interest {
+        standing: Option<Standing>,
+        turn: Option<Turn>,
+    },
+    /// Stop all the job's attempts. Each is still answered for.
+    Stop,
+    /// No task will read these files again.
+    Unpin(Vec<Pin>),
+    /// Make the job's results durable, and answer [`ToManager::Synced`].
+    Sync(JobKey),
+    /// The job is over. With `purge`, only its results are still wanted.
+    Close {
+        key: JobKey,
+        purge: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ToManager {
+    /// The attempt has not started and never will.
+    Bounced(AttemptId),
+    /// `requeued` if it went ahead of a task that had arrived earlier.
+    Started {
+        attempt: AttemptId,
+        wait: Micros,
+        transfer: Micros,
+        requeued: bool,
+    },
+    Finished {
+        attempt: AttemptId,
+        actual: Timing,
+        exit: Box<Exit>,
+    },
+    Offer(Offer),
+    /// With the disk's error, if there was one.
+    Synced(Option<String>),
+}
+
+/// Counts the times that room has freed up on a host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Turn(pub u64);
+
+/// This job has first pick of a host's room until it answers with [`ToHost::Interest`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub turn: Turn,
+    /// Other jobs use this host, so room that is passed up now will be taken.
+    pub contested: bool,
+    /// Room kept back from the queue for a finished task's successor. The host's report shows it as taken.
+    pub held: Resources,
+}
+
+/// A job's place among jobs. The lesser goes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub priority: i32,
+    /// The CPU time that the job still needs.
+    pub work: Micros,
+    pub job: JobId,
+}
+
+impl Ord for Standing {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let key = |standing: &Self| (Reverse(standing.priority), standing.work, standing.job);
+        key(self).cmp(&key(other))
+    }
+}
+
+impl PartialOrd for Standing {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+/// A task for a host to queue.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Dispatch {
+    pub attempt: AttemptId,
+    pub standing: Standing,
+    /// The longest path from this task's start to the job's end.
+    pub path: Micros,
+    pub need: Resources,
+    /// How long it should be until the missing inputs have come.
+    pub fetch: Micros,
+    pub runtime: Micros,
+    /// The longest wait for room that the manager accepts.
+    pub patience: Micros,
+    /// The longest path of the tasks that wait for this one, if any do.
+    pub successor_path: Option<Micros>,
+    pub work: Work,
+}
+
+/// All that a host needs to run one attempt.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Work {
+    pub key: JobKey,
+    pub task: String,
+    /// 1 for a task's first attempt.
+    pub number: u32,
+    pub program: Arc<Program>,
+    pub timeout: Option<Micros>,
+    /// The submit directory for a task that runs in place; `None` for a sandbox.
+    pub in_place: Option<Arc<str>>,
+    pub variables: Vec<(String, Variable)>,
+    pub inputs: Vec<InputFile>,
+    /// Absolute inputs, which must be on the host already.
+    pub host_inputs: Vec<String>,
+    pub outputs: Vec<OutputFile>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Variable {
+    One(String),
+    List(Vec<String>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct InputFile {
+    pub path: String,
+    pub pin: Pin,
+    pub blob: Blob,
+    pub holders: Vec<HostId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OutputFile {
+    pub path: String,
+    pub pin: Pin,
+    pub directory: bool,
+}
+
+/// How an attempt ended on its host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    pub ending: Ending,
+    pub usage: Usage,
+    /// On success, one for each of [`Work::outputs`].
+    pub outputs: Vec<Blob>,
+}
+
+impl From<Ending> for Exit {
+    fn from(ending: Ending) -> Self {
+        Self { ending, usage: Usage::default(), outputs: Vec::new() }
+    }
+}

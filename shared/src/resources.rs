@@ -1,0 +1,149 @@
+//! Amounts of CPU and memory, and how users spell them.
+
+use std::fmt;
+use std::ops::{Add, AddAssign, Sub};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::{Micros, saturating, split_number};
+
+/// Thousandths of a CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct MilliCpus(pub u32);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Bytes(pub u64);
+
+/// What a host has, or what a task needs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Resources {
+    pub cpus: MilliCpus,
+    pub mem: Bytes,
+}
+
+saturating!(Add, add, MilliCpus, MilliCpus, MilliCpus, saturating_add);
+saturating!(Sub, sub, MilliCpus, MilliCpus, MilliCpus, saturating_sub);
+saturating!(Add, add, Bytes, Bytes, Bytes, saturating_add);
+saturating!(Sub, sub, Bytes, Bytes, Bytes, saturating_sub);
+
+impl MilliCpus {
+    pub const fn whole(cpus: u32) -> Self {
+        Self(cpus.saturating_mul(1_000))
+    }
+
+    pub fn as_f64(self) -> f64 {
+        f64::from(self.0) / 1e3
+    }
+
+    /// The CPU time of holding this many CPUs for `span`.
+    pub fn work(self, span: Micros) -> Micros {
+        span * u64::from(self.0) / 1_000
+    }
+
+    /// How long this many CPUs take over `work`.
+    pub fn time_for(self, work: Micros) -> Micros {
+        work * 1_000 / u64::from(self.0)
+    }
+}
+
+impl Bytes {
+    pub const ZERO: Self = Self(0);
+
+    pub const fn mib(count: u64) -> Self {
+        Self(count << 20)
+    }
+}
+
+impl AddAssign for Bytes {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl Resources {
+    pub fn covers(self, need: Self) -> bool {
+        self.cpus >= need.cpus && self.mem >= need.mem
+    }
+
+    /// The smaller amount of each resource.
+    pub fn least(self, other: Self) -> Self {
+        Self { cpus: self.cpus.min(other.cpus), mem: self.mem.min(other.mem) }
+    }
+}
+
+impl Add for Resources {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { cpus: self.cpus + other.cpus, mem: self.mem + other.mem }
+    }
+}
+
+impl Sub for Resources {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self { cpus: self.cpus - other.cpus, mem: self.mem - other.mem }
+    }
+}
+
+impl fmt::Display for MilliCpus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_f64().fmt(f)
+    }
+}
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = (self.0.max(1).ilog2() / 10).min(5);
+        let amount = self.0 as f64 / (1u64 << (10 * power)) as f64;
+        write!(f, "{}{}", (amount * 10.0).round() / 10.0, ["B", "K", "M", "G", "T", "P"][power as usize])
+    }
+}
+
+impl fmt::Display for Resources {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} CPU{}", self.cpus, if self.cpus == MilliCpus::whole(1) { "" } else { "s" })?;
+        if self.mem > Bytes::ZERO {
+            write!(f, " and {} of memory", self.mem)?;
+        }
+        Ok(())
+    }
+}
+
+impl FromStr for MilliCpus {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().parse::<f64>() {
+            Ok(cpus) if (0.001..=100_000.0).contains(&cpus) => Ok(Self((cpus * 1e3).round() as u32)),
+            _ => Err(format!("`{text}` is not a number of CPUs; give one from 0.001 to 100000, such as 4 or 0.5")),
+        }
+    }
+}
+
+impl FromStr for Bytes {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        let malformed = || format!("`{text}` is not a size; write it like 512M, 4G or 1.5GiB");
+        let (number, unit) = split_number(text).ok_or_else(malformed)?;
+        let power = match unit.to_ascii_lowercase().as_str() {
+            "" => return Err(format!("the size `{text}` needs a unit, such as 512M or 2G")),
+            "b" => 0,
+            "k" | "kb" | "kib" => 1,
+            "m" | "mb" | "mib" => 2,
+            "g" | "gb" | "gib" => 3,
+            "t" | "tb" | "tib" => 4,
+            "p" | "pb" | "pib" => 5,
+            _ => return Err(malformed()),
+        };
+        let bytes = number * 1024f64.powi(power);
+        if bytes > 2f64.powi(60) {
+            return Err(format!("the size `{text}` is more than the limit of 1024P"));
+        }
+        Ok(Self(bytes.round() as u64))
+    }
+}

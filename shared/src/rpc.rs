@@ -1,0 +1,179 @@
+//! Requests that a command makes of its daemon, and daemons of each other. Each gets one [`Response`], except where
+//! it says that more follow.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::files::{Blob, BlobKind, Pin};
+use crate::ids::{AttemptId, Boot, HostId, JobId, JobKey, TaskId};
+use crate::matrix::Report;
+use crate::record::{Command, Corrections, HostRecord, JobRecord, TaskRecord, Verdict};
+use crate::spec::{JobSpec, Submission};
+use crate::time::Micros;
+
+/// The first frame of a stream of packets.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub from: HostId,
+    pub boot: Boot,
+    pub to: HostId,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Any host passes these on to the ledger.
+    Ledger(LedgerRequest),
+    /// Answered by [`Reply::Roster`] and [`Reply::Job`] without end: every host, and the jobs that this one manages.
+    Follow(HostId),
+    Identify,
+    Hosts,
+    /// The connection closes once the daemon has stopped.
+    Stop {
+        only_if_idle: bool,
+    },
+    /// Followed by [`Reply::Data`] frames and [`Reply::End`] from the caller.
+    Upload {
+        pin: Pin,
+        kind: BlobKind,
+    },
+    /// Whether some host could run each step.
+    Admit(Arc<JobSpec>),
+    Submit {
+        key: JobKey,
+        spec: Arc<JobSpec>,
+        blobs: Vec<Blob>,
+        after: Vec<JobId>,
+    },
+    Cancel(JobId),
+    Retry(JobId),
+    /// Answered by data, from this host's store or else from one of `holders`.
+    Download {
+        blob: Blob,
+        holders: Vec<HostId>,
+    },
+    /// Answered by data.
+    Log(LogRequest),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum LedgerRequest {
+    Propose(Command),
+    Roster,
+    Job(JobId),
+    /// A page of jobs from this id on.
+    Jobs(JobId),
+    Submission(JobId),
+    /// A page of records from this task on.
+    Tasks(JobId, TaskId),
+    /// Waits a while for the job to differ from `seen`. With `tasks_from`, also gives the tasks of batches from that
+    /// number on.
+    Changes {
+        job: JobId,
+        seen: Option<Box<JobRecord>>,
+        tasks_from: Option<u64>,
+    },
+    Accuracy(Option<JobId>),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LogRequest {
+    pub host: HostId,
+    pub attempt: AttemptId,
+    pub stream: LogStream,
+    /// Only this many bytes from the end.
+    pub tail: Option<u64>,
+    /// Go on until the attempt ends.
+    pub follow: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LogStream {
+    Stdout,
+    Stderr,
+}
+
+pub type Response = Result<Reply, Refusal>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reply {
+    End,
+    Data(ByteBuf),
+    Verdict(Verdict),
+    Identity(Identity),
+    Hosts(Vec<HostStatus>),
+    Stored(Blob),
+    Roster(Roster),
+    Job(JobRecord),
+    /// An empty page is the last.
+    Jobs(Vec<JobRecord>),
+    Submission(Submission),
+    /// An empty page is the last.
+    Tasks(Vec<TaskRecord>),
+    Changes(Changes),
+    Accuracy(Accuracy),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    /// Asking again will not help.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("{0}")]
+    Failed(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identity {
+    pub host: HostRecord,
+    pub private: bool,
+    pub pid: u32,
+    pub http: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Roster {
+    pub hosts: Vec<HostRecord>,
+    pub voters: Vec<HostId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HostStatus {
+    pub host: HostRecord,
+    pub up: bool,
+    pub voter: bool,
+    /// The newest report and its age.
+    pub report: Option<(Report, Micros)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Changes {
+    pub job: JobRecord,
+    pub tasks: Vec<TaskRecord>,
+    /// The first batch that `tasks` does not cover.
+    pub next_batch: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Accuracy {
+    pub wait: Errors,
+    pub transfer: Errors,
+    pub runtime: Errors,
+    pub finish: Errors,
+    pub corrections: Corrections,
+}
+
+/// How far predictions were from the facts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Errors {
+    pub count: u64,
+    pub p50_ms: u64,
+    pub p95_ms: u64,
+    /// The mean of predicted less actual.
+    pub bias_ms: f64,
+    pub within_25_percent: f64,
+}

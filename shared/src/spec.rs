@@ -1,0 +1,183 @@
+//! A job as the cluster stores it: checked, with names resolved to positions, and with arrays not expanded.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::files::Blob;
+use crate::ids::{AxisId, FileId, HostId, StepId};
+use crate::resources::{Bytes, MilliCpus, Resources};
+use crate::time::Micros;
+
+pub type Labels = BTreeMap<String, String>;
+
+/// A job with the snapshot of its inputs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Submission {
+    pub spec: Arc<JobSpec>,
+    /// One for each of [`JobSpec::files`].
+    pub blobs: Vec<Blob>,
+    /// The host that stores them.
+    pub origin: HostId,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobSpec {
+    pub name: String,
+    pub priority: i32,
+    pub max_failures: Option<u32>,
+    /// The absolute path of the submit directory.
+    pub dir: Arc<str>,
+    pub axes: Vec<Axis>,
+    pub steps: Vec<Step>,
+    /// The paths of the inputs that no task makes.
+    pub files: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Axis {
+    pub name: String,
+    pub values: Values,
+    /// A sheet's other columns, each with one cell for each value.
+    pub columns: Vec<(String, Vec<String>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Values {
+    List(Vec<String>),
+    /// Rising numbers, padded with zeros to `width`.
+    Numbers {
+        runs: Vec<NumberRun>,
+        width: u8,
+    },
+}
+
+/// `first`, `first + stride`, and so on, at the positions up to `end` that earlier runs have not taken.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NumberRun {
+    pub first: u64,
+    pub stride: u64,
+    pub end: u32,
+}
+
+impl Values {
+    pub fn count(&self) -> u32 {
+        match self {
+            Self::List(values) => values.len() as u32,
+            Self::Numbers { runs, .. } => runs.last().map_or(0, |run| run.end),
+        }
+    }
+
+    /// Empty if there is no such position.
+    pub fn get(&self, position: u32) -> Cow<'_, str> {
+        match self {
+            Self::List(values) => values.get(position as usize).map_or("", String::as_str).into(),
+            Self::Numbers { runs, width } => {
+                let index = runs.partition_point(|run| run.end <= position);
+                let Some(run) = runs.get(index) else { return "".into() };
+                let start = index.checked_sub(1).map_or(0, |before| runs[before].end);
+                let number = run.first.saturating_add(run.stride.saturating_mul(position.saturating_sub(start).into()));
+                format!("{number:0width$}", width = usize::from(*width)).into()
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Step {
+    pub name: String,
+    pub program: Arc<Program>,
+    pub each: Vec<AxisId>,
+    pub exclude: Vec<Exclusion>,
+    pub inputs: Vec<Input>,
+    pub outputs: Vec<Output>,
+    pub after: Vec<StepId>,
+    pub cpus: MilliCpus,
+    pub mem: Option<Bytes>,
+    pub on: Labels,
+    pub estimate: Option<Micros>,
+    pub timeout: Option<Micros>,
+    pub retries: u32,
+    pub max_parallel: Option<u32>,
+    pub partial: bool,
+}
+
+impl Step {
+    pub fn declared_need(&self) -> Resources {
+        Resources { cpus: self.cpus, mem: self.mem.unwrap_or_default() }
+    }
+
+    pub fn is_sandboxed(&self) -> bool {
+        !self.inputs.is_empty() || !self.outputs.is_empty()
+    }
+}
+
+/// Leaves out the tasks whose position on every one of these axes is among the listed ones, which are sorted.
+pub type Exclusion = Vec<(AxisId, Vec<u32>)>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    pub run: Run,
+    pub setup: Option<String>,
+    pub env: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Run {
+    Script(String),
+    Argv(Vec<String>),
+}
+
+impl Default for Run {
+    fn default() -> Self {
+        Self::Script(String::new())
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Input {
+    pub name: String,
+    pub pattern: Pattern,
+    pub source: Source,
+}
+
+/// Where the files behind an input's paths come from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Source {
+    /// Absolute paths, already on the host.
+    Host,
+    /// An output with the very same pattern, so each path's producer follows from its axes and no edge is stored.
+    Output { step: StepId, output: u32 },
+    /// Looked up path by path. The n-th path has the files from `ends[n - 1]` to `ends[n]`: one as a rule, many for a
+    /// directory that tasks fill, none if the path is absolute or its producer is excluded.
+    Listed { ends: Vec<u32>, files: Vec<FileId> },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Output {
+    pub name: String,
+    pub pattern: Pattern,
+    pub keep: bool,
+}
+
+/// A path with holes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Pattern {
+    pub parts: Vec<Part>,
+    pub directory: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Part {
+    Text(String),
+    Field(Field),
+}
+
+/// An axis's value, or a column that travels with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Field {
+    pub axis: AxisId,
+    pub column: Option<u32>,
+}

@@ -1,0 +1,113 @@
+//! A host's free resources from now on, as a step function.
+
+use serde::{Deserialize, Serialize};
+
+use crate::resources::{MilliCpus, Resources};
+use crate::time::Micros;
+
+/// Nothing is expected to take less, so that whatever holds room is seen to hold it.
+pub const SHORTEST: Micros = Micros::from_millis(1);
+
+/// Each level lasts from its offset to the next one's; the last lasts for ever. The first starts at zero.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<(Micros, Resources)>")]
+pub struct Timeline(Vec<(Micros, Resources)>);
+
+impl TryFrom<Vec<(Micros, Resources)>> for Timeline {
+    type Error = &'static str;
+
+    fn try_from(levels: Vec<(Micros, Resources)>) -> Result<Self, Self::Error> {
+        let starts_now = levels.first().is_some_and(|level| level.0 == Micros::ZERO);
+        if starts_now && levels.is_sorted_by_key(|level| level.0) {
+            Ok(Self(levels))
+        } else {
+            Err("a timeline must start at zero and run forwards")
+        }
+    }
+}
+
+impl Timeline {
+    pub fn idle(capacity: Resources) -> Self {
+        Self(vec![(Micros::ZERO, capacity)])
+    }
+
+    pub fn free_now(&self) -> Resources {
+        self.0[0].1
+    }
+
+    /// The first offset, from `not_before` on, at which `need` is free for all of `span`.
+    pub fn earliest(&self, need: Resources, not_before: Micros, span: Micros) -> Option<Micros> {
+        let span = span.max(SHORTEST);
+        let mut start = None;
+        for (index, &(at, free)) in self.0.iter().enumerate() {
+            let until = self.0.get(index + 1).map_or(Micros::MAX, |next| next.0);
+            if until <= not_before {
+                continue;
+            }
+            if !free.covers(need) {
+                start = None;
+            } else if *start.get_or_insert(at.max(not_before)) + span <= until {
+                return start;
+            }
+        }
+        None
+    }
+
+    /// Takes `need` out of the time from `start` to `start + span`.
+    pub fn book(&mut self, need: Resources, start: Micros, span: Micros) {
+        let first = self.split(start);
+        let end = self.split(start + span.max(SHORTEST));
+        for (_, free) in &mut self.0[first..end] {
+            *free = *free - need;
+        }
+    }
+
+    /// Adds `room` at all times.
+    pub fn widen(&mut self, room: Resources) {
+        for (_, free) in &mut self.0 {
+            *free = *free + room;
+        }
+    }
+
+    fn split(&mut self, at: Micros) -> usize {
+        let index = self.0.partition_point(|level| level.0 < at);
+        if self.0.get(index).is_none_or(|level| level.0 != at) {
+            self.0.insert(index, (at, self.0[index - 1].1));
+        }
+        index
+    }
+
+    /// Whether any CPU is free at some time up to `horizon`.
+    pub fn has_room_within(&self, horizon: Micros) -> bool {
+        self.0.iter().take_while(|level| level.0 <= horizon).any(|level| level.1.cpus > MilliCpus(0))
+    }
+
+    /// This timeline as seen `age` later. Hosts report every change, so a change that is due and unreported has not
+    /// happened: it and all that follows are put off by half of its lateness.
+    pub fn aged(&self, age: Micros) -> Self {
+        let mut aged = self.clone();
+        if let Some(&(first_change, _)) = self.0.get(1) {
+            let due_in = if first_change > age { first_change - age } else { (age - first_change) / 2 + SHORTEST };
+            for (at, _) in &mut aged.0[1..] {
+                *at = *at - first_change + due_in;
+            }
+        }
+        aged
+    }
+
+    /// Cuts this down to about `levels` levels for a report. The near future stays exact, and the rest never
+    /// promises more than there is.
+    pub fn shortened(mut self, levels: usize) -> Self {
+        self.0.dedup_by_key(|level| level.1);
+        if self.0.len() > levels {
+            let exact = (levels / 2).max(1);
+            let far = self.0.split_off(exact);
+            if let Some((&last, middle)) = far.split_last() {
+                let merged = middle.chunks(middle.len().div_ceil(exact).max(1));
+                self.0.extend(merged.map(|run| (run[0].0, run.iter().fold(run[0].1, |low, level| low.least(level.1)))));
+                self.0.push(last);
+            }
+        }
+        self
+    }
+}

@@ -1,0 +1,14 @@
+//! How frames travel: over QUIC between hosts that hold the same token, or over any other byte stream.
+
+mod channel;
+mod endpoint;
+mod token;
+
+pub use channel::{CHUNK, Channel, FrameError, frame, read_frame, take_frame};
+pub use endpoint::{DATAGRAM_BUDGET, DialError, Endpoint};
+pub use token::Token;
+
+/// For ids that must differ between hosts and between runs.
+pub fn random_u64() -> std::io::Result<u64> {
+    getrandom::u64().map_err(std::io::Error::other)
+}

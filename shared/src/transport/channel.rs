@@ -1,0 +1,141 @@
+//! Frames on a byte stream: a little-endian 32-bit length, then that many bytes of the [`WIRE`] format.
+
+use std::io;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_bytes::ByteBuf;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+
+use crate::codec::{CodecError, MAX_FRAME, WIRE};
+use crate::rpc::{Refusal, Reply, Request, Response};
+
+/// How much of a file or log goes in one frame.
+pub const CHUNK: usize = 256 << 10;
+const HEADER: usize = 4;
+
+#[derive(Debug, thiserror::Error)]
+pub enum FrameError {
+    #[error("the connection closed")]
+    Closed,
+    #[error("a frame of {0} bytes is over the limit of {MAX_FRAME}")]
+    Oversized(usize),
+    #[error(transparent)]
+    Codec(#[from] CodecError),
+    #[error(transparent)]
+    Io(io::Error),
+}
+
+impl From<io::Error> for FrameError {
+    fn from(error: io::Error) -> Self {
+        if error.kind() == io::ErrorKind::UnexpectedEof { Self::Closed } else { Self::Io(error) }
+    }
+}
+
+impl From<FrameError> for Refusal {
+    fn from(error: FrameError) -> Self {
+        match error {
+            FrameError::Closed | FrameError::Io(_) => Self::Unreachable(error.to_string()),
+            FrameError::Oversized(_) | FrameError::Codec(_) => Self::Invalid(error.to_string()),
+        }
+    }
+}
+
+fn checked(length: usize) -> Result<usize, FrameError> {
+    if length > MAX_FRAME { Err(FrameError::Oversized(length)) } else { Ok(length) }
+}
+
+/// Appends `value` to `bytes` as one frame.
+pub fn frame(value: &impl Serialize, bytes: &mut Vec<u8>) -> Result<(), FrameError> {
+    let start = bytes.len();
+    bytes.extend([0; HEADER]);
+    WIRE.encode_into(value, bytes);
+    let length = checked(bytes.len() - start - HEADER).inspect_err(|_| bytes.truncate(start))?;
+    bytes[start..start + HEADER].copy_from_slice(&(length as u32).to_le_bytes());
+    Ok(())
+}
+
+/// Takes the first frame off `bytes`, if all of it is there.
+pub fn take_frame<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<Option<T>, FrameError> {
+    let Some((header, rest)) = bytes.split_first_chunk::<HEADER>() else { return Ok(None) };
+    let Some((body, rest)) = rest.split_at_checked(checked(u32::from_le_bytes(*header) as usize)?) else {
+        return Ok(None);
+    };
+    *bytes = rest;
+    Ok(Some(WIRE.decode(body)?))
+}
+
+/// Memory grows with the bytes that arrive, not with the length that the sender claims.
+pub async fn read_frame<T: DeserializeOwned>(reader: &mut (impl AsyncRead + Unpin)) -> Result<T, FrameError> {
+    let length = checked(reader.read_u32_le().await? as usize)?;
+    let mut body = Vec::new();
+    while body.len() < length {
+        let filled = body.len();
+        body.resize(length.min(filled + 2 * CHUNK), 0);
+        reader.read_exact(&mut body[filled..]).await?;
+    }
+    Ok(WIRE.decode(&body)?)
+}
+
+/// Both directions of a stream that carries requests, one at a time.
+pub struct Channel {
+    reader: BufReader<Box<dyn AsyncRead + Send + Sync + Unpin>>,
+    writer: Box<dyn AsyncWrite + Send + Sync + Unpin>,
+}
+
+impl Channel {
+    pub fn new(
+        reader: impl AsyncRead + Send + Sync + Unpin + 'static,
+        writer: impl AsyncWrite + Send + Sync + Unpin + 'static,
+    ) -> Self {
+        Self { reader: BufReader::new(Box::new(reader)), writer: Box::new(writer) }
+    }
+
+    pub async fn send(&mut self, value: &impl Serialize) -> Result<(), FrameError> {
+        let mut bytes = Vec::new();
+        frame(value, &mut bytes)?;
+        Ok(self.writer.write_all(&bytes).await?)
+    }
+
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T, FrameError> {
+        read_frame(&mut self.reader).await
+    }
+
+    /// Resolves when the other end goes away while it should be waiting for an answer.
+    pub async fn abandoned(&mut self) {
+        let _ = self.reader.read_u8().await;
+    }
+
+    pub async fn call(&mut self, request: &Request) -> Response {
+        self.send(request).await?;
+        self.reply().await
+    }
+
+    pub async fn reply(&mut self) -> Response {
+        self.receive::<Response>().await?
+    }
+
+    pub async fn answer(&mut self, reply: Reply) -> Result<(), FrameError> {
+        self.send(&Response::Ok(reply)).await
+    }
+
+    pub async fn send_data(&mut self, data: Vec<u8>) -> Result<(), FrameError> {
+        self.answer(Reply::Data(ByteBuf::from(data))).await
+    }
+
+    /// The next piece of a run of data, or `None` after the last. The end is explicit, because a dropped QUIC stream
+    /// looks like a finished one.
+    pub async fn data(&mut self) -> Result<Option<Vec<u8>>, Refusal> {
+        match self.reply().await? {
+            Reply::Data(data) => Ok(Some(data.into_vec())),
+            Reply::End => Ok(None),
+            _ => Err(Refusal::unexpected()),
+        }
+    }
+}
+
+impl Refusal {
+    pub fn unexpected() -> Self {
+        Self::Failed("the other end gave an answer of the wrong kind".into())
+    }
+}

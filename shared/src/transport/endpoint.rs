@@ -1,0 +1,109 @@
+//! One UDP port that both accepts and dials QUIC connections.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::{Connection, ConnectionError, Incoming, TransportConfig, TransportErrorCode, VarInt};
+use socket2::{Domain, Socket, Type};
+
+use super::token::{SERVER_NAME, Token};
+use crate::codec::WIRE;
+
+/// What fits in a datagram on any path.
+pub const DATAGRAM_BUDGET: usize = 1_100;
+const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
+const SOCKET_BUFFER: usize = 4 << 20;
+const MAX_HANDSHAKES: usize = 1_024;
+/// The TLS alert `no_application_protocol`.
+const NO_COMMON_PROTOCOL: u8 = 120;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DialError {
+    #[error("{0} did not answer; check that its daemon is up and that this UDP port is open")]
+    Silent(SocketAddr),
+    #[error("{0} has another token; `apollo token` on that host prints the right one")]
+    WrongToken(SocketAddr),
+    #[error("{0} runs a version of Apollo that does not speak protocol {version}", version = WIRE.version)]
+    WrongVersion(SocketAddr),
+    #[error("cannot connect to {0}: {1}")]
+    Other(SocketAddr, String),
+}
+
+#[derive(Clone)]
+pub struct Endpoint(quinn::Endpoint);
+
+impl Endpoint {
+    pub fn bind(address: SocketAddr, token: &Token) -> io::Result<Self> {
+        let (mut server, mut client) = token.tls().map_err(io::Error::other)?;
+        server.alpn_protocols = vec![format!("apollo/{}", WIRE.version).into_bytes()];
+        client.alpn_protocols = server.alpn_protocols.clone();
+        let transport = Arc::new(transport());
+        let server = QuicServerConfig::try_from(server).map_err(io::Error::other)?;
+        let mut server = quinn::ServerConfig::with_crypto(Arc::new(server));
+        server.transport_config(transport.clone()).max_incoming(MAX_HANDSHAKES);
+        let client = QuicClientConfig::try_from(client).map_err(io::Error::other)?;
+        let mut client = quinn::ClientConfig::new(Arc::new(client));
+        client.transport_config(transport);
+
+        let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        socket.set_recv_buffer_size(SOCKET_BUFFER)?;
+        socket.set_send_buffer_size(SOCKET_BUFFER)?;
+        socket.bind(&address.into())?;
+        let runtime = Arc::new(quinn::TokioRuntime);
+        let mut endpoint =
+            quinn::Endpoint::new(quinn::EndpointConfig::default(), Some(server), socket.into(), runtime)?;
+        endpoint.set_default_client_config(client);
+        Ok(Self(endpoint))
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.0.local_addr()
+    }
+
+    pub async fn accept(&self) -> Option<Incoming> {
+        self.0.accept().await
+    }
+
+    pub async fn dial(&self, address: SocketAddr) -> Result<Connection, DialError> {
+        let dialling =
+            self.0.connect(address, SERVER_NAME).map_err(|error| DialError::Other(address, error.to_string()))?;
+        let error = match tokio::time::timeout(DIAL_TIMEOUT, dialling).await {
+            Ok(Ok(connection)) => return Ok(connection),
+            Ok(Err(ConnectionError::TimedOut)) | Err(_) => return Err(DialError::Silent(address)),
+            Ok(Err(error)) => error,
+        };
+        let code = match &error {
+            ConnectionError::TransportError(error) => Some(error.code),
+            ConnectionError::ConnectionClosed(close) => Some(close.error_code),
+            _ => None,
+        };
+        Err(match code {
+            Some(code) if code == TransportErrorCode::crypto(NO_COMMON_PROTOCOL) => DialError::WrongVersion(address),
+            Some(code) if (0x100..0x200).contains(&u64::from(code)) => DialError::WrongToken(address),
+            _ => DialError::Other(address, error.to_string()),
+        })
+    }
+
+    /// Tells the peers, so that none of them waits for a timeout.
+    pub async fn close(&self) {
+        self.0.close(VarInt::from_u32(0), b"leaving");
+        let _ = tokio::time::timeout(Duration::from_millis(100), self.0.wait_idle()).await;
+    }
+}
+
+fn transport() -> TransportConfig {
+    let mut config = TransportConfig::default();
+    config
+        .max_idle_timeout(Some(VarInt::from_u32(15_000).into()))
+        .keep_alive_interval(Some(Duration::from_secs(4)))
+        .initial_rtt(Duration::from_millis(10))
+        .max_concurrent_bidi_streams(VarInt::from_u32(1_024))
+        .max_concurrent_uni_streams(VarInt::from_u32(4))
+        .stream_receive_window(VarInt::from_u32(2 << 20))
+        .receive_window(VarInt::from_u32(64 << 20))
+        .send_window(8 << 20);
+    config
+}

@@ -1,0 +1,84 @@
+//! The cluster's secret, and the certificates that follow from it.
+//!
+//! Every holder of the token derives the same certificate authority and signs a leaf of its own with it. Stock
+//! verifiers then do mutual TLS, and the token itself never travels.
+
+use std::fmt;
+use std::io;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use data_encoding::HEXLOWER_PERMISSIVE as HEX;
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ED25519};
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+/// Hosts are told apart by the ledger, so every leaf has this one name.
+pub(super) const SERVER_NAME: &str = "apollo.invalid";
+
+/// The PKCS #8 wrapping of an Ed25519 seed (RFC 8410).
+const SEED_PREFIX: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
+
+#[derive(Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Token([u8; 32]);
+
+impl Token {
+    pub fn generate() -> io::Result<Self> {
+        let mut secret = [0; 32];
+        getrandom::fill(&mut secret).map_err(io::Error::other)?;
+        Ok(Self(secret))
+    }
+
+    pub fn reveal(&self) -> String {
+        HEX.encode(&self.0)
+    }
+
+    pub(super) fn tls(&self) -> Result<(ServerConfig, ClientConfig), Box<dyn std::error::Error + Send + Sync>> {
+        let seed = blake3::derive_key("apollo-batch 2026-12 cluster certificate authority", &self.0);
+        let seed = PrivatePkcs8KeyDer::from([SEED_PREFIX.as_slice(), &seed].concat());
+        let mut authority = CertificateParams::default();
+        authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        authority.distinguished_name.push(DnType::CommonName, "Apollo cluster");
+        let authority =
+            CertifiedIssuer::self_signed(authority, KeyPair::from_pkcs8_der_and_sign_algo(&seed, &PKCS_ED25519)?)?;
+
+        // The default validity runs from 1975 to 4096, so a wrong clock does no harm.
+        let key = KeyPair::generate_for(&PKCS_ED25519)?;
+        let leaf = CertificateParams::new([SERVER_NAME.to_owned()])?.signed_by(&key, &authority)?;
+        let chain = || vec![leaf.der().clone()];
+        let secret = || PrivatePkcs8KeyDer::from(key.serialize_der()).into();
+
+        let mut roots = RootCertStore::empty();
+        roots.add(authority.der().clone())?;
+        let roots = Arc::new(roots);
+        #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds with a C compiler alone")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let versions = [&rustls::version::TLS13];
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone()).build()?;
+        let server = ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(&versions)?
+            .with_client_cert_verifier(clients)
+            .with_single_cert(chain(), secret())?;
+        let client = ClientConfig::builder_with_provider(provider)
+            .with_protocol_versions(&versions)?
+            .with_root_certificates(roots)
+            .with_client_auth_cert(chain(), secret())?;
+        Ok((server, client))
+    }
+}
+
+impl FromStr for Token {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let secret = HEX.decode(text.trim().as_bytes()).ok().and_then(|bytes| bytes.try_into().ok());
+        secret.map(Self).ok_or("a token is 64 hexadecimal digits; `apollo token` prints it on a host of the cluster")
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(..)")
+    }
+}

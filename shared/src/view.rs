@@ -1,0 +1,38 @@
+//! What a job manager may ask of the resource monitor. It stands here so that neither imports the other.
+
+use fastrand::Rng;
+
+use crate::ids::HostId;
+use crate::matrix::Report;
+use crate::record::HostRecord;
+use crate::resources::{MilliCpus, Resources};
+use crate::spec::Labels;
+use crate::time::{Micros, Moment};
+use crate::timeline::Timeline;
+
+pub trait ClusterView {
+    fn record(&self, id: HostId) -> Option<&HostRecord>;
+
+    /// The newest report, and when it came.
+    fn report(&self, id: HostId) -> Option<(&Report, Moment)>;
+
+    fn is_up(&self, id: HostId) -> bool;
+
+    fn cpus_up(&self) -> MilliCpus;
+
+    /// Whether the host is up, has these labels and is large enough.
+    fn suits(&self, id: HostId, need: Resources, on: &Labels) -> bool;
+
+    /// Up to `count` hosts that suit, the least matrix wait first. Ties fall at random, so that managers do not all
+    /// pick the same idle hosts.
+    fn best(&self, now: Moment, need: Resources, on: &Labels, count: usize, rng: &mut Rng) -> Vec<HostId>;
+
+    /// The best guess at a host's free resources from now on: its report, aged, less our dispatches since.
+    fn outlook(&self, now: Moment, id: HostId) -> Option<Timeline>;
+
+    /// How long the host's link should still be busy with fetches, ours included.
+    fn fetching(&self, now: Moment, id: HostId) -> Micros;
+
+    /// Counts a dispatch against a host until a report includes it.
+    fn book(&mut self, id: HostId, need: Resources, ready_in: Micros, runtime: Micros);
+}
