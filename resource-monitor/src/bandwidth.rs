@@ -1,0 +1,36 @@
+//! Learns how fast this host fetches files.
+
+use apollo_shared::resources::Bytes;
+use apollo_shared::time::Micros;
+
+/// Assumed until something is measured: a gigabit link.
+const PRIOR_BYTES_PER_SEC: f64 = 125e6;
+const PRIOR_BYTES: f64 = 1e6;
+/// Below this, a transfer measures round trips and not bandwidth.
+const SMALLEST_SAMPLE: Bytes = Bytes::mib(1);
+const KEPT_WEIGHT: f64 = 0.8;
+
+/// Bytes over time for the recent transfers together, so that each counts by its size.
+pub struct Bandwidth {
+    bytes: f64,
+    secs: f64,
+}
+
+impl Default for Bandwidth {
+    fn default() -> Self {
+        Self { bytes: PRIOR_BYTES, secs: PRIOR_BYTES / PRIOR_BYTES_PER_SEC }
+    }
+}
+
+impl Bandwidth {
+    pub fn observe(&mut self, moved: Bytes, took: Micros) {
+        if moved >= SMALLEST_SAMPLE {
+            self.bytes = self.bytes * KEPT_WEIGHT + moved.0 as f64;
+            self.secs = self.secs * KEPT_WEIGHT + took.secs_f64();
+        }
+    }
+
+    pub fn per_second(&self) -> Bytes {
+        Bytes((self.bytes / self.secs).round() as u64)
+    }
+}

@@ -1,0 +1,17 @@
+//! Measures a host, forecasts its queue, and keeps the aged view of all hosts. It knows nothing of job files or DAGs.
+//!
+//! This crate is a part of the `apollo` command and has no stable Rust interface.
+
+mod accuracy;
+mod bandwidth;
+mod broadcast;
+mod forecast;
+mod probe;
+mod view;
+
+pub use accuracy::Scorecard;
+pub use bandwidth::Bandwidth;
+pub use broadcast::Broadcast;
+pub use forecast::{Forecast, remaining};
+pub use probe::detect_capacity;
+pub use view::View;

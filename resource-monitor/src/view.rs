@@ -1,0 +1,232 @@
+//! What this host knows of all hosts: their last reports, how old those are, and what it has sent them since.
+//! All the managers on a host share one view.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use apollo_shared::ids::HostId;
+use apollo_shared::matrix::{CPU_SIZES, MEM_SIZES, Report};
+use apollo_shared::record::HostRecord;
+use apollo_shared::resources::{MilliCpus, Resources};
+use apollo_shared::spec::Labels;
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::timeline::Timeline;
+use apollo_shared::view::ClusterView;
+use fastrand::Rng;
+use ndarray::{Array3, s};
+
+/// A host that is silent for this long is down.
+const SILENCE_LIMIT: Micros = Micros::from_secs(10);
+const NEVER: Moment = Moment(u64::MAX);
+
+struct Host {
+    record: HostRecord,
+    heard: Moment,
+    /// From its first report until it leaves or falls silent.
+    up: bool,
+    report: Option<(Arc<Report>, Moment)>,
+    /// Dispatches that the report does not include yet, oldest first.
+    bookings: VecDeque<Booking>,
+}
+
+struct Booking {
+    need: Resources,
+    ready_in: Micros,
+    runtime: Micros,
+    /// How many messages the host has taken once it has this dispatch. `None` until it is sent.
+    included_at: Option<u64>,
+}
+
+pub struct View {
+    hosts: Vec<Host>,
+    positions: BTreeMap<HostId, usize>,
+    /// When a task could start, by CPU size, memory size and host. One cell across all hosts is contiguous.
+    free_at: Array3<Moment>,
+    cpus_up: MilliCpus,
+}
+
+impl Default for View {
+    fn default() -> Self {
+        let free_at = Array3::from_elem((CPU_SIZES.len(), MEM_SIZES.len(), 0), NEVER);
+        Self { hosts: Vec::new(), positions: BTreeMap::new(), free_at, cpus_up: MilliCpus(0) }
+    }
+}
+
+impl View {
+    /// False if the record is not news.
+    pub fn on_host(&mut self, record: HostRecord) -> bool {
+        let position = *self.positions.entry(record.id).or_insert(self.hosts.len());
+        match self.hosts.get_mut(position) {
+            None => {
+                self.hosts.push(Host { record, heard: Moment(0), up: false, report: None, bookings: VecDeque::new() })
+            }
+            Some(known) if known.record.boot >= record.boot => return false,
+            Some(known) => known.record = record,
+        }
+        let (rows, columns, room) = self.free_at.dim();
+        if position >= room {
+            let mut grown = Array3::from_elem((rows, columns, (2 * room).max(8)), NEVER);
+            grown.slice_mut(s![.., .., ..room]).assign(&self.free_at);
+            self.free_at = grown;
+        }
+        self.on_membership(position);
+        true
+    }
+
+    /// Takes a report made after the host acted on `taken` of our messages. False if a newer one is known.
+    pub fn on_report(&mut self, now: Moment, id: HostId, report: Arc<Report>, taken: u64) -> bool {
+        let Some(&position) = self.positions.get(&id) else { return false };
+        let host = &mut self.hosts[position];
+        if host.report.as_ref().is_some_and(|(known, _)| known.sequence > report.sequence) {
+            return false;
+        }
+        (host.report, host.heard) = (Some((report, now)), now);
+        while host.bookings.pop_front_if(|booking| booking.included_at.is_some_and(|at| at <= taken)).is_some() {}
+        if std::mem::replace(&mut host.up, true) {
+            self.fill_cells(position);
+        } else {
+            self.on_membership(position);
+        }
+        true
+    }
+
+    pub fn on_down(&mut self, id: HostId) {
+        if let Some(&position) = self.positions.get(&id) {
+            self.hosts[position].up = false;
+            self.on_membership(position);
+        }
+    }
+
+    /// What was on its way to the host will not arrive.
+    pub fn drop_bookings(&mut self, id: HostId) {
+        if let Some(host) = self.host_mut(id) {
+            host.bookings.clear();
+        }
+    }
+
+    /// The oldest dispatch to this host that was booked and not sent is now the `count`-th message to it.
+    pub fn on_sent(&mut self, id: HostId, count: u64) {
+        if let Some(host) = self.host_mut(id) {
+            let first_unsent = host.bookings.partition_point(|booking| booking.included_at.is_some());
+            if let Some(booking) = host.bookings.get_mut(first_unsent) {
+                booking.included_at = Some(count);
+            }
+        }
+    }
+
+    /// This host was not listening for a while, so the silence of others proves nothing.
+    pub fn on_own_pause(&mut self, now: Moment) {
+        self.hosts.iter_mut().for_each(|host| host.heard = now);
+    }
+
+    pub fn silent(&self, now: Moment) -> Vec<HostId> {
+        self.hosts
+            .iter()
+            .filter(|host| host.up && now - host.heard > SILENCE_LIMIT)
+            .map(|host| host.record.id)
+            .collect()
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = &HostRecord> {
+        self.hosts.iter().map(|host| &host.record)
+    }
+
+    pub fn records_up(&self) -> impl Iterator<Item = &HostRecord> {
+        self.hosts.iter().filter(|host| host.up).map(|host| &host.record)
+    }
+
+    fn host(&self, id: HostId) -> Option<&Host> {
+        self.positions.get(&id).map(|&position| &self.hosts[position])
+    }
+
+    fn host_mut(&mut self, id: HostId) -> Option<&mut Host> {
+        self.positions.get(&id).map(|&position| &mut self.hosts[position])
+    }
+
+    fn on_membership(&mut self, position: usize) {
+        self.cpus_up = self.records_up().fold(MilliCpus(0), |sum, host| sum + host.profile.capacity.cpus);
+        self.fill_cells(position);
+    }
+
+    fn fill_cells(&mut self, position: usize) {
+        let host = &self.hosts[position];
+        let report = host.report.as_ref().filter(|_| host.up);
+        for (row, &cpus) in CPU_SIZES.iter().enumerate() {
+            // The first row also stands for fractions of a CPU, which a host with less than one can still run.
+            let cpus = if row == 0 { cpus.min(host.record.profile.capacity.cpus) } else { cpus };
+            for (column, &mem) in MEM_SIZES.iter().enumerate() {
+                let free_at = report.and_then(|(report, at)| Some(*at + report.matrix.wait(Resources { cpus, mem })?));
+                self.free_at[[row, column, position]] = free_at.unwrap_or(NEVER);
+            }
+        }
+    }
+}
+
+impl Host {
+    fn suits(&self, need: Resources, on: &Labels) -> bool {
+        self.up && self.record.profile.capacity.covers(need) && self.record.profile.matches(on)
+    }
+}
+
+impl ClusterView for View {
+    fn record(&self, id: HostId) -> Option<&HostRecord> {
+        self.host(id).map(|host| &host.record)
+    }
+
+    fn report(&self, id: HostId) -> Option<(&Report, Moment)> {
+        self.host(id)?.report.as_ref().map(|(report, at)| (&**report, *at))
+    }
+
+    fn is_up(&self, id: HostId) -> bool {
+        self.host(id).is_some_and(|host| host.up)
+    }
+
+    fn cpus_up(&self) -> MilliCpus {
+        self.cpus_up
+    }
+
+    fn suits(&self, id: HostId, need: Resources, on: &Labels) -> bool {
+        self.host(id).is_some_and(|host| host.suits(need, on))
+    }
+
+    /// One scan of the cell at or just below `need`. The caller refines its picks with their timelines.
+    fn best(&self, now: Moment, need: Resources, on: &Labels, count: usize, rng: &mut Rng) -> Vec<HostId> {
+        let row = CPU_SIZES.iter().rposition(|&cpus| cpus <= need.cpus).unwrap_or(0);
+        let column = MEM_SIZES.iter().rposition(|&mem| mem <= need.mem).unwrap_or(0);
+        let cell = self.free_at.slice(s![row, column, ..self.hosts.len()]);
+        let mut found: Vec<_> = (cell.iter().zip(&self.hosts))
+            .filter(|&(&free_at, host)| free_at != NEVER && host.suits(need, on))
+            .map(|(&free_at, host)| (free_at.max(now), rng.u32(..), host.record.id))
+            .collect();
+        if found.len() > count {
+            found.select_nth_unstable(count);
+            found.truncate(count);
+        }
+        found.sort_unstable();
+        found.into_iter().map(|(_, _, id)| id).collect()
+    }
+
+    fn outlook(&self, now: Moment, id: HostId) -> Option<Timeline> {
+        let host = self.host(id).filter(|host| host.up)?;
+        let (report, at) = host.report.as_ref()?;
+        let mut timeline = report.timeline.aged(now - *at);
+        for booking in &host.bookings {
+            if let Some(start) = timeline.earliest(booking.need, booking.ready_in, booking.runtime) {
+                timeline.book(booking.need, start, booking.runtime);
+            }
+        }
+        Some(timeline)
+    }
+
+    fn fetching(&self, now: Moment, id: HostId) -> Micros {
+        let reported = self.report(id).map_or(Micros::ZERO, |(report, at)| report.load.fetching - (now - at));
+        let booked = self.host(id).into_iter().flat_map(|host| &host.bookings).map(|booking| booking.ready_in);
+        booked.fold(reported, Micros::max)
+    }
+
+    fn book(&mut self, id: HostId, need: Resources, ready_in: Micros, runtime: Micros) {
+        if let Some(host) = self.host_mut(id) {
+            host.bookings.push_back(Booking { need, ready_in, runtime, included_at: None });
+        }
+    }
+}
