@@ -1,0 +1,164 @@
+//! Compiles a job file to a [`Plan`], reporting every problem that it can find at once.
+
+mod axes;
+mod glob;
+mod link;
+mod names;
+mod overlap;
+mod problem;
+mod range;
+mod step;
+mod value;
+
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
+use apollo_shared::ids::StepId;
+use apollo_shared::resources::Bytes;
+use apollo_shared::spec::JobSpec;
+use toml::de::DeTable;
+
+pub use problem::Problems;
+use problem::Span;
+use value::Entry;
+
+use crate::plan::{MAX_LIST, MAX_TASKS, Plan, PlanError};
+
+pub const MAX_FILE: Bytes = Bytes::mib(16);
+const TOP_KEYS: [&str; 6] = ["name", "priority", "max_failures", "axes", "defaults", "step"];
+
+/// Where a job's text came from.
+#[derive(Clone, Copy)]
+pub enum Origin<'a> {
+    File(&'a Path),
+    /// Written from command-line flags. The user has never seen the text, so messages do not quote it, and braces in
+    /// a path are a mistake only in a file.
+    Flags,
+}
+
+pub struct Compiled {
+    pub plan: Plan,
+    pub warnings: Problems,
+}
+
+/// Reads and compiles a job file. Its folder is the submit directory.
+pub fn load(path: &Path) -> Result<Compiled, Problems> {
+    let text = read_text(path, MAX_FILE, "job file").map_err(Problems::single)?;
+    let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    compile(&text, dir, Origin::File(path))
+}
+
+fn read_text(path: &Path, limit: Bytes, what: &str) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(limit.0 + 1).read_to_end(&mut bytes));
+    read.map_err(|error| format!("cannot read the {what} {}: {error}", path.display()))?;
+    if bytes.len() as u64 > limit.0 {
+        return Err(format!("{} is over the limit of {} MiB for a {what}", path.display(), limit.0 >> 20));
+    }
+    let mut text = String::from_utf8(bytes).map_err(|_| format!("{} is not UTF-8 text", path.display()))?;
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(text)
+}
+
+pub fn compile(text: &str, dir: &Path, origin: Origin) -> Result<Compiled, Problems> {
+    let mut problems = Problems::new(text, origin);
+    match build(text, dir, origin, &mut problems) {
+        Some(plan) if !problems.has_errors() => Ok(Compiled { plan, warnings: problems }),
+        _ => Err(problems),
+    }
+}
+
+fn build(text: &str, dir: &Path, origin: Origin, problems: &mut Problems) -> Option<Plan> {
+    let document = match DeTable::parse(text) {
+        Ok(document) => document,
+        Err(error) => return problems.error(error.span(), error.message()).none(),
+    };
+    let dir = match dir.canonicalize().map(|dir| dir.into_os_string().into_string()) {
+        Ok(Ok(dir)) => dir,
+        Ok(Err(dir)) => return problems.error(None, format!("the path of {} is not UTF-8", dir.display())).none(),
+        Err(error) => return problems.error(None, format!("cannot use {}: {error}", dir.display())).none(),
+    };
+    let mut spec = JobSpec { dir: dir.as_str().into(), ..JobSpec::default() };
+    if let Origin::File(path) = origin {
+        spec.name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    }
+
+    let (mut axes, mut defaults, mut steps) = (Vec::new(), Vec::new(), Vec::new());
+    for entry in Entry::all(text, document.get_ref()) {
+        match entry.key {
+            "name" => spec.name = entry.name(problems).unwrap_or_default(),
+            "priority" => spec.priority = entry.integer(problems, i32::MIN..=i32::MAX).unwrap_or_default(),
+            "max_failures" => spec.max_failures = entry.integer(problems, 0..=u32::MAX),
+            "axes" => axes = entry.table(problems),
+            "defaults" => defaults = entry.table(problems),
+            "step" => steps = entry.table(problems),
+            "group" => entry.unsupported(problems),
+            _ => entry.unknown(problems, &TOP_KEYS),
+        }
+    }
+    if steps.is_empty() && !problems.has_errors() {
+        problems.error(None, "the job has no steps").help("add one: `[step.NAME]`, and under it `run = \"...\"`");
+    }
+    spec.axes = axes::read(&axes, Path::new(&dir), problems);
+    let places = step::read(&mut spec, &defaults, &steps, origin, problems);
+    if problems.has_errors() {
+        return None;
+    }
+    names::warn_of_unused_axes(&spec, &axes, problems);
+
+    let planned = link::resolve(&mut spec, &places, problems);
+    if problems.has_errors() {
+        return None;
+    }
+    if encoded_size(&spec) + 64 * spec.files.len() > MAX_PAYLOAD {
+        let message = format!("the job's values, scripts and paths are over the limit of {} MiB", MAX_PAYLOAD >> 20);
+        return problems.error(None, message).help("use ranges in place of long lists, or split the job").none();
+    }
+    let spec = Arc::new(spec);
+    let plan = planned.and_then(|()| Plan::new(spec.clone()));
+    let plan = plan.map_err(|error| explain(error, &spec, &places, problems)).ok()?;
+    if plan.task_count() == 0 {
+        return problems.error(None, "`exclude` leaves the job with no tasks").none();
+    }
+    Some(plan)
+}
+
+/// Where a step and its files are declared.
+struct Place {
+    step: Span,
+    inputs: Vec<Span>,
+    outputs: Vec<Span>,
+}
+
+fn explain(error: PlanError, spec: &JobSpec, places: &[Place], problems: &mut Problems) {
+    let name = |step: StepId| &spec.steps[step.index()].name;
+    let (step, message, help) = match error {
+        PlanError::TooManyTasks(step) => (
+            step,
+            format!("step `{}` takes the job over the limit of 10,000,000 tasks", name(step)),
+            format!("let each task do more, or split the job; at most {MAX_TASKS} count, before `exclude`"),
+        ),
+        PlanError::ListTooLong(step, file) => (
+            step,
+            format!("`{file}` of step `{}` is over the limit of {MAX_LIST} files in a list", name(step)),
+            "add an axis to `each`, or gather the files in two stages".into(),
+        ),
+        PlanError::Cycle(steps) => {
+            let round: Vec<_> = steps.iter().chain(&steps[..1]).map(|&step| format!("`{}`", name(step))).collect();
+            (
+                steps[0],
+                format!("the steps form a cycle: {}", round.join(" needs ")),
+                "a step cannot read its own outputs, even by way of others; rename an output, or drop an `after`"
+                    .into(),
+            )
+        }
+        PlanError::Malformed => {
+            (StepId(0), "the job compiled to a malformed plan".into(), "this is a bug in Apollo".into())
+        }
+    };
+    problems.error(places[step.index()].step.clone(), message).help(help);
+}

@@ -1,0 +1,192 @@
+//! The names that become variables: which are allowed, which collide, and where they stand in paths and scripts.
+
+use apollo_shared::ids::AxisId;
+use apollo_shared::spec::{Axis, Field, JobSpec, Part, Pattern, Run, Step};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::problem::{Problems, Span};
+use super::value::Entry;
+use super::{Origin, Place};
+use crate::plan::path;
+
+/// Setting one of these would break the shell, or be ignored by it.
+const RESERVED: [&str; 18] = [
+    "_",
+    "PATH",
+    "HOME",
+    "IFS",
+    "PWD",
+    "OLDPWD",
+    "UID",
+    "EUID",
+    "PPID",
+    "GROUPS",
+    "SHELLOPTS",
+    "RANDOM",
+    "SECONDS",
+    "LINENO",
+    "OPTIND",
+    "PIPESTATUS",
+    "FUNCNAME",
+    "SHLVL",
+];
+
+pub(super) fn is_identifier(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
+pub(super) fn check_variable(name: &str, span: Span, problems: &mut Problems) {
+    if !is_identifier(name) {
+        let help = format!("use letters, digits and `_`, as in `{}`", from_title(name));
+        problems.error(span, format!("`{name}` cannot be the name of a shell variable")).help(help);
+    } else if RESERVED.contains(&name) || name.starts_with("BASH") || name.starts_with("APOLLO_") {
+        problems.error(span, format!("the variable `{name}` is reserved")).help("choose another name, in lower case");
+    }
+}
+
+/// A column's title as a variable's name.
+pub(super) fn from_title(title: &str) -> String {
+    let name = title.trim().to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    if name.starts_with(|c: char| c.is_ascii_digit()) { format!("_{name}") } else { name }
+}
+
+/// Every name that a path may hold: the axes, and their sheets' columns.
+pub(super) struct Fields<'a> {
+    axes: &'a [Axis],
+    by_name: FxHashMap<&'a str, Vec<Field>>,
+}
+
+impl<'a> Fields<'a> {
+    pub fn new(axes: &'a [Axis]) -> Self {
+        let mut by_name = FxHashMap::<_, Vec<_>>::default();
+        for (id, axis) in (0..).map(AxisId).zip(axes) {
+            by_name.entry(axis.name.as_str()).or_default().push(Field { axis: id, column: None });
+            for (column, (name, _)) in (0..).zip(&axis.columns) {
+                by_name.entry(name.as_str()).or_default().push(Field { axis: id, column: Some(column) });
+            }
+        }
+        Self { axes, by_name }
+    }
+
+    pub fn axes(&self) -> &'a [Axis] {
+        self.axes
+    }
+
+    pub fn axis(&self, name: &str, span: Span, problems: &mut Problems) -> Option<AxisId> {
+        let found = self.by_name.get(name).and_then(|fields| fields.iter().find(|field| field.column.is_none()));
+        found.map(|field| field.axis).or_else(|| {
+            let known = self.axes.iter().map(|axis| axis.name.as_str());
+            let problem = problems.error(span, format!("there is no axis `{name}`"));
+            problem.help("declare it under `[axes]`").suggest(name, known).none()
+        })
+    }
+
+    /// What a name means to a step: one of its own axes or their columns, before any other.
+    pub fn field(&self, name: &str, each: &[AxisId]) -> Option<Field> {
+        let fields = self.by_name.get(name)?;
+        fields.iter().copied().min_by_key(|field| (!each.contains(&field.axis), field.column.is_some()))
+    }
+
+    /// Braces are text unless they hold a name. In a job file, `{{` and `}}` stand for single braces.
+    pub fn pattern(&self, entry: &Entry, each: &[AxisId], origin: Origin, problems: &mut Problems) -> Option<Pattern> {
+        let whole = entry.text(problems)?;
+        if whole.is_empty() {
+            return entry.expected(problems, "a path, and this one is empty");
+        }
+        let in_file = matches!(origin, Origin::File(_));
+        let mut rest = if whole.len() > 1 { whole.trim_end_matches('/') } else { whole };
+        rest = rest.trim_start_matches("./");
+        let (mut parts, mut text) = (Vec::new(), String::new());
+        while let Some(next) = rest.chars().next() {
+            let name = rest.strip_prefix('{').and_then(|inside| {
+                let end = inside.find(|c: char| !c.is_ascii_alphanumeric() && c != '_')?;
+                inside[end..].starts_with('}').then(|| &inside[..end]).filter(|name| is_identifier(name))
+            });
+            let taken = match name.map(|name| (name, self.field(name, each))) {
+                Some((name, Some(field))) => {
+                    parts.extend((!text.is_empty()).then(|| Part::Text(std::mem::take(&mut text))));
+                    parts.push(Part::Field(field));
+                    name.len() + 2
+                }
+                Some((name, None)) if in_file => {
+                    let mut known: Vec<_> = self.by_name.keys().copied().collect();
+                    known.sort_unstable();
+                    let problem = problems.error(entry.span(), format!("there is no axis or column `{name}`"));
+                    return problem
+                        .help("declare it under `[axes]`, or write {{ and }} for braces")
+                        .suggest(name, known)
+                        .none();
+                }
+                _ => {
+                    text.push(next);
+                    if in_file && (rest.starts_with("{{") || rest.starts_with("}}")) { 2 } else { next.len_utf8() }
+                }
+            };
+            rest = &rest[taken..];
+        }
+        parts.extend((!text.is_empty()).then_some(Part::Text(text)));
+        Some(Pattern { parts, directory: whole.ends_with('/') })
+    }
+}
+
+/// Checks that a step's variables all differ, and that its script uses lists as lists.
+pub(super) fn check_step(step: &Step, axes: &[Axis], place: &Place, run: Span, problems: &mut Problems) {
+    let mut taken = FxHashMap::default();
+    let mut claim = |name: String, owner: String, span: &Span, problems: &mut Problems| {
+        if let Some(other) = taken.insert(name.clone(), owner.clone()) {
+            let message = format!("in step `{}`, the variable `{name}` would be both {other} and {owner}", step.name);
+            problems.error(span.clone(), message).help("rename one of them");
+        }
+    };
+    for axis in step.each.iter().map(|axis| &axes[axis.index()]) {
+        claim(axis.name.clone(), "an axis".into(), &place.step, problems);
+        for (column, _) in &axis.columns {
+            claim(column.clone(), format!("a column of `{}`", axis.name), &place.step, problems);
+        }
+    }
+    let inputs =
+        step.inputs.iter().zip(&place.inputs).map(|(input, span)| (&input.name, &input.pattern, "an input", span));
+    let outputs = step
+        .outputs
+        .iter()
+        .zip(&place.outputs)
+        .map(|(output, span)| (&output.name, &output.pattern, "an output", span));
+    for (name, pattern, owner, span) in inputs.chain(outputs) {
+        claim(name.clone(), owner.into(), span, problems);
+        if path::fields(pattern).all(|field| step.each.contains(&field.axis)) {
+            continue;
+        }
+        claim(format!("{name}_list"), format!("the file that lists `{name}`"), span, problems);
+        if matches!(&step.program.run, Run::Script(script) if uses_bare(script, name)) {
+            let message = format!("`{name}` is a list in step `{}`, so `${name}` is only its first path", step.name);
+            problems
+                .warn(run.clone(), message)
+                .help(format!("write \"${{{name}[@]}}\", or read the file \"${name}_list\""));
+        }
+    }
+    for (name, _) in &step.program.env {
+        claim(name.clone(), "set by `env`".into(), &place.step, problems);
+    }
+}
+
+fn uses_bare(script: &str, name: &str) -> bool {
+    script.split('$').skip(1).any(|after| match after.strip_prefix('{') {
+        Some(braced) => braced.strip_prefix(name).is_some_and(|rest| rest.starts_with('}')),
+        None => {
+            after.strip_prefix(name).is_some_and(|rest| !rest.starts_with(|c: char| c.is_alphanumeric() || c == '_'))
+        }
+    })
+}
+
+pub(super) fn warn_of_unused_axes(spec: &JobSpec, entries: &[Entry], problems: &mut Problems) {
+    let mut used = FxHashSet::default();
+    for step in &spec.steps {
+        let patterns =
+            step.inputs.iter().map(|input| &input.pattern).chain(step.outputs.iter().map(|output| &output.pattern));
+        used.extend(step.each.iter().copied().chain(patterns.flat_map(path::fields).map(|field| field.axis)));
+    }
+    for (_, entry) in (0..).map(AxisId).zip(entries).filter(|(axis, _)| !used.contains(axis)) {
+        let help = format!("add `each = [\"{}\"]` to a step, or remove the axis", entry.key);
+        problems.warn(entry.key_span.clone(), format!("no step uses the axis `{}`", entry.key)).help(help);
+    }
+}

@@ -1,0 +1,67 @@
+//! The ledger's state machine: what each command does to the cluster's memory. It remembers and never schedules.
+//! It is deterministic, and knows neither Raft nor the disk: both are behind [`Records`].
+
+mod keys;
+mod read;
+mod write;
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use apollo_shared::codec::CodecError;
+
+pub use read::Reader;
+pub use write::{Change, apply};
+
+#[derive(Debug, thiserror::Error)]
+pub enum LedgerError {
+    #[error("the ledger's storage failed: {0}")]
+    Storage(String),
+    #[error("the ledger holds a record that cannot be read: {0}")]
+    Record(#[from] CodecError),
+}
+
+pub type Result<T> = std::result::Result<T, LedgerError>;
+pub type Visitor<'a> = &'a mut dyn FnMut(&[u8]) -> Result<ControlFlow<()>>;
+
+/// An ordered map of bytes.
+pub trait Records {
+    fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>>;
+    /// Visits the values from key `from` to key `to`, both included.
+    fn scan(&self, from: &[u8], to: &[u8], visit: Visitor) -> Result<()>;
+}
+
+pub trait RecordsMut: Records {
+    fn put(&mut self, key: &[u8], value: &[u8]) -> Result<()>;
+    fn remove(&mut self, key: &[u8]) -> Result<()>;
+}
+
+/// For running the ledger without a disk.
+pub type MemoryRecords = BTreeMap<Vec<u8>, Vec<u8>>;
+
+impl Records for MemoryRecords {
+    fn get(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        Ok(Self::get(self, key).cloned())
+    }
+
+    fn scan(&self, from: &[u8], to: &[u8], visit: Visitor) -> Result<()> {
+        for (_, value) in self.range(from.to_vec()..=to.to_vec()) {
+            if visit(value)?.is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl RecordsMut for MemoryRecords {
+    fn put(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+        self.insert(key.to_vec(), value.to_vec());
+        Ok(())
+    }
+
+    fn remove(&mut self, key: &[u8]) -> Result<()> {
+        Self::remove(self, key);
+        Ok(())
+    }
+}

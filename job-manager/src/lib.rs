@@ -1,0 +1,9 @@
+//! From a job file to a plan, the manager that runs a plan, and the ledger's state machine. Only `jobfile` reads a
+//! disk; the rest takes the time and its inputs as arguments. Nothing here knows how a host runs a process.
+//!
+//! This crate is a part of the `apollo` command and has no stable Rust interface.
+
+pub mod jobfile;
+pub mod ledger;
+pub mod manager;
+pub mod plan;

@@ -1,0 +1,126 @@
+//! The tasks that are ready and not dispatched, longest remaining path first. Consecutive tasks are stored as one
+//! range, so an array costs the same whatever its size.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+
+use apollo_shared::ids::{StepId, TaskId};
+use apollo_shared::time::{Micros, Moment};
+
+use crate::plan::Plan;
+
+/// Steps that ask the same of a host have the same shape: if one finds no room, neither will the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Shape(usize);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Ready {
+    pub task: TaskId,
+    pub step: StepId,
+    pub shape: Shape,
+    pub since: Moment,
+}
+
+struct Line {
+    shape: Shape,
+    path: Micros,
+    runs: VecDeque<(Range<u32>, Moment)>,
+    /// How many more tasks `max_parallel` lets out.
+    allowance: u32,
+}
+
+pub(super) struct Backlog {
+    lines: Vec<Line>,
+    /// The steps that have a task to give.
+    open: BTreeMap<Shape, BTreeSet<(Reverse<Micros>, StepId)>>,
+    len: usize,
+}
+
+impl Backlog {
+    pub fn new(plan: &Plan, paths: &[Micros]) -> Self {
+        let mut shapes = BTreeMap::new();
+        let lines = plan.steps().zip(paths).map(|((_, step), &path)| {
+            let next = Shape(shapes.len());
+            let shape = *shapes.entry((step.cpus, step.mem, &step.on)).or_insert(next);
+            Line { shape, path, runs: VecDeque::new(), allowance: step.max_parallel.unwrap_or(u32::MAX) }
+        });
+        Self { lines: lines.collect(), open: BTreeMap::new(), len: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn path(&self, step: StepId) -> Micros {
+        self.lines[step.index()].path
+    }
+
+    pub fn longest_path(&self) -> Micros {
+        self.open.values().filter_map(BTreeSet::first).map(|(path, _)| path.0).max().unwrap_or_default()
+    }
+
+    pub fn push(&mut self, step: StepId, tasks: Range<u32>, since: Moment) {
+        self.len += tasks.len();
+        let runs = &mut self.lines[step.index()].runs;
+        match runs.back_mut() {
+            Some((last, at)) if last.end == tasks.start && *at == since => last.end = tasks.end,
+            _ if tasks.is_empty() => {}
+            _ => runs.push_back((tasks, since)),
+        }
+        self.relist(step);
+    }
+
+    /// The best task whose shape is not `blocked`. It counts against `max_parallel` until it is put back or retired.
+    pub fn take(&mut self, blocked: &BTreeSet<Shape>) -> Option<Ready> {
+        let heads =
+            self.open.iter().filter(|(shape, _)| !blocked.contains(shape)).filter_map(|(_, steps)| steps.first());
+        let &(_, step) = heads.min()?;
+        let line = &mut self.lines[step.index()];
+        let (tasks, since) = line.runs.front_mut()?;
+        let ready = Ready { task: TaskId(tasks.next()?), step, shape: line.shape, since: *since };
+        line.runs.pop_front_if(|(tasks, _)| Range::is_empty(tasks));
+        line.allowance -= 1;
+        self.len -= 1;
+        self.relist(step);
+        Some(ready)
+    }
+
+    /// Returns a task to the head of its step's line.
+    pub fn put_back(&mut self, ready: Ready) {
+        let runs = &mut self.lines[ready.step.index()].runs;
+        match runs.front_mut() {
+            Some((first, at)) if first.start == ready.task.0 + 1 && *at == ready.since => first.start = ready.task.0,
+            _ => runs.push_front((ready.task.0..ready.task.0 + 1, ready.since)),
+        }
+        self.len += 1;
+        self.retire(ready.step);
+    }
+
+    /// A task that was taken is out no longer.
+    pub fn retire(&mut self, step: StepId) {
+        self.lines[step.index()].allowance += 1;
+        self.relist(step);
+    }
+
+    pub fn reorder(&mut self, paths: &[Micros]) {
+        self.open.clear();
+        for (step, &path) in (0..).map(StepId).zip(paths) {
+            self.lines[step.index()].path = path;
+            self.relist(step);
+        }
+    }
+
+    fn relist(&mut self, step: StepId) {
+        let line = &self.lines[step.index()];
+        let key = (Reverse(line.path), step);
+        if line.allowance > 0 && !line.runs.is_empty() {
+            self.open.entry(line.shape).or_default().insert(key);
+        } else if let Some(steps) = self.open.get_mut(&line.shape)
+            && steps.remove(&key)
+            && steps.is_empty()
+        {
+            self.open.remove(&line.shape);
+        }
+    }
+}

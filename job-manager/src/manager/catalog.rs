@@ -1,0 +1,141 @@
+//! Which hosts hold the files that tasks have yet to read.
+
+use std::collections::BTreeMap;
+
+use apollo_shared::files::{Blob, Pin};
+use apollo_shared::ids::{FileId, HostId, JobKey};
+use apollo_shared::message::InputFile;
+use apollo_shared::resources::Bytes;
+use rustc_hash::FxHashMap;
+
+/// A dispatch names this many places to fetch each file from.
+const NAMED_HOLDERS: usize = 3;
+/// A file that many hosts have does not make all of them candidates.
+const LOCAL_CANDIDATES: usize = 4;
+
+struct File {
+    blob: Blob,
+    /// The first made it, or was given it at submit.
+    holders: Vec<HostId>,
+    /// Hosts that are fetching it for a queued attempt.
+    fetchers: Vec<HostId>,
+    /// `None` for a submitted file, which stays until the job has succeeded.
+    readers_left: Option<u32>,
+}
+
+/// An amount of a task's inputs.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Share {
+    pub bytes: Bytes,
+    pub files: u64,
+    /// Some of it is still on its way.
+    pub in_transit: bool,
+}
+
+/// Where one task's inputs are.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Locality {
+    all: Share,
+    held: BTreeMap<HostId, Share>,
+}
+
+impl Locality {
+    pub fn files(&self) -> u64 {
+        self.all.files
+    }
+
+    /// What `host` would have to fetch, and whether it must also wait for fetches under way.
+    pub fn missing_on(&self, host: HostId) -> Share {
+        let held = self.held.get(&host).copied().unwrap_or_default();
+        Share { bytes: self.all.bytes - held.bytes, files: self.all.files - held.files, in_transit: held.in_transit }
+    }
+
+    /// The hosts that hold the most.
+    pub fn best_holders(&self) -> impl Iterator<Item = HostId> {
+        let mut holders: Vec<_> =
+            self.held.iter().map(|(&host, share)| (std::cmp::Reverse(share.bytes), host)).collect();
+        holders.sort_unstable();
+        holders.into_iter().take(LOCAL_CANDIDATES).map(|(_, host)| host)
+    }
+}
+
+pub(super) struct Catalog {
+    job: JobKey,
+    files: FxHashMap<FileId, File>,
+}
+
+impl Catalog {
+    pub fn new(job: JobKey) -> Self {
+        Self { job, files: FxHashMap::default() }
+    }
+
+    pub fn add(&mut self, file: FileId, blob: Blob, holder: HostId, readers: Option<u32>) {
+        if readers != Some(0) {
+            self.files.insert(file, File { blob, holders: vec![holder], fetchers: Vec::new(), readers_left: readers });
+        }
+    }
+
+    pub fn locality(&self, inputs: &[FileId]) -> Locality {
+        let mut locality = Locality::default();
+        for file in inputs.iter().filter_map(|file| self.files.get(file)) {
+            let add = |share: &mut Share, in_transit: bool| {
+                share.bytes += file.blob.size;
+                share.files += 1;
+                share.in_transit |= in_transit;
+            };
+            add(&mut locality.all, false);
+            file.holders.iter().for_each(|&host| add(locality.held.entry(host).or_default(), false));
+            file.fetchers.iter().for_each(|&host| add(locality.held.entry(host).or_default(), true));
+        }
+        locality
+    }
+
+    /// The file as an input of a task on `host`. The newest copies come first, to spare the original's host.
+    pub fn input(&self, id: FileId, path: String, host: HostId) -> Option<InputFile> {
+        let file = self.files.get(&id)?;
+        let holders = match file.holders.split_first()? {
+            _ if file.holders.contains(&host) => vec![host],
+            (original, copies) => copies.iter().rev().take(NAMED_HOLDERS - 1).chain([original]).copied().collect(),
+        };
+        Some(InputFile { path, pin: self.pin(id), blob: file.blob, holders })
+    }
+
+    /// A copy is never the result itself, so it can go when its readers are done.
+    fn pin(&self, file: FileId) -> Pin {
+        Pin { job: self.job, file, result: false }
+    }
+
+    pub fn on_dispatched(&mut self, inputs: &[FileId], host: HostId) {
+        self.each_not_held(inputs, host, |file| file.fetchers.push(host));
+    }
+
+    pub fn on_fetched(&mut self, inputs: &[FileId], host: HostId) {
+        self.each_not_held(inputs, host, |file| file.holders.push(host));
+    }
+
+    pub fn on_not_fetched(&mut self, inputs: &[FileId], host: HostId) {
+        self.each_not_held(inputs, host, |_| {});
+    }
+
+    fn each_not_held(&mut self, inputs: &[FileId], host: HostId, change: impl Fn(&mut File)) {
+        for id in inputs {
+            if let Some(file) = self.files.get_mut(id).filter(|file| !file.holders.contains(&host)) {
+                file.fetchers.retain(|&fetcher| fetcher != host);
+                change(file);
+            }
+        }
+    }
+
+    /// A task will never need its inputs again. Adds those that no other task needs to `unpin`.
+    pub fn release(&mut self, inputs: &[FileId], unpin: &mut BTreeMap<HostId, Vec<Pin>>) {
+        for &id in inputs {
+            let Some(left) = self.files.get_mut(&id).and_then(|file| file.readers_left.as_mut()) else { continue };
+            *left = left.saturating_sub(1);
+            if *left == 0 {
+                for holder in self.files.remove(&id).into_iter().flat_map(|file| file.holders) {
+                    unpin.entry(holder).or_default().push(self.pin(id));
+                }
+            }
+        }
+    }
+}

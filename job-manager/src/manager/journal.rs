@@ -1,0 +1,98 @@
+//! Gathers what happened to tasks into batches for the ledger. No placement waits for it.
+
+use std::collections::VecDeque;
+
+use apollo_shared::codec::encoded_size;
+use apollo_shared::ids::TaskId;
+use apollo_shared::record::{TaskRecord, TaskState};
+use apollo_shared::time::{Micros, Moment};
+use rustc_hash::FxHashMap;
+
+const INTERVAL: Micros = Micros::from_millis(100);
+/// After a quiet spell, long enough for a very short job to need only its last batch.
+const FIRST_DELAY: Micros = Micros::from_millis(10);
+const BATCH_TASKS: usize = 4_096;
+const BATCH_BYTES: usize = 1 << 20;
+/// With the ledger out of reach, a job goes on until this many tasks are unrecorded.
+const MOST_UNRECORDED: usize = 100_000;
+
+#[derive(Default)]
+pub(super) struct Journal {
+    /// Tasks that are under way or unrecorded, and whether each is in `changed`.
+    records: FxHashMap<TaskId, (TaskRecord, bool)>,
+    /// Oldest first, so that a task is recorded before any that read its outputs. One with no record was skipped.
+    changed: VecDeque<TaskId>,
+    due: Option<Moment>,
+    last_batch: Moment,
+}
+
+impl Journal {
+    /// Remembers what an earlier manager recorded of a task that has not ended.
+    pub fn restore(&mut self, record: TaskRecord) {
+        self.records.insert(record.task, (record, false));
+    }
+
+    pub fn get(&self, task: TaskId) -> Option<&TaskRecord> {
+        self.records.get(&task).map(|(record, _)| record)
+    }
+
+    pub fn edit(&mut self, now: Moment, task: TaskId) -> &mut TaskRecord {
+        self.schedule(now);
+        let (record, listed) =
+            self.records.entry(task).or_insert_with(|| (TaskRecord { task, ..TaskRecord::default() }, false));
+        if !std::mem::replace(listed, true) {
+            self.changed.push_back(task);
+        }
+        record
+    }
+
+    pub fn skip(&mut self, now: Moment, task: TaskId) {
+        if self.records.contains_key(&task) {
+            self.edit(now, task).state = TaskState::Skipped;
+        } else {
+            self.changed.push_back(task);
+            self.schedule(now);
+        }
+    }
+
+    fn schedule(&mut self, now: Moment) {
+        self.due.get_or_insert((now + FIRST_DELAY).max(self.last_batch + INTERVAL));
+    }
+
+    pub fn hurry(&mut self, now: Moment) {
+        self.due = Some(now);
+    }
+
+    pub fn due(&self) -> Option<Moment> {
+        self.due
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.changed.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.changed.len() >= MOST_UNRECORDED
+    }
+
+    pub fn take(&mut self, now: Moment) -> Vec<TaskRecord> {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while batch.len() < BATCH_TASKS
+            && bytes < BATCH_BYTES
+            && let Some(task) = self.changed.pop_front()
+        {
+            let record = match self.records.remove(&task) {
+                Some((record, _)) => record,
+                None => TaskRecord { task, state: TaskState::Skipped, ..TaskRecord::default() },
+            };
+            if matches!(record.state, TaskState::Waiting | TaskState::Running) {
+                self.restore(record.clone());
+            }
+            bytes += encoded_size(&record);
+            batch.push(record);
+        }
+        self.last_batch = now;
+        self.due = (!self.is_empty()).then_some(now);
+        batch
+    }
+}

@@ -1,0 +1,260 @@
+//! A job's spec, laid out so that any task's name, files and neighbours can be worked out from its number.
+
+mod order;
+pub(crate) mod path;
+mod space;
+mod work;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use apollo_shared::ids::{FileId, StepId, TaskId};
+use apollo_shared::spec::{JobSpec, Source, Step};
+use apollo_shared::time::Micros;
+use rustc_hash::FxHashMap;
+
+pub(crate) use space::{Point, Space};
+
+/// Counted before `exclude`.
+pub const MAX_TASKS: u64 = 10_000_000;
+/// In one input or output of one task.
+pub const MAX_LIST: u64 = 100_000;
+
+#[derive(Debug, PartialEq)]
+pub enum PlanError {
+    TooManyTasks(StepId),
+    ListTooLong(StepId, String),
+    /// Each step needs the next, and the last needs the first.
+    Cycle(Vec<StepId>),
+    /// No job file compiles to this.
+    Malformed,
+}
+
+/// Where one step's tasks and files lie.
+pub(crate) struct Layout {
+    pub space: Space,
+    pub tasks: Range<u32>,
+    /// For each output: where its files start among a task's outputs, and the axes that it lists.
+    pub outputs: Vec<(u32, Space)>,
+    pub files_per_task: u32,
+}
+
+/// Numbers the tasks and output files, which needs no knowledge of what depends on what.
+pub(crate) fn lay_out(spec: &JobSpec) -> Result<Vec<Layout>, PlanError> {
+    let mut next_task = 0u64;
+    let mut layouts = Vec::with_capacity(spec.steps.len());
+    for (id, step) in (0..).map(StepId).zip(&spec.steps) {
+        let space = Space::new(&spec.axes, step.each.iter().copied());
+        let first = next_task as u32;
+        next_task = next_task.saturating_add(space.size());
+        if next_task > MAX_TASKS {
+            return Err(PlanError::TooManyTasks(id));
+        }
+        let list = |name: &String, pattern| {
+            let list = path::space_of(&spec.axes, pattern).without(&space);
+            if list.size() > MAX_LIST { Err(PlanError::ListTooLong(id, name.clone())) } else { Ok(list) }
+        };
+        for input in &step.inputs {
+            list(&input.name, &input.pattern)?;
+        }
+        let (mut outputs, mut files_per_task) = (Vec::new(), 0u32);
+        for output in &step.outputs {
+            let list = list(&output.name, &output.pattern)?;
+            let start = files_per_task;
+            files_per_task += list.size() as u32;
+            if u64::from(files_per_task) > 10 * MAX_LIST {
+                return Err(PlanError::ListTooLong(id, output.name.clone()));
+            }
+            outputs.push((start, list));
+        }
+        layouts.push(Layout { space, tasks: first..next_task as u32, outputs, files_per_task });
+    }
+    Ok(layouts)
+}
+
+pub struct Plan {
+    spec: Arc<JobSpec>,
+    layouts: Vec<Layout>,
+    /// For each step, how many tasks are left after `exclude`.
+    counts: Vec<u32>,
+    graph: order::Graph,
+    /// How many tasks read each file by way of a listed input.
+    listed_readers: FxHashMap<FileId, u32>,
+    /// The steps that read each output by its pattern.
+    pattern_readers: FxHashMap<(StepId, u32), Vec<StepId>>,
+}
+
+impl Plan {
+    /// Checks all that the other methods rely on, since a spec may come from a disk or a peer.
+    pub fn new(spec: Arc<JobSpec>) -> Result<Self, PlanError> {
+        let layouts = lay_out(&spec)?;
+        let mut plan = Self {
+            spec: spec.clone(),
+            layouts,
+            counts: Vec::new(),
+            graph: order::Graph::default(),
+            listed_readers: FxHashMap::default(),
+            pattern_readers: FxHashMap::default(),
+        };
+        let upstream = plan.steps().map(|(_, step)| plan.upstream(step).ok_or(PlanError::Malformed));
+        plan.graph = order::Graph::new(upstream.collect::<Result<_, _>>()?).map_err(PlanError::Cycle)?;
+        for (id, step) in (0..).map(StepId).zip(&spec.steps) {
+            let space = &plan.layouts[id.index()].space;
+            plan.counts.push(plan.count_tasks(id, space, &Point::default()));
+            for input in &step.inputs {
+                match &input.source {
+                    Source::Host => {}
+                    Source::Output { step, output } => {
+                        plan.pattern_readers.entry((*step, *output)).or_default().push(id)
+                    }
+                    Source::Listed { .. } => {
+                        let key = space.shared_with(&path::space_of(&spec.axes, &input.pattern));
+                        let (rest, mut readers) = (space.without(&key), std::mem::take(&mut plan.listed_readers));
+                        key.visit(&Point::default(), |point| {
+                            let count = plan.count_tasks(id, &rest, point);
+                            plan.visit_input(id, input, point, |_, files| {
+                                files.iter().for_each(|&file| *readers.entry(file).or_default() += count);
+                            });
+                        });
+                        plan.listed_readers = readers;
+                    }
+                }
+            }
+        }
+        Ok(plan)
+    }
+
+    /// The steps that `step` needs, or `None` if it names something that does not exist.
+    fn upstream(&self, step: &Step) -> Option<Vec<StepId>> {
+        let mut upstream = step.after.clone();
+        for input in &step.inputs {
+            match &input.source {
+                Source::Host => {}
+                Source::Output { step, output } => {
+                    let output = self.spec.steps.get(step.index())?.outputs.get(*output as usize)?;
+                    (output.pattern == input.pattern).then_some(())?;
+                    upstream.push(*step);
+                }
+                Source::Listed { ends, files } => {
+                    let paths = path::space_of(&self.spec.axes, &input.pattern).size();
+                    let whole = ends.len() as u64 == paths && ends.last() == Some(&(files.len() as u32));
+                    (whole && ends.is_sorted()).then_some(())?;
+                    for file in files {
+                        let Some(task) = file.producer() else {
+                            self.spec.files.get(file.position() as usize)?;
+                            continue;
+                        };
+                        let producer = self.step_of(task);
+                        (file.position() < self.layouts.get(producer.index())?.files_per_task).then_some(())?;
+                        if upstream.last() != Some(&producer) {
+                            upstream.push(producer);
+                        }
+                    }
+                }
+            }
+        }
+        upstream.sort_unstable();
+        upstream.dedup();
+        upstream.iter().all(|step| step.index() < self.layouts.len()).then_some(upstream)
+    }
+
+    /// How many of a step's tasks agree with `base`, where `free` holds the step's other axes.
+    pub(crate) fn count_tasks(&self, step: StepId, free: &Space, base: &Point) -> u32 {
+        let exclusions = &self.step(step).exclude;
+        if exclusions.is_empty() {
+            return free.size() as u32;
+        }
+        let mut count = 0;
+        free.visit(base, |point| count += u32::from(!point.is_excluded(exclusions)));
+        count
+    }
+
+    pub fn spec(&self) -> &Arc<JobSpec> {
+        &self.spec
+    }
+
+    pub fn step(&self, id: StepId) -> &Step {
+        &self.spec.steps[id.index()]
+    }
+
+    pub fn steps(&self) -> impl Iterator<Item = (StepId, &Step)> {
+        (0..).map(StepId).zip(&self.spec.steps)
+    }
+
+    pub(crate) fn layout(&self, step: StepId) -> &Layout {
+        &self.layouts[step.index()]
+    }
+
+    pub fn step_size(&self, step: StepId) -> u32 {
+        self.counts[step.index()]
+    }
+
+    pub fn task_count(&self) -> u32 {
+        self.counts.iter().sum()
+    }
+
+    /// One more than the highest task id. Excluded tasks keep their numbers.
+    pub fn id_limit(&self) -> u32 {
+        self.layouts.last().map_or(0, |layout| layout.tasks.end)
+    }
+
+    pub fn tasks(&self) -> impl Iterator<Item = TaskId> {
+        (0..self.id_limit()).map(TaskId).filter(|&task| self.contains(task))
+    }
+
+    pub fn contains(&self, task: TaskId) -> bool {
+        task.0 < self.id_limit() && {
+            let exclusions = &self.step(self.step_of(task)).exclude;
+            exclusions.is_empty() || !self.locate(task).1.is_excluded(exclusions)
+        }
+    }
+
+    pub fn step_of(&self, task: TaskId) -> StepId {
+        StepId(self.layouts.partition_point(|layout| layout.tasks.end <= task.0) as u32)
+    }
+
+    pub(crate) fn locate(&self, task: TaskId) -> (StepId, Point) {
+        let step = self.step_of(task);
+        let layout = self.layout(step);
+        (step, layout.space.point(u64::from(task.0 - layout.tasks.start)))
+    }
+
+    /// The task of `step` that agrees with `point`.
+    pub(crate) fn task_at(&self, step: StepId, point: &Point) -> TaskId {
+        let layout = self.layout(step);
+        TaskId(layout.tasks.start + layout.space.index(point) as u32)
+    }
+
+    /// Such as `map[book=emma]`.
+    pub fn task_name(&self, task: TaskId) -> String {
+        let (step, point) = self.locate(task);
+        let step = self.step(step);
+        let mut name = step.name.clone();
+        let axes = step.each.iter().filter_map(|&id| Some((id, self.spec.axes.get(id.index())?)));
+        for (index, (id, axis)) in axes.enumerate() {
+            name.extend([if index == 0 { "[" } else { "," }, &axis.name, "=", &axis.values.get(point.on(id))]);
+        }
+        if !step.each.is_empty() {
+            name.push(']');
+        }
+        name
+    }
+
+    pub fn upstream_of(&self, step: StepId) -> &[StepId] {
+        &self.graph.upstream[step.index()]
+    }
+
+    pub fn downstream_of(&self, step: StepId) -> &[StepId] {
+        &self.graph.downstream[step.index()]
+    }
+
+    /// For each step, the longest time from the start of one of its tasks to the end of the job.
+    pub fn longest_paths(&self, runtime: impl Fn(StepId) -> Micros) -> Vec<Micros> {
+        let mut paths = vec![Micros::ZERO; self.layouts.len()];
+        for &step in self.graph.order.iter().rev() {
+            let rest = self.downstream_of(step).iter().map(|next| paths[next.index()]).max();
+            paths[step.index()] = runtime(step) + rest.unwrap_or_default();
+        }
+        paths
+    }
+}

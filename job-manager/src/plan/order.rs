@@ -1,0 +1,47 @@
+//! Which steps need which.
+
+use apollo_shared::ids::StepId;
+
+#[derive(Default)]
+pub(super) struct Graph {
+    pub upstream: Vec<Vec<StepId>>,
+    pub downstream: Vec<Vec<StepId>>,
+    /// Every step comes after all that it needs.
+    pub order: Vec<StepId>,
+}
+
+impl Graph {
+    /// Fails with a cycle, if there is one.
+    pub fn new(upstream: Vec<Vec<StepId>>) -> Result<Self, Vec<StepId>> {
+        let steps = || (0..upstream.len() as u32).map(StepId);
+        let mut downstream = vec![Vec::new(); upstream.len()];
+        for step in steps() {
+            upstream[step.index()].iter().for_each(|needed| downstream[needed.index()].push(step));
+        }
+        let mut unmet: Vec<_> = upstream.iter().map(Vec::len).collect();
+        let mut order: Vec<_> = steps().filter(|step| unmet[step.index()] == 0).collect();
+        let mut next = 0;
+        while let Some(&step) = order.get(next) {
+            next += 1;
+            for &waiting in &downstream[step.index()] {
+                unmet[waiting.index()] -= 1;
+                if unmet[waiting.index()] == 0 {
+                    order.push(waiting);
+                }
+            }
+        }
+
+        // A step that is left over needs another that is left over, so following them must come round.
+        let mut walk = Vec::new();
+        let mut seen_at = vec![None; upstream.len()];
+        let mut current = steps().find(|step| unmet[step.index()] > 0);
+        while let Some(step) = current {
+            if let Some(start) = seen_at[step.index()].replace(walk.len()) {
+                return Err(walk.split_off(start));
+            }
+            walk.push(step);
+            current = upstream[step.index()].iter().copied().find(|needed| unmet[needed.index()] > 0);
+        }
+        Ok(Self { upstream, downstream, order })
+    }
+}
