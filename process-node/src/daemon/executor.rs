@@ -1,0 +1,275 @@
+//! Carries an attempt from the queue's "start" to its exit: sandbox, reaper, outputs.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use apollo_shared::ids::{AttemptId, JobKey};
+use apollo_shared::message::{Dispatch, Exit};
+use apollo_shared::record::{Ending, Usage};
+use apollo_shared::transport::{frame, read_frame};
+use parking_lot::Mutex;
+use tokio::io::{AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use super::handle::NodeHandle;
+use super::home::Home;
+use crate::files::command;
+use crate::files::sandbox::{Sandbox, remove_tree};
+use crate::files::store::Store;
+use crate::node::Input;
+use crate::reaper::{self, Event, Launch, Order, Settings};
+
+const ORDER_QUEUE: usize = 1_024;
+/// Secrets and settings of the daemon that tasks must not inherit.
+const WITHHELD: [&str; 2] = ["APOLLO_TOKEN", "APOLLO_LOG"];
+
+struct Active {
+    stop: Option<oneshot::Sender<()>>,
+    ended: Option<oneshot::Sender<(Ending, Usage)>>,
+    /// Changes when a log grows, and closes when the logs are whole.
+    wrote: watch::Sender<()>,
+}
+
+pub(super) struct Executor {
+    host: String,
+    work: PathBuf,
+    store: Arc<Store>,
+    node: NodeHandle,
+    /// `None` closes the line to the reaper.
+    orders: mpsc::Sender<Option<Order>>,
+    active: Mutex<HashMap<AttemptId, Active>>,
+    /// The jobs whose submit directory this host is known to have.
+    have_dir: Mutex<HashSet<JobKey>>,
+}
+
+/// What an attempt has on disk.
+#[derive(Default)]
+struct Footprint {
+    sandbox: Option<Sandbox>,
+    files: Vec<PathBuf>,
+}
+
+/// The reaper, started and not yet spoken to.
+pub(super) struct Reaper {
+    process: Child,
+    socket: UnixStream,
+}
+
+impl Reaper {
+    /// Waits for the tasks of an earlier daemon to be gone, clears what they left, and starts a new reaper.
+    pub async fn start(home: &Home, settings: &Settings) -> Result<Self> {
+        let (lock, work) = (home.lock_file("reaper.lock")?, home.work());
+        let prepared = spawn_blocking(move || {
+            lock.lock()?;
+            remove_tree(&work);
+            fs::create_dir_all(&work).map(|()| lock)
+        });
+        let lock = prepared.await?.context("cannot prepare the home for tasks")?;
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("apollo").arg(reaper::SUBCOMMAND).stdin(OwnedFd::from(theirs)).stdout(lock);
+        WITHHELD.iter().for_each(|name| _ = command.env_remove(name));
+        let process = command.spawn().context("cannot start the reaper")?;
+        ours.set_nonblocking(true)?;
+        let (mut socket, mut bytes) = (UnixStream::from_std(ours)?, Vec::new());
+        frame(settings, &mut bytes)?;
+        socket.write_all(&bytes).await?;
+        Ok(Self { process, socket })
+    }
+}
+
+impl Executor {
+    /// The handle resolves once the reaper has exited.
+    pub fn new(
+        host: String,
+        home: &Home,
+        reaper: Reaper,
+        store: Arc<Store>,
+        node: NodeHandle,
+    ) -> (Arc<Self>, JoinHandle<()>) {
+        let (events, line) = reaper.socket.into_split();
+        let (orders, queued) = mpsc::channel(ORDER_QUEUE);
+        tokio::spawn(write_orders(line, queued));
+        let (active, have_dir) = Default::default();
+        let executor = Arc::new(Self { host, work: home.work(), store, node, orders, active, have_dir });
+        (executor.clone(), tokio::spawn(executor.read_events(events, reaper.process)))
+    }
+
+    async fn read_events(self: Arc<Self>, events: OwnedReadHalf, mut reaper: Child) {
+        let mut events = BufReader::new(events);
+        while let Ok(event) = read_frame(&mut events).await {
+            match event {
+                Event::Wrote(attempt) => {
+                    _ = self.active.lock().get(&attempt).map(|active| active.wrote.send_replace(()))
+                }
+                Event::Ended(attempt, ending, usage) => {
+                    let ended = self.active.lock().get_mut(&attempt).and_then(|active| active.ended.take());
+                    ended.map(|ended| ended.send((ending, usage)));
+                }
+            }
+        }
+        let _ = spawn_blocking(move || reaper.wait()).await;
+    }
+
+    /// Has the reaper stop every task and exit.
+    pub async fn shut_down(&self) {
+        let _ = self.orders.send(None).await;
+    }
+
+    pub fn start(self: &Arc<Self>, dispatch: Arc<Dispatch>) {
+        let ((stop, stopped), (ended, end)) = (oneshot::channel(), oneshot::channel());
+        let active = Active { stop: Some(stop), ended: Some(ended), wrote: watch::Sender::new(()) };
+        self.active.lock().insert(dispatch.attempt, active);
+        tokio::spawn(self.clone().run(dispatch, stopped, end));
+    }
+
+    pub fn stop(&self, attempt: AttemptId) {
+        self.active.lock().get_mut(&attempt).and_then(|active| active.stop.take()).map(|stop| stop.send(()));
+    }
+
+    pub fn forget(&self, job: JobKey) {
+        self.have_dir.lock().remove(&job);
+    }
+
+    /// Resolves when the attempt next writes, or ends. `None` if it is not running here.
+    pub async fn watch(&self, attempt: AttemptId) -> Option<watch::Receiver<()>> {
+        let wrote = self.active.lock().get(&attempt)?.wrote.subscribe();
+        self.order(Order::Watch(attempt)).await;
+        Some(wrote)
+    }
+
+    async fn order(&self, order: Order) {
+        // It fails only when the reaper is gone, and then the daemon is stopping.
+        let _ = self.orders.send(Some(order)).await;
+    }
+
+    async fn run(
+        self: Arc<Self>,
+        dispatch: Arc<Dispatch>,
+        mut stopped: oneshot::Receiver<()>,
+        mut end: oneshot::Receiver<(Ending, Usage)>,
+    ) {
+        let attempt = dispatch.attempt;
+        let (mut footprint, launch) = match self.bare_launch(&dispatch) {
+            Some(launch) => (Footprint::default(), Ok(launch)),
+            None => {
+                let (executor, dispatch) = (self.clone(), dispatch.clone());
+                let prepared = spawn_blocking(move || {
+                    let mut footprint = Footprint::default();
+                    let launch = executor.prepare(&dispatch, &mut footprint);
+                    (footprint, launch)
+                });
+                let Ok(prepared) = prepared.await else { return };
+                prepared
+            }
+        };
+        let ended = match launch {
+            Ok(_) if stopped.try_recv().is_ok() => Ok((Ending::Cancelled, Usage::default())),
+            Ok(launch) => {
+                self.order(Order::Launch(attempt, launch)).await;
+                tokio::select! {
+                    ended = &mut end => ended,
+                    _ = stopped => {
+                        self.order(Order::Stop(attempt)).await;
+                        end.await
+                    }
+                }
+            }
+            Err(ending) => Ok((ending, Usage::default())),
+        };
+        self.active.lock().remove(&attempt);
+        let Ok((ending, usage)) = ended else { return };
+        let mut exit = Box::new(Exit { ending, usage, outputs: Vec::new() });
+        let Some(mut sandbox) = footprint.sandbox.take() else {
+            self.node.tell(Input::Exited(attempt, exit)).await;
+            if !footprint.files.is_empty() {
+                spawn_blocking(move || footprint.remove());
+            }
+            return;
+        };
+        spawn_blocking(move || {
+            if exit.ending.is_success() {
+                match sandbox.collect(&dispatch.work, &self.store) {
+                    Ok(outputs) => exit.outputs = outputs,
+                    Err(ending) => exit.ending = ending,
+                }
+            }
+            sandbox.return_loans(&dispatch.work, &self.store);
+            self.node.tell_from_thread(Input::Exited(attempt, exit));
+            sandbox.remove();
+            footprint.remove();
+        });
+    }
+
+    fn stem(&self, attempt: AttemptId) -> PathBuf {
+        self.work.join(attempt.to_string())
+    }
+
+    /// A plain command that runs in place needs no disk, and so no other thread.
+    fn bare_launch(&self, dispatch: &Dispatch) -> Option<Launch> {
+        let dir = dispatch.work.in_place.as_deref().filter(|_| self.have_dir.lock().contains(&dispatch.work.key))?;
+        let command = command::build(dispatch, &self.host, Path::new(dir), &self.stem(dispatch.attempt));
+        command.files.is_empty().then_some(command.launch)
+    }
+
+    fn prepare(&self, dispatch: &Dispatch, footprint: &mut Footprint) -> Result<Launch, Ending> {
+        let (work, stem) = (&dispatch.work, self.stem(dispatch.attempt));
+        let dir = match work
+            .in_place
+            .as_deref()
+            .map(Path::new)
+            .filter(|dir| rustix::fs::access(*dir, rustix::fs::Access::EXEC_OK).is_ok() && dir.is_dir())
+        {
+            Some(dir) => {
+                self.have_dir.lock().insert(work.key);
+                dir
+            }
+            None => {
+                let sandbox = footprint.sandbox.insert(Sandbox::new(stem.clone(), work));
+                sandbox.fill(work, &self.store)?;
+                sandbox.dir()
+            }
+        };
+        let command = command::build(dispatch, &self.host, dir, &stem);
+        for (path, contents) in command.files {
+            let path = footprint.files.push_mut(path);
+            fs::write(&*path, contents)
+                .map_err(|error| Ending::Broken(format!("cannot write {}: {error}", path.display())))?;
+        }
+        Ok(command.launch)
+    }
+}
+
+impl Footprint {
+    fn remove(self) {
+        self.files.iter().for_each(|file| _ = fs::remove_file(file));
+    }
+}
+
+/// Orders that come together go in one write.
+async fn write_orders(mut line: OwnedWriteHalf, mut queued: mpsc::Receiver<Option<Order>>) {
+    let (mut orders, mut bytes) = (Vec::new(), Vec::new());
+    while queued.recv_many(&mut orders, ORDER_QUEUE).await > 0 {
+        for order in orders.drain(..) {
+            let Some(order) = order else { return };
+            if let (Err(_), Order::Launch(attempt, launch)) = (frame(&order, &mut bytes), order) {
+                // No kernel takes a command of that size either. An empty one gets the attempt an ending.
+                let _ =
+                    frame(&Order::Launch(attempt, Launch { argv: Vec::new(), env: Vec::new(), ..launch }), &mut bytes);
+            }
+        }
+        if line.write_all(&bytes).await.is_err() {
+            return;
+        }
+        bytes.clear();
+    }
+}

@@ -1,0 +1,172 @@
+//! The directory that names a daemon and holds all its state.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use apollo_shared::codec::STORED;
+use apollo_shared::ids::{HostId, HostKey};
+use apollo_shared::transport::Token;
+use serde::{Deserialize, Serialize};
+use tokio::net::{UnixListener, UnixStream};
+
+const MEMBERSHIP: &str = "membership";
+const LEDGER: &str = "ledger.redb";
+const STORE: &str = "store";
+const LOGS: &str = "logs";
+const LAST_JOB: &str = "last-job";
+const SOCKET: &str = "daemon.sock";
+
+/// What a home remembers of its cluster. It is stored.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Membership {
+    pub token: Token,
+    pub key: HostKey,
+    /// `None` until the first join has succeeded.
+    pub host: Option<HostId>,
+    /// Only commands have started a daemon here, never `apollo up`.
+    pub private: bool,
+    /// Where to find the cluster. Empty if this host keeps the ledger.
+    pub contacts: Vec<SocketAddr>,
+    pub name: Option<String>,
+    pub listen: Option<SocketAddr>,
+    pub advertise: Option<String>,
+}
+
+impl Membership {
+    /// Whether `apollo up` has made this home a host.
+    pub fn is_in_cluster(&self) -> bool {
+        !self.private && self.host.is_some()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Home(PathBuf);
+
+impl Home {
+    /// Makes the directory if need be, for this user alone.
+    pub fn open(path: &Path) -> Result<Self> {
+        let shown = path.display();
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path)
+            .with_context(|| format!("cannot make the home {shown}"))?;
+        let path = path.canonicalize().with_context(|| format!("cannot use the home {shown}"))?;
+        let meta = path.metadata()?;
+        ensure!(
+            meta.uid() == rustix::process::geteuid().as_raw(),
+            "the home {shown} belongs to another user; choose another with --home"
+        );
+        // A directory that holds other things is not ours to change. The files are private all the same.
+        if meta.mode() & 0o077 != 0 && path.read_dir()?.next().is_none() {
+            fs::set_permissions(&path, Permissions::from_mode(0o700))?;
+        }
+        Ok(Self(path))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn daemon_log(&self) -> PathBuf {
+        self.0.join("daemon.log")
+    }
+
+    pub fn last_job(&self) -> PathBuf {
+        self.0.join(LAST_JOB)
+    }
+
+    pub(super) fn ledger(&self) -> PathBuf {
+        self.0.join(LEDGER)
+    }
+
+    pub(super) fn store(&self) -> PathBuf {
+        self.0.join(STORE)
+    }
+
+    pub(super) fn logs(&self) -> PathBuf {
+        self.0.join(LOGS)
+    }
+
+    /// Sandboxes and other things that do not outlive the daemon.
+    pub(super) fn work(&self) -> PathBuf {
+        self.0.join("sandboxes.tmp")
+    }
+
+    pub fn membership(&self) -> Result<Option<Membership>> {
+        let path = self.0.join(MEMBERSHIP);
+        let unreadable = || format!("cannot read {}", path.display());
+        match fs::read(&path) {
+            Ok(bytes) => Ok(Some(STORED.decode(&bytes).with_context(unreadable)?)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error).with_context(unreadable),
+        }
+    }
+
+    pub(super) fn save(&self, membership: &Membership) -> Result<()> {
+        let write = || {
+            let mut file = tempfile::NamedTempFile::new_in(&self.0)?;
+            file.write_all(&STORED.encode(membership))?;
+            file.as_file().sync_all()?;
+            file.persist(self.0.join(MEMBERSHIP))?;
+            File::open(&self.0)?.sync_all()
+        };
+        write().with_context(|| format!("cannot write in the home {}", self.0.display()))
+    }
+
+    /// Moves the private daemon's jobs into a home of their own, to make way for a cluster's.
+    pub(super) fn set_history_aside(&self) -> Result<PathBuf> {
+        let names = (1..).map(|number| self.0.join(format!("private-{number}")));
+        let aside = names.take(10_000).find(|path| !path.exists()).context("too many private histories")?;
+        fs::create_dir(&aside)?;
+        for name in [STORE, LOGS, LAST_JOB, LEDGER, MEMBERSHIP].into_iter().filter(|name| self.0.join(name).exists()) {
+            fs::rename(self.0.join(name), aside.join(name))?;
+        }
+        Ok(aside)
+    }
+
+    pub(super) fn lock_file(&self, name: &str) -> Result<File> {
+        let path = self.0.join(name);
+        let file = File::options().create(true).append(true).mode(0o600).open(&path);
+        file.with_context(|| format!("cannot open {}", path.display()))
+    }
+
+    /// The daemon's hold on the home, or `None` if another has it.
+    pub(super) fn try_lock(&self) -> Result<Option<File>> {
+        let file = self.lock_file("daemon.lock")?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error).context("cannot lock the home"),
+        }
+    }
+
+    /// A socket's path may be only 107 bytes long, so it is reached through an open directory.
+    fn short_socket_path(&self) -> io::Result<(File, String)> {
+        let dir = File::open(&self.0)?;
+        let path = format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd());
+        Ok((dir, path))
+    }
+
+    pub async fn connect(&self) -> io::Result<UnixStream> {
+        let (_dir, path) = self.short_socket_path()?;
+        UnixStream::connect(path).await
+    }
+
+    pub(super) fn listen(&self) -> io::Result<UnixListener> {
+        self.remove_socket();
+        let (_dir, path) = self.short_socket_path()?;
+        let listener = UnixListener::bind(&path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o600))?;
+        Ok(listener)
+    }
+
+    pub(super) fn remove_socket(&self) {
+        let _ = fs::remove_file(self.0.join(SOCKET));
+    }
+}

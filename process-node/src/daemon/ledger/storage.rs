@@ -1,0 +1,246 @@
+//! Raft's log and state machine, on [`Disk`].
+//!
+//! Only the log is synced. The records share its file, so they become durable with the next entry, and after a crash
+//! Raft applies the rest again. For the same reason a snapshot needs no copy: it is an open read of that file.
+
+use std::fmt::Debug;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use apollo_job_manager::ledger::{self, Change};
+use apollo_shared::codec::STORED;
+use apollo_shared::record::{Command, Verdict};
+use openraft::storage::{LogFlushed, RaftLogStorage, RaftStateMachine};
+use openraft::{
+    AnyError, EmptyNode, Entry, EntryPayload, LogId, LogState, RaftLogReader, RaftSnapshotBuilder, Snapshot,
+    SnapshotMeta, StorageError, StorageIOError, StoredMembership, Vote,
+};
+use redb::{Durability, ReadTransaction, ReadableTable, WriteTransaction};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::disk::{Disk, LOG, RAFT, RECORDS, RecordTable};
+use super::stored::{Applied, Ballot, LogEntry, Position};
+
+openraft::declare_raft_types!(
+    /// One entry holds all the commands that came while the last was being synced.
+    pub(super) Types: D = Vec<Command>, R = Vec<Verdict>, Node = EmptyNode, SnapshotData = Option<ReadTransaction>
+);
+
+const VOTE: &[u8] = b"vote";
+const PURGED: &[u8] = b"purged";
+const APPLIED: &[u8] = b"applied";
+
+type Stored<T> = Result<T, StorageError<u64>>;
+
+#[derive(Clone)]
+pub(super) struct Storage {
+    pub disk: Disk,
+    /// Called once the changes can be read.
+    pub on_applied: Arc<dyn Fn(Vec<Change>) + Send + Sync>,
+}
+
+fn unreadable(error: anyhow::Error) -> StorageError<u64> {
+    StorageIOError::read(AnyError::error(format!("{error:#}"))).into()
+}
+
+fn unwritable(error: anyhow::Error) -> StorageError<u64> {
+    StorageIOError::write(AnyError::error(format!("{error:#}"))).into()
+}
+
+fn get<T: DeserializeOwned>(table: &impl ReadableTable<&'static [u8], &'static [u8]>, key: &[u8]) -> Result<Option<T>> {
+    Ok(table.get(key)?.map(|value| STORED.decode(value.value())).transpose()?)
+}
+
+fn put(transaction: &WriteTransaction, key: &[u8], value: &impl Serialize) -> Result<()> {
+    transaction.open_table(RAFT)?.insert(key, STORED.encode(value).as_slice())?;
+    Ok(())
+}
+
+impl Storage {
+    fn value<T: DeserializeOwned>(&self, key: &[u8]) -> Result<Option<T>> {
+        get(&self.disk.read()?.open_table(RAFT)?, key)
+    }
+
+    async fn write_durably(&self, change: impl FnOnce(&WriteTransaction) -> Result<()> + Send + 'static) -> Stored<()> {
+        self.disk.write(Durability::Immediate, change).await.map_err(unwritable)
+    }
+
+    fn snapshot(&self) -> Result<Snapshot<Types>> {
+        let read = self.disk.read()?;
+        let (last_log_id, last_membership) =
+            get::<Applied>(&read.open_table(RAFT)?, APPLIED)?.unwrap_or_default().into_state();
+        let snapshot_id = last_log_id.map_or_else(String::new, |id| id.to_string());
+        Ok(Snapshot {
+            meta: SnapshotMeta { last_log_id, last_membership, snapshot_id },
+            snapshot: Box::new(Some(read)),
+        })
+    }
+}
+
+impl RaftLogReader<Types> for Storage {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> Stored<Vec<Entry<Types>>> {
+        let read = || -> Result<_> {
+            let log = self.disk.read()?.open_table(LOG)?;
+            let entries = log.range((range.start_bound().cloned(), range.end_bound().cloned()))?;
+            entries.map(|entry| Ok(STORED.decode::<LogEntry>(entry?.1.value())?.into())).collect()
+        };
+        read().map_err(unreadable)
+    }
+}
+
+impl RaftLogStorage<Types> for Storage {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> Stored<LogState<Types>> {
+        let read = || -> Result<_> {
+            let purged = self.value::<Position>(PURGED)?;
+            let log = self.disk.read()?.open_table(LOG)?;
+            let last = log.last()?.map(|(_, entry)| STORED.decode::<LogEntry>(entry.value())).transpose()?;
+            let last = last.map(|entry| entry.position).or(purged);
+            Ok(LogState { last_purged_log_id: purged.map(LogId::from), last_log_id: last.map(LogId::from) })
+        };
+        read().map_err(unreadable)
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote<u64>) -> Stored<()> {
+        let ballot = Ballot::from(vote);
+        self.write_durably(move |transaction| put(transaction, VOTE, &ballot)).await
+    }
+
+    async fn read_vote(&mut self) -> Stored<Option<Vote<u64>>> {
+        Ok(self.value::<Ballot>(VOTE).map_err(unreadable)?.map(Vote::from))
+    }
+
+    async fn append<I: IntoIterator<Item = Entry<Types>> + Send>(
+        &mut self,
+        entries: I,
+        flushed: LogFlushed<Types>,
+    ) -> Stored<()> {
+        let entries: Vec<_> = entries.into_iter().collect();
+        self.write_durably(move |transaction| {
+            let mut log = transaction.open_table(LOG)?;
+            for entry in entries {
+                log.insert(entry.log_id.index, STORED.encode(&LogEntry::from(entry)).as_slice())?;
+            }
+            Ok(())
+        })
+        .await?;
+        flushed.log_io_completed(Ok(()));
+        Ok(())
+    }
+
+    async fn truncate(&mut self, from: LogId<u64>) -> Stored<()> {
+        self.write_durably(move |transaction| Ok(transaction.open_table(LOG)?.retain_in(from.index.., |_, _| false)?))
+            .await
+    }
+
+    async fn purge(&mut self, through: LogId<u64>) -> Stored<()> {
+        self.write_durably(move |transaction| {
+            transaction.open_table(LOG)?.retain_in(..=through.index, |_, _| false)?;
+            put(transaction, PURGED, &Position::from(through))
+        })
+        .await
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for Storage {
+    async fn build_snapshot(&mut self) -> Stored<Snapshot<Types>> {
+        self.snapshot().map_err(unreadable)
+    }
+}
+
+impl RaftStateMachine<Types> for Storage {
+    type SnapshotBuilder = Self;
+
+    async fn applied_state(&mut self) -> Stored<(Option<LogId<u64>>, StoredMembership<u64, EmptyNode>)> {
+        Ok(self.value::<Applied>(APPLIED).map_err(unreadable)?.unwrap_or_default().into_state())
+    }
+
+    async fn apply<I: IntoIterator<Item = Entry<Types>> + Send>(&mut self, entries: I) -> Stored<Vec<Vec<Verdict>>> {
+        let entries: Vec<_> = entries.into_iter().collect();
+        let apply = move |transaction: &WriteTransaction| {
+            let mut applied: Applied = get(&transaction.open_table(RAFT)?, APPLIED)?.unwrap_or_default();
+            let mut records = RecordTable(transaction.open_table(RECORDS)?);
+            let (mut verdicts, mut changes) = (Vec::new(), Vec::new());
+            for entry in entries {
+                applied.last = Some(entry.log_id.into());
+                let commands = match entry.payload {
+                    EntryPayload::Blank => Vec::new(),
+                    EntryPayload::Normal(commands) => commands,
+                    EntryPayload::Membership(membership) => {
+                        (applied.members, applied.members_since) = ((&membership).into(), applied.last);
+                        Vec::new()
+                    }
+                };
+                let applying = commands.into_iter().map(|command| ledger::apply(&mut records, command, &mut changes));
+                verdicts.push(applying.collect::<Result<_, _>>()?);
+            }
+            put(transaction, APPLIED, &applied).map(|()| (verdicts, changes))
+        };
+        let (verdicts, changes) = self.disk.write(Durability::None, apply).await.map_err(unwritable)?;
+        (self.on_applied)(changes);
+        Ok(verdicts)
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn begin_receiving_snapshot(&mut self) -> Stored<Box<Option<ReadTransaction>>> {
+        Ok(Box::new(None))
+    }
+
+    async fn install_snapshot(
+        &mut self,
+        _: &SnapshotMeta<u64, EmptyNode>,
+        snapshot: Box<Option<ReadTransaction>>,
+    ) -> Stored<()> {
+        self.write_durably(move |transaction| {
+            let source = snapshot.context("the snapshot is empty")?;
+            let mut records = transaction.open_table(RECORDS)?;
+            records.retain(|_, _| false)?;
+            for record in source.open_table(RECORDS)?.iter()? {
+                let (key, value) = record?;
+                records.insert(key.value(), value.value())?;
+            }
+            put(transaction, APPLIED, &get::<Applied>(&source.open_table(RAFT)?, APPLIED)?.unwrap_or_default())
+        })
+        .await
+    }
+
+    async fn get_current_snapshot(&mut self) -> Stored<Option<Snapshot<Types>>> {
+        Ok(Some(self.snapshot().map_err(unreadable)?).filter(|snapshot| snapshot.meta.last_log_id.is_some()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::testing::{StoreBuilder, Suite};
+    use tempfile::TempDir;
+
+    use super::*;
+
+    struct OnDisk;
+
+    impl StoreBuilder<Types, Storage, Storage, TempDir> for OnDisk {
+        async fn build(&self) -> Stored<(TempDir, Storage, Storage)> {
+            let dir = TempDir::new().unwrap();
+            let storage = Storage { disk: Disk::open(&dir.path().join("ledger")).unwrap(), on_applied: Arc::new(drop) };
+            Ok((dir, storage.clone(), storage))
+        }
+    }
+
+    #[test]
+    fn passes_the_storage_suite_of_openraft() {
+        Suite::test_all(OnDisk).unwrap();
+    }
+}

@@ -1,0 +1,115 @@
+//! Raft's values as they lie on disk. These types are ours, so that a new version of the library changes no file.
+
+use std::collections::BTreeSet;
+
+use apollo_shared::record::Command;
+use openraft::{CommittedLeaderId, EmptyNode, Entry, EntryPayload, LogId, Membership, StoredMembership, Vote};
+use serde::{Deserialize, Serialize};
+
+use super::storage::Types;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Position {
+    term: u64,
+    leader: u64,
+    index: u64,
+}
+
+impl From<LogId<u64>> for Position {
+    fn from(id: LogId<u64>) -> Self {
+        Self { term: id.leader_id.term, leader: id.leader_id.node_id, index: id.index }
+    }
+}
+
+impl From<Position> for LogId<u64> {
+    fn from(position: Position) -> Self {
+        Self::new(CommittedLeaderId::new(position.term, position.leader), position.index)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Ballot {
+    term: u64,
+    candidate: u64,
+    won: bool,
+}
+
+impl From<&Vote<u64>> for Ballot {
+    fn from(vote: &Vote<u64>) -> Self {
+        Self { term: vote.leader_id.term, candidate: vote.leader_id.node_id, won: vote.committed }
+    }
+}
+
+impl From<Ballot> for Vote<u64> {
+    fn from(ballot: Ballot) -> Self {
+        Self { committed: ballot.won, ..Self::new(ballot.term, ballot.candidate) }
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Members {
+    /// Two sets while the voters are changing.
+    voters: Vec<BTreeSet<u64>>,
+    all: BTreeSet<u64>,
+}
+
+impl From<&Membership<u64, EmptyNode>> for Members {
+    fn from(membership: &Membership<u64, EmptyNode>) -> Self {
+        Self { voters: membership.get_joint_config().clone(), all: membership.nodes().map(|(&id, _)| id).collect() }
+    }
+}
+
+impl From<Members> for Membership<u64, EmptyNode> {
+    fn from(members: Members) -> Self {
+        Self::new(members.voters, members.all)
+    }
+}
+
+/// How far the log has been applied to the records.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Applied {
+    pub last: Option<Position>,
+    pub members: Members,
+    pub members_since: Option<Position>,
+}
+
+impl Applied {
+    pub fn into_state(self) -> (Option<LogId<u64>>, StoredMembership<u64, EmptyNode>) {
+        (self.last.map(LogId::from), StoredMembership::new(self.members_since.map(LogId::from), self.members.into()))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct LogEntry {
+    pub position: Position,
+    payload: Payload,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Payload {
+    Blank,
+    Commands(Vec<Command>),
+    Members(Members),
+}
+
+impl From<Entry<Types>> for LogEntry {
+    fn from(entry: Entry<Types>) -> Self {
+        let payload = match entry.payload {
+            EntryPayload::Blank => Payload::Blank,
+            EntryPayload::Normal(commands) => Payload::Commands(commands),
+            EntryPayload::Membership(membership) => Payload::Members((&membership).into()),
+        };
+        Self { position: entry.log_id.into(), payload }
+    }
+}
+
+impl From<LogEntry> for Entry<Types> {
+    fn from(entry: LogEntry) -> Self {
+        let payload = match entry.payload {
+            Payload::Blank => EntryPayload::Blank,
+            Payload::Commands(commands) => EntryPayload::Normal(commands),
+            Payload::Members(members) => EntryPayload::Membership(members.into()),
+        };
+        Self { log_id: entry.position.into(), payload }
+    }
+}

@@ -1,0 +1,6 @@
+//! Files on this host's disk. Everything here blocks, so the daemon calls it from its pool of threads.
+
+pub mod archive;
+pub(crate) mod command;
+pub(crate) mod sandbox;
+pub(crate) mod store;

@@ -1,0 +1,151 @@
+//! Turns a task's program and variables into a command line. Values travel as environment variables, as whole
+//! arguments or inside quotes, and are never pasted into a script.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use apollo_shared::message::{Dispatch, Variable};
+use apollo_shared::spec::Run;
+
+use crate::reaper::Launch;
+
+/// Numerical libraries start a thread for each core of the machine unless one of these tells them otherwise.
+const THREAD_COUNTS: [&str; 7] = [
+    "APOLLO_CPUS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "JULIA_NUM_THREADS",
+];
+
+pub struct Command {
+    pub launch: Launch,
+    /// To write before the launch, and to remove after it.
+    pub files: Vec<(PathBuf, Vec<u8>)>,
+}
+
+/// `dir` is where it runs. Its files are named `stem` with an extension.
+pub fn build(dispatch: &Dispatch, host: &str, dir: &Path, stem: &Path) -> Command {
+    let (work, program) = (&dispatch.work, &dispatch.work.program);
+    let threads = dispatch.need.cpus.0.div_ceil(1_000).to_string();
+    let mut env: Vec<(String, OsString)> =
+        THREAD_COUNTS.iter().map(|&name| (name.into(), threads.as_str().into())).collect();
+    env.extend([
+        ("APOLLO_JOB".into(), dispatch.attempt.job.to_string().into()),
+        ("APOLLO_TASK".into(), work.task.as_str().into()),
+        ("APOLLO_ATTEMPT".into(), work.number.to_string().into()),
+        ("APOLLO_HOST".into(), host.into()),
+        ("PWD".into(), dir.into()),
+    ]);
+    env.extend(program.env.iter().map(|(name, value)| (name.clone(), value.into())));
+
+    let (mut files, mut values, mut prelude) = (Vec::new(), Vec::new(), Vec::new());
+    for (name, variable) in &work.variables {
+        match variable {
+            Variable::One(value) => {
+                env.push((name.clone(), value.into()));
+                values.push((name.clone(), vec![value.into()]));
+            }
+            Variable::List(paths) => {
+                let file = stem.with_extension(format!("{}.list", files.len()));
+                env.push((format!("{name}_list"), file.clone().into()));
+                values.push((format!("{name}_list"), vec![file.clone().into()]));
+                values.push((name.clone(), paths.iter().map(OsString::from).collect()));
+                files.push((file, paths.iter().flat_map(|path| path.bytes().chain(*b"\n")).collect()));
+                prelude.extend(format!("{name}=(").bytes());
+                paths.iter().for_each(|path| quote(path.as_ref(), &mut prelude));
+                prelude.extend(b")\n");
+            }
+        }
+    }
+    if let Some(setup) = &program.setup {
+        prelude.extend(setup.bytes().chain(*b"\n\n"));
+    }
+
+    let (script, prelude_file) = (stem.with_extension("sh"), stem.with_extension("setup.sh"));
+    let strict = |options: &str| ["bash", options, "pipefail"].map(OsString::from).to_vec();
+    let source = |options: &str, prelude: &mut Vec<u8>| {
+        prelude.extend(format!("{options}source").bytes());
+        quote(script.as_os_str(), prelude);
+    };
+    // The command, and whether it is a bash that can read the prelude itself.
+    let (mut argv, is_bash) = match &program.run {
+        Run::Argv(argv) => (argv.iter().flat_map(|argument| expand(argument, &values)).collect(), false),
+        Run::Script(text) => {
+            files.push((script.clone(), text.clone().into_bytes()));
+            match interpreter(text) {
+                None if prelude.is_empty() => (strict("-euo"), true),
+                None => {
+                    source("set -u\n", &mut prelude);
+                    (strict("-eo"), true)
+                }
+                Some(argv) if argv.iter().any(|word| Path::new(word).ends_with("bash")) => {
+                    if !prelude.is_empty() {
+                        source("", &mut prelude);
+                    }
+                    (argv, true)
+                }
+                Some(argv) => ([argv, vec![script.clone().into()]].concat(), false),
+            }
+        }
+    };
+    if is_bash && prelude.is_empty() {
+        argv.push(script.into());
+    } else if is_bash {
+        argv.push(prelude_file.clone().into());
+        files.push((prelude_file, prelude));
+    } else if program.setup.is_some() {
+        prelude.extend(b"exec --");
+        argv.iter().for_each(|argument| quote(argument, &mut prelude));
+        argv = [strict("-eo"), vec![prelude_file.clone().into()]].concat();
+        files.push((prelude_file, prelude));
+    }
+    Command { launch: Launch { argv, env, dir: dir.into(), timeout: work.timeout }, files }
+}
+
+/// Appends a space and `text` as one word of bash.
+fn quote(text: &OsStr, script: &mut Vec<u8>) {
+    script.extend(b" '");
+    for &byte in text.as_bytes() {
+        if byte == b'\'' { script.extend(br"'\''") } else { script.push(byte) }
+    }
+    script.push(b'\'');
+}
+
+/// The program of a `#!` line and, as the kernel would have it, at most one argument.
+fn interpreter(script: &str) -> Option<Vec<OsString>> {
+    let line = script.trim_start().strip_prefix("#!")?.lines().next()?.trim();
+    Some(match line.split_once([' ', '\t']) {
+        Some((program, argument)) => vec![program.into(), argument.trim().into()],
+        None => vec![line.into()],
+    })
+}
+
+/// Replaces each declared `{name}`, once. An argument that names a list is repeated for each of its paths; with
+/// several lists, they are taken in step.
+fn expand(argument: &str, values: &[(String, Vec<OsString>)]) -> Vec<OsString> {
+    let mut pieces: Vec<(&str, &[OsString])> = Vec::new();
+    let (mut taken, mut searched) = (0, 0);
+    while let Some(open) = argument[searched..].find('{').map(|open| searched + open) {
+        searched = open + 1;
+        let is_here = |name: &str| argument[searched..].strip_prefix(name).is_some_and(|rest| rest.starts_with('}'));
+        if let Some((name, value)) = values.iter().find(|(name, _)| is_here(name)) {
+            pieces.push((&argument[taken..open], value));
+            searched += name.len() + 1;
+            taken = searched;
+        }
+    }
+    let copies = pieces.iter().map(|(_, value)| value.len()).filter(|&length| length != 1).min().unwrap_or(1);
+    let copy = |index: usize| {
+        let mut expanded = OsString::new();
+        for (before, value) in &pieces {
+            expanded.extend([before.as_ref(), value[index.min(value.len() - 1)].as_os_str()]);
+        }
+        expanded.push(&argument[taken..]);
+        expanded
+    };
+    (0..copies).map(copy).collect()
+}

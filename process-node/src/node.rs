@@ -1,0 +1,329 @@
+//! One host's roles, joined: its queue, its resource monitor and its job managers.
+//!
+//! A `Node` reads no clock, socket, disk or global random source. Its driver feeds it any number of [`Input`]s, calls
+//! [`Node::flush`], carries out the [`Effect`]s, and comes back by [`Node::wake_at`].
+
+mod admission;
+mod claims;
+mod fences;
+mod link;
+mod managers;
+mod queue;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use apollo_job_manager::manager::{Assignment, Context};
+use apollo_resource_monitor::{Broadcast, View};
+use apollo_shared::files::Pin;
+use apollo_shared::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey};
+use apollo_shared::matrix::{Load, Report};
+use apollo_shared::message::{Body, Dispatch, Exit, LOOKAHEAD, Message, Packet, ToHost, ToManager};
+use apollo_shared::record::{Batch, HostRecord};
+use apollo_shared::resources::Bytes;
+use apollo_shared::spec::JobSpec;
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::timeline::SHORTEST;
+use apollo_shared::view::ClusterView;
+use fastrand::Rng;
+
+use self::admission::Picks;
+use self::link::Link;
+use self::managers::Managers;
+use self::queue::Queue;
+pub use self::queue::Sender;
+
+/// The queue and the managers of one host answer each other this many times in a flush, at most.
+const MOST_ROUNDS: usize = 16;
+/// Flushes are a heartbeat apart at most, so a gap this long means that this host stood still.
+const PAUSE: Micros = Micros::from_secs(3);
+
+#[derive(Debug)]
+pub enum Input {
+    Packet(Packet),
+    /// From the ledger: a host has joined or restarted.
+    Host(HostRecord),
+    /// From the ledger: this host is to manage a job.
+    Manage(Box<Assignment>),
+    /// From the ledger.
+    Cancel(JobId),
+    /// Answers [`Effect::Record`] with the jobs that have a newer manager, or `None` if the ledger was out of reach.
+    Recorded(Option<Vec<JobId>>),
+    /// Answers [`Effect::Fetch`] with the bytes that were moved.
+    Fetched(AttemptId, Result<Bytes, String>),
+    /// Answers [`Effect::Start`], once the attempt's processes are gone and its outputs are stored.
+    Exited(AttemptId, Box<Exit>),
+    /// Answers [`Effect::Sync`], with the disk's error if there was one.
+    Synced(Sender, Option<String>),
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    Send(HostId, Packet),
+    Record(Vec<Batch>),
+    /// Bring the inputs that this host does not hold into its store.
+    Fetch(Arc<Dispatch>),
+    Start(Arc<Dispatch>),
+    Stop(AttemptId),
+    Unpin(Vec<Pin>),
+    /// Make a job's stored files durable.
+    Sync(JobKey, Sender),
+    /// A job is over. With `purge`, drop all its files but the results.
+    Close {
+        key: JobKey,
+        purge: bool,
+    },
+}
+
+/// What the roles have produced and the node has yet to pass on.
+#[derive(Default)]
+struct Output {
+    messages: Vec<(HostId, Message)>,
+    effects: Vec<Effect>,
+}
+
+pub struct Node {
+    here: HostId,
+    boot: Boot,
+    rng: Rng,
+    view: View,
+    broadcast: Broadcast,
+    queue: Queue,
+    managers: Managers,
+    picks: Picks,
+    links: BTreeMap<HostId, Link>,
+    /// The links that have something to send, now or later.
+    busy_links: BTreeSet<HostId>,
+    out: Output,
+    last_flush: Moment,
+}
+
+impl Node {
+    pub fn new(now: Moment, host: HostRecord, seed: u64) -> Self {
+        let (here, boot, capacity) = (host.id, host.boot, host.profile.capacity);
+        let mut view = View::default();
+        view.on_host(host);
+        Self {
+            here,
+            boot,
+            rng: Rng::with_seed(seed),
+            view,
+            broadcast: Broadcast::new(boot, capacity),
+            queue: Queue::new(here, capacity),
+            managers: Managers::default(),
+            picks: Picks::default(),
+            links: BTreeMap::new(),
+            busy_links: BTreeSet::new(),
+            out: Output::default(),
+            last_flush: now,
+        }
+    }
+
+    pub fn handle(&mut self, now: Moment, input: Input) {
+        match input {
+            Input::Packet(packet) => self.on_packet(now, packet),
+            Input::Host(host) => {
+                let id = host.id;
+                if id != self.here && self.view.on_host(host) {
+                    self.links.entry(id).or_insert_with(|| Link::new(self.boot)).send_by(now);
+                    self.busy_links.insert(id);
+                    self.managers.on_unclaimed_room(now, true);
+                }
+            }
+            Input::Manage(assignment) => {
+                self.with_managers(now, |managers, cx| managers.on_assignment(cx, *assignment));
+                self.picks.on_counted(self.here);
+                self.broadcast.on_change();
+            }
+            Input::Cancel(job) => self.managers.on_cancel(now, job),
+            Input::Recorded(deposed) => self.with_managers(now, |managers, cx| managers.on_recorded(cx, deposed)),
+            Input::Fetched(attempt, moved) => self.queue.on_fetched(now, attempt, moved, &mut self.out),
+            Input::Exited(attempt, exit) => self.queue.on_exit(now, attempt, exit, &mut self.out),
+            Input::Synced(sender, error) => sender.tell(&mut self.out, ToManager::Synced(error)),
+        }
+        self.route(now);
+    }
+
+    fn with_managers(&mut self, now: Moment, action: impl FnOnce(&mut Managers, &mut Context)) {
+        let Self { here, view, rng, out, managers, .. } = self;
+        action(managers, &mut Context { now, here: *here, view, rng, outbox: &mut out.messages });
+    }
+
+    fn on_packet(&mut self, now: Moment, mut packet: Packet) {
+        let from = packet.from;
+        // A host that the ledger has not named to us yet will say it all again.
+        let Some(received) = self.links.get_mut(&from).and_then(|link| link.receive(now, &mut packet)) else { return };
+        self.busy_links.insert(from);
+        if received.reset {
+            self.forget_conversation(now, from);
+        }
+        if let Some(report) = packet.report {
+            self.on_report(now, from, report, received.taken);
+        }
+        for message in received.messages {
+            self.deliver(now, from, message);
+        }
+        if packet.leaving {
+            self.on_down(now, from);
+        }
+    }
+
+    fn on_report(&mut self, now: Moment, host: HostId, report: Arc<Report>, taken: u64) {
+        let came_up = !self.view.is_up(host);
+        let unclaimed_room = report.claim.is_none() && report.timeline.has_room_within(LOOKAHEAD);
+        if self.view.on_report(now, host, report, taken) && (came_up || unclaimed_room) {
+            self.managers.on_unclaimed_room(now, came_up);
+        }
+    }
+
+    fn on_down(&mut self, now: Moment, host: HostId) {
+        self.view.on_down(host);
+        self.forget_conversation(now, host);
+        if let Some(link) = self.links.get_mut(&host) {
+            link.give_up();
+        }
+    }
+
+    /// Both sides do this, so the attempts that one takes for lost are those that the other stops.
+    fn forget_conversation(&mut self, now: Moment, host: HostId) {
+        self.view.drop_bookings(host);
+        self.managers.on_host_lost(now, host);
+        self.queue.evict(now, |sender| sender.host == host, &mut self.out);
+    }
+
+    fn deliver(&mut self, now: Moment, from: HostId, Message { job, epoch, body }: Message) {
+        let sender = Sender { host: from, job, epoch };
+        match body {
+            Body::ToHost(message) => self.queue.on_message(now, sender, message, &mut self.out),
+            Body::ToManager(message) => {
+                self.with_managers(now, |managers, cx| managers.on_message(cx, sender, message))
+            }
+        }
+    }
+
+    /// Hands each message to its link, or to its role here.
+    fn route(&mut self, now: Moment) {
+        while !self.out.messages.is_empty() {
+            for (to, message) in std::mem::take(&mut self.out.messages) {
+                let is_dispatch = matches!(message.body, Body::ToHost(ToHost::Dispatch(_)));
+                let mut count = 0;
+                if to == self.here {
+                    self.deliver(now, to, message);
+                } else if let Some(link) = self.links.get_mut(&to).filter(|_| self.view.is_up(to)) {
+                    let urgent = !matches!(
+                        message.body,
+                        Body::ToManager(ToManager::Started { .. }) | Body::ToHost(ToHost::Unpin(_))
+                    );
+                    count = link.send(now, message, urgent);
+                    self.busy_links.insert(to);
+                }
+                if is_dispatch {
+                    self.view.on_sent(to, count);
+                }
+            }
+        }
+    }
+
+    /// Does all that follows from the inputs so far and from the time.
+    pub fn flush(&mut self, now: Moment, effects: &mut Vec<Effect>) {
+        let is_due = |at: Option<Moment>| at.is_some_and(|at| at <= now);
+        if now - std::mem::replace(&mut self.last_flush, now) > PAUSE {
+            self.view.on_own_pause(now);
+        }
+        let broadcasting = self.broadcast.due() <= now;
+        let mut report = None;
+        if broadcasting {
+            report = Some(self.settle(now));
+            let overflowing = self.links.iter().filter(|(_, link)| link.is_overflowing()).map(|(&host, _)| host);
+            for host in overflowing.chain(self.view.silent(now)).collect::<Vec<_>>() {
+                self.on_down(now, host);
+            }
+        }
+        for _ in 0..MOST_ROUNDS {
+            if is_due(self.queue.due()) {
+                report = Some(self.settle(now));
+                self.broadcast.on_change();
+            }
+            if !is_due(self.managers.acts_due()) {
+                break;
+            }
+            self.with_managers(now, Managers::act);
+            self.route(now);
+        }
+        self.out.effects.extend(self.managers.propose(now, &self.view).map(Effect::Record));
+
+        if broadcasting {
+            self.broadcast.on_sent(now);
+            self.links.values_mut().for_each(|link| link.send_by(now));
+            self.busy_links.extend(self.links.keys());
+        }
+        // A report must include every message that its packet acknowledges.
+        if self.busy_links.iter().any(|host| is_due(self.links[host].due())) {
+            let report = report.filter(|_| !is_due(self.queue.due())).unwrap_or_else(|| self.settle(now));
+            self.send_packets(now, &report);
+        }
+        effects.append(&mut self.out.effects);
+    }
+
+    fn settle(&mut self, now: Moment) -> Arc<Report> {
+        let outlook = self.queue.settle(now, &mut self.out);
+        let load = Load { managers: self.managers.count() as u32, ..outlook.load };
+        let report = self.broadcast.report(outlook.timeline, outlook.claim, load);
+        self.on_report(now, self.here, report.clone(), u64::MAX);
+        self.route(now);
+        report
+    }
+
+    fn send_packets(&mut self, now: Moment, report: &Arc<Report>) {
+        self.busy_links.retain(|&host| {
+            let Some(link) = self.links.get_mut(&host) else { return false };
+            while link.due().is_some_and(|at| at <= now) {
+                let packet = Packet { report: Some(report.clone()), ..link.take_packet(now, self.here) };
+                self.out.effects.push(Effect::Send(host, packet));
+            }
+            link.due().is_some()
+        });
+    }
+
+    /// When to call [`Self::flush`] if no input comes first. It is always after the last flush.
+    pub fn wake_at(&self) -> Moment {
+        let links = self.busy_links.iter().map(|host| self.links[host].due());
+        let others = [self.queue.due(), self.managers.acts_due(), self.managers.proposal_due()];
+        let next = links.chain(others).flatten().fold(self.broadcast.due(), Moment::min);
+        if next > self.last_flush { next } else { self.last_flush + SHORTEST }
+    }
+
+    /// What the ledger has yet to hear, and a goodbye for each host. Nothing may be fed to the node after this.
+    pub fn leave(mut self, now: Moment) -> (Vec<Batch>, Vec<(HostId, Packet)>) {
+        let up = self.links.iter_mut().filter(|(host, _)| self.view.is_up(**host));
+        let goodbyes =
+            up.map(|(&host, link)| (host, Packet { leaving: true, ..link.take_packet(now, self.here) })).collect();
+        (self.managers.last_proposal(now, &self.view), goodbyes)
+    }
+
+    pub fn view(&self) -> &View {
+        &self.view
+    }
+
+    pub fn manages(&self, job: JobId, epoch: Epoch) -> bool {
+        self.managers.has(job, epoch)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.managers.count() == 0 && self.queue.is_idle()
+    }
+
+    /// Whether every host in the ledger has heard from this one, and answered.
+    pub fn is_greeted_by_all(&self) -> bool {
+        self.links.values().all(Link::is_greeted)
+    }
+
+    /// Says why, if no host that is up could run some step of the job.
+    pub fn admit(&self, spec: &JobSpec) -> Result<(), String> {
+        admission::check(&self.view, spec)
+    }
+
+    pub fn pick_manager(&mut self, now: Moment) -> HostId {
+        self.picks.pick(now, self.here, self.managers.count(), &self.view, &mut self.rng)
+    }
+}

@@ -1,0 +1,69 @@
+//! What is decided of a job before it is submitted: whether any host could run it, and which host should manage it.
+
+use apollo_resource_monitor::View;
+use apollo_shared::ids::HostId;
+use apollo_shared::record::HostProfile;
+use apollo_shared::spec::{JobSpec, Step};
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::view::ClusterView;
+use fastrand::Rng;
+
+/// By this time, a host's report counts a job that was given to it.
+const PICK_MEMORY: Micros = Micros::from_millis(250);
+
+/// Refuses a job with a step that no host which is up could ever run, and names the host that comes nearest.
+pub(super) fn check(view: &View, spec: &JobSpec) -> Result<(), String> {
+    let hosts = || view.records_up().map(|host| &host.profile);
+    let fits = |step: &Step| hosts().any(|host| host.capacity.covers(step.declared_need()) && host.matches(&step.on));
+    let Some(step) = spec.steps.iter().find(|step| !fits(step)) else { return Ok(()) };
+    let need = step.declared_need();
+    let wrong_labels = |host: &HostProfile| -> Vec<_> {
+        let wrong = step.on.iter().filter(|(key, value)| host.label(key) != Some(value));
+        wrong
+            .map(|(key, _)| host.label(key).map_or(format!("no label `{key}`"), |value| format!("{key}={value}")))
+            .collect()
+    };
+    let shortfall = |host: &HostProfile| {
+        let short = need - host.capacity;
+        f64::from(short.cpus.0) / f64::from(need.cpus.0.max(1)) + short.mem.0 as f64 / need.mem.0.max(1) as f64
+    };
+    let nearest = hosts()
+        .min_by(|a, b| wrong_labels(a).len().cmp(&wrong_labels(b).len()).then(shortfall(a).total_cmp(&shortfall(b))));
+    let labels: String = step.on.iter().map(|(key, value)| format!(", {key}={value}")).collect();
+    let nearest = nearest.map_or(String::new(), |host| {
+        let labels: String = wrong_labels(host).iter().map(|label| format!(", {label}")).collect();
+        format!(" The nearest is `{}`, with {}{labels}.", host.name, host.capacity)
+    });
+    Err(format!(
+        "no host fits step `{}`, which needs {need}{labels}.{nearest} Ask for less, or pass --wait-for-hosts to queue it anyway",
+        step.name
+    ))
+}
+
+/// The managers that this host has placed lately, which reports do not show yet.
+#[derive(Default)]
+pub(super) struct Picks(Vec<(HostId, Moment)>);
+
+impl Picks {
+    /// The host with the fewest managers. Among equals this one, which saves the job's first round trip, and else the
+    /// one that runs least.
+    pub fn pick(&mut self, now: Moment, here: HostId, own_managers: usize, view: &View, rng: &mut Rng) -> HostId {
+        self.0.retain(|&(_, at)| now - at < PICK_MEMORY);
+        let load = |host: HostId| {
+            let load = view.report(host).map(|(report, _)| report.load).unwrap_or_default();
+            let managers = if host == here { own_managers } else { load.managers as usize };
+            (managers + self.0.iter().filter(|(picked, _)| *picked == host).count(), host != here, load.running)
+        };
+        let best =
+            view.records_up().map(|host| (load(host.id), rng.u32(..), host.id)).min().map_or(here, |best| best.2);
+        self.0.push((best, now));
+        best
+    }
+
+    /// A job that was given to `host` is now counted there.
+    pub fn on_counted(&mut self, host: HostId) {
+        if let Some(position) = self.0.iter().position(|(picked, _)| *picked == host) {
+            self.0.remove(position);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The managers that have left their interest with this host, and whose turn it is.
+//!
+//! Each time room frees up, it is offered to them one at a time, best standing first, until it is gone.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use apollo_shared::ids::JobId;
+use apollo_shared::message::{Standing, Turn};
+use apollo_shared::time::{Micros, Moment};
+
+use super::queue::Sender;
+
+/// A manager that takes longer than this is passed over until it speaks again.
+const ANSWER_TIME: Micros = Micros::from_millis(250);
+
+struct Interest {
+    sender: Sender,
+    standing: Standing,
+    /// It has had its pick of the room of this turn.
+    answered: Option<Turn>,
+}
+
+#[derive(Default)]
+pub(super) struct Claims {
+    interests: BTreeMap<JobId, Interest>,
+    /// Of those that are not being passed over.
+    order: BTreeSet<Standing>,
+    turn: Turn,
+    /// Who has the offer, and until when.
+    offer: Option<(JobId, Moment)>,
+}
+
+impl Claims {
+    pub fn on_room_freed(&mut self) {
+        self.turn.0 += 1;
+    }
+
+    pub fn set(&mut self, sender: Sender, standing: Standing, answered: Option<Turn>) {
+        let standing = Standing { job: sender.job, ..standing };
+        if let Some(before) = self.interests.insert(sender.job, Interest { sender, standing, answered }) {
+            self.order.remove(&before.standing);
+        }
+        self.order.insert(standing);
+        self.offer.take_if(|(job, _)| *job == sender.job && answered.is_some());
+    }
+
+    pub fn has(&self, job: JobId) -> bool {
+        self.interests.contains_key(&job)
+    }
+
+    pub fn has_other_than(&self, job: JobId) -> bool {
+        self.interests.len() > usize::from(self.has(job))
+    }
+
+    pub fn remove(&mut self, job: JobId) {
+        if let Some(interest) = self.interests.remove(&job) {
+            self.order.remove(&interest.standing);
+        }
+        self.offer.take_if(|(offered, _)| *offered == job);
+    }
+
+    pub fn remove_where(&mut self, gone: impl Fn(Sender) -> bool) {
+        let jobs: Vec<_> = self
+            .interests
+            .values()
+            .filter(|interest| gone(interest.sender))
+            .map(|interest| interest.sender.job)
+            .collect();
+        jobs.into_iter().for_each(|job| self.remove(job));
+    }
+
+    /// The best job that has not yet passed on the room that there is.
+    pub fn front(&self) -> Option<Standing> {
+        self.order.iter().copied().find(|standing| self.interests[&standing.job].answered < Some(self.turn))
+    }
+
+    /// The job that the next room to free up will be offered to.
+    pub fn best(&self) -> Option<Standing> {
+        self.order.first().copied()
+    }
+
+    pub fn offered_to(&self) -> Option<JobId> {
+        self.offer.map(|(job, _)| job)
+    }
+
+    /// Gives the offer to the front job, unless one is out already.
+    pub fn offer(&mut self, now: Moment) -> Option<(Sender, Turn)> {
+        let job = self.offer.is_none().then(|| self.front())??.job;
+        self.offer = Some((job, now + ANSWER_TIME));
+        Some((self.interests[&job].sender, self.turn))
+    }
+
+    pub fn deadline(&self) -> Option<Moment> {
+        self.offer.map(|(_, until)| until)
+    }
+
+    pub fn expire(&mut self, now: Moment) {
+        if let Some((job, _)) = self.offer.take_if(|(_, until)| *until <= now) {
+            self.order.remove(&self.interests[&job].standing);
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! The job managers that this host runs, and their one line to the ledger.
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, BTreeSet};
+
+use apollo_job_manager::manager::{Assignment, Context, Manager};
+use apollo_shared::codec::encoded_size;
+use apollo_shared::ids::{Epoch, HostId, JobId};
+use apollo_shared::message::{Body, Message, ToHost, ToManager};
+use apollo_shared::record::Batch;
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::view::ClusterView;
+
+use super::fences::Fences;
+use super::queue::Sender;
+
+const PROPOSAL_BYTES: usize = 4 << 20;
+const PROPOSE_AGAIN: Micros = Micros::from_millis(500);
+/// Room that nobody has claimed wakes at most this many managers. The others have their interest somewhere.
+const MOST_WOKEN: usize = 8;
+
+/// One moment for each of some jobs, soonest first.
+#[derive(Default)]
+struct Timers {
+    by_job: BTreeMap<JobId, Moment>,
+    by_time: BTreeSet<(Moment, JobId)>,
+}
+
+impl Timers {
+    fn set(&mut self, job: JobId, at: Option<Moment>) {
+        if let Some(before) = self.by_job.remove(&job) {
+            self.by_time.remove(&(before, job));
+        }
+        if let Some(at) = at {
+            self.by_job.insert(job, at);
+            self.by_time.insert((at, job));
+        }
+    }
+
+    fn next(&self) -> Option<Moment> {
+        self.by_time.first().map(|&(at, _)| at)
+    }
+
+    fn pop_due(&mut self, now: Moment) -> Option<JobId> {
+        let &(_, job) = self.by_time.first().filter(|(at, _)| *at <= now)?;
+        self.set(job, None);
+        Some(job)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Managers {
+    managers: BTreeMap<JobId, Manager>,
+    fences: Fences,
+    acts: Timers,
+    batches: Timers,
+    backlogged: BTreeSet<JobId>,
+    /// Offered to the ledger, or about to be again.
+    proposal: Vec<Batch>,
+    propose_at: Option<Moment>,
+    /// Batches that fail jobs which cannot be managed.
+    rejections: Vec<Batch>,
+}
+
+impl Managers {
+    pub fn count(&self) -> usize {
+        self.managers.len()
+    }
+
+    pub fn has(&self, job: JobId, epoch: Epoch) -> bool {
+        self.managers.get(&job).is_some_and(|manager| manager.epoch() == epoch)
+    }
+
+    pub fn on_assignment(&mut self, cx: &mut Context, assignment: Assignment) {
+        let job = assignment.record.id;
+        if self.fences.raise(job, assignment.record.epoch) != Ordering::Greater {
+            return;
+        }
+        self.depose(cx, job);
+        match Manager::new(cx.now, assignment) {
+            Ok(manager) => _ = self.managers.insert(job, manager),
+            Err(rejection) => self.rejections.push(*rejection),
+        }
+        self.acts.set(job, Some(cx.now));
+    }
+
+    /// Another manager has the job now.
+    fn depose(&mut self, cx: &mut Context, job: JobId) {
+        if let Some(mut manager) = self.remove(job) {
+            manager.on_cancel();
+            manager.act(cx);
+        }
+    }
+
+    fn remove(&mut self, job: JobId) -> Option<Manager> {
+        self.acts.set(job, None);
+        self.batches.set(job, None);
+        self.backlogged.remove(&job);
+        self.managers.remove(&job)
+    }
+
+    pub fn on_cancel(&mut self, now: Moment, job: JobId) {
+        if let Some(manager) = self.managers.get_mut(&job) {
+            manager.on_cancel();
+            self.acts.set(job, Some(now));
+        }
+    }
+
+    /// `from.host` is the process node that sent it.
+    pub fn on_message(&mut self, cx: &mut Context, from: Sender, message: ToManager) {
+        let Sender { host, job, epoch } = from;
+        match (self.managers.get_mut(&job).filter(|manager| manager.epoch() == epoch), message) {
+            (Some(manager), message @ ToManager::Started { .. }) => {
+                manager.on_message(cx.now, host, message);
+                self.batches.set(job, manager.batch_due());
+            }
+            (Some(manager), message) => {
+                manager.on_message(cx.now, host, message);
+                self.acts.set(job, Some(cx.now));
+            }
+            (None, ToManager::Offer(offer)) => {
+                let body = Body::ToHost(ToHost::Interest { standing: None, turn: Some(offer.turn) });
+                cx.outbox.push((host, Message { job, epoch, body }));
+            }
+            (None, _) => {}
+        }
+    }
+
+    pub fn on_host_lost(&mut self, now: Moment, host: HostId) {
+        for (&job, manager) in &mut self.managers {
+            manager.on_host_lost(now, host);
+            self.acts.set(job, Some(now));
+        }
+    }
+
+    /// With `all`, a host has come up, and it may be the only one that suits some job.
+    pub fn on_unclaimed_room(&mut self, now: Moment, all: bool) {
+        for &job in self.backlogged.iter().take(if all { usize::MAX } else { MOST_WOKEN }) {
+            self.acts.set(job, Some(now));
+        }
+    }
+
+    /// Lets every manager that is due act, best standing first, so that they do not bounce each other.
+    pub fn act(&mut self, cx: &mut Context) {
+        let due = std::iter::from_fn(|| self.acts.pop_due(cx.now));
+        let mut due: Vec<_> = due.filter_map(|job| self.managers.get(&job)).map(Manager::standing).collect();
+        due.sort_unstable();
+        for job in due.into_iter().map(|standing| standing.job) {
+            let Some(manager) = self.managers.get_mut(&job) else { continue };
+            manager.act(cx);
+            self.acts.set(job, manager.wake_at());
+            self.batches.set(job, manager.batch_due());
+            if manager.has_backlog() {
+                self.backlogged.insert(job);
+            } else {
+                self.backlogged.remove(&job);
+            }
+        }
+    }
+
+    /// What to offer the ledger now. Only one proposal is out at a time, so each gathers what came meanwhile.
+    pub fn propose(&mut self, now: Moment, view: &dyn ClusterView) -> Option<Vec<Batch>> {
+        if self.proposal.is_empty() {
+            self.gather(now, now, view);
+        } else {
+            self.propose_at.take_if(|at| *at <= now)?;
+        }
+        (!self.proposal.is_empty()).then(|| self.proposal.clone())
+    }
+
+    /// All that is unrecorded, for a daemon that is stopping.
+    pub fn last_proposal(&mut self, now: Moment, view: &dyn ClusterView) -> Vec<Batch> {
+        self.gather(now, now + Micros::from_secs(1), view);
+        std::mem::take(&mut self.proposal)
+    }
+
+    fn gather(&mut self, now: Moment, due_by: Moment, view: &dyn ClusterView) {
+        self.proposal.append(&mut self.rejections);
+        let mut bytes = 0;
+        while bytes < PROPOSAL_BYTES
+            && let Some(job) = self.batches.pop_due(due_by)
+        {
+            if let Some(manager) = self.managers.get_mut(&job) {
+                bytes += encoded_size(self.proposal.push_mut(manager.take_batch(now, view)));
+                self.batches.set(job, manager.batch_due());
+            }
+        }
+    }
+
+    /// `deposed` is `None` if the ledger could not be reached.
+    pub fn on_recorded(&mut self, cx: &mut Context, deposed: Option<Vec<JobId>>) {
+        let Some(deposed) = deposed else { return self.propose_at = Some(cx.now + PROPOSE_AGAIN) };
+        for batch in std::mem::take(&mut self.proposal) {
+            let Some(manager) = self.managers.get_mut(&batch.job).filter(|manager| manager.epoch() == batch.epoch)
+            else {
+                continue;
+            };
+            if deposed.contains(&batch.job) {
+                self.depose(cx, batch.job);
+            } else if manager.on_recorded(cx, &batch) {
+                self.remove(batch.job);
+            } else if manager.has_backlog() {
+                // It may have been holding back for the ledger to catch up.
+                self.acts.set(batch.job, Some(cx.now));
+            }
+        }
+    }
+
+    pub fn acts_due(&self) -> Option<Moment> {
+        self.acts.next()
+    }
+
+    pub fn proposal_due(&self) -> Option<Moment> {
+        if self.proposal.is_empty() { self.batches.next() } else { self.propose_at }
+    }
+}

@@ -1,0 +1,59 @@
+//! The one small process that is the parent of all of a daemon's tasks.
+//!
+//! It is apart from the daemon so that it outlives a daemon that is killed, and can then kill the tasks; so that the
+//! daemon's memory does not count in their peak; and so that orphans come to it and to no library's reaping.
+//! It has one thread, and takes [`Order`]s on its standard input, a socket, where it also writes [`Event`]s. Its
+//! standard output is a locked file, which makes a restarted daemon wait until the last one's tasks are gone.
+
+mod log;
+mod spawn;
+mod supervisor;
+pub(crate) mod tree;
+
+use std::ffi::OsString;
+
+use apollo_shared::ids::AttemptId;
+use apollo_shared::record::{Ending, Usage};
+use apollo_shared::resources::Bytes;
+use apollo_shared::time::Micros;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::log::log_path;
+pub use self::supervisor::run;
+
+/// The hidden subcommand with which the binary must call [`run`].
+pub const SUBCOMMAND: &str = "__reaper";
+
+/// The first frame from the daemon.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Settings {
+    pub logs: OsString,
+    pub log_cap: Bytes,
+    /// The user's own, which the daemon has replaced with a stricter one.
+    pub umask: u32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Order {
+    Launch(AttemptId, Launch),
+    /// TERM, a grace period, KILL.
+    Stop(AttemptId),
+    /// Say once when the attempt next writes to a log. A launch implies it.
+    Watch(AttemptId),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Launch {
+    pub argv: Vec<OsString>,
+    /// On top of the daemon's own environment. A later value wins.
+    pub env: Vec<(String, OsString)>,
+    pub dir: OsString,
+    pub timeout: Option<Micros>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Event {
+    Wrote(AttemptId),
+    /// All of the attempt's processes are gone, and its logs are whole.
+    Ended(AttemptId, Ending, Usage),
+}

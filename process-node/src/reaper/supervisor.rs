@@ -1,0 +1,376 @@
+//! The reaper's event loop.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use apollo_shared::ids::AttemptId;
+use apollo_shared::record::{Ending, Usage};
+use apollo_shared::resources::Bytes;
+use apollo_shared::rpc::LogStream;
+use apollo_shared::time::Micros;
+use apollo_shared::transport::{frame, take_frame};
+use rustc_hash::FxHashMap;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::fs::{Mode, OFlags};
+use rustix::pipe::PipeFlags;
+use rustix::process::{Pid, Signal, getpid, getsid, kill_process_group};
+
+use super::log::{Log, log_path};
+use super::spawn::Spawner;
+use super::tree::{self, OwnChildren};
+use super::{Event, Launch, Order, Settings};
+
+/// Between TERM and KILL.
+const GRACE: Duration = Duration::from_secs(3);
+/// A process that KILL has not ended by then is stuck in the kernel, and its task is not kept waiting for it.
+const LAST_WAIT: Duration = Duration::from_secs(5);
+const STREAMS: [LogStream; 2] = [LogStream::Stdout, LogStream::Stderr];
+const DAEMON: u64 = u64::MAX;
+const SIGNALS: u64 = u64::MAX - 1;
+/// What is left in a pipe once its writers are dead fits in this many reads.
+const MOST_DRAINS: usize = 32;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Running,
+    /// It has been sent TERM.
+    Stopping,
+    Killing,
+    GivenUp,
+}
+
+struct Task {
+    attempt: AttemptId,
+    main: Pid,
+    main_ended: bool,
+    stage: Stage,
+    /// When the next stage begins.
+    deadline: Option<Instant>,
+    /// The first reason wins: a task that we stopped is never a success, whatever it exits with.
+    ending: Option<Ending>,
+    usage: Usage,
+    pipes: [Option<File>; 2],
+    logs: [Log; 2],
+    watched: bool,
+}
+
+struct Supervisor {
+    daemon: Option<UnixStream>,
+    received: Vec<u8>,
+    unsent: Vec<u8>,
+    logs: PathBuf,
+    log_cap: Bytes,
+    poller: OwnedFd,
+    null: File,
+    spawner: Spawner,
+    children: OwnChildren,
+    /// By mark.
+    tasks: FxHashMap<u64, Task>,
+    last_mark: u64,
+    buffer: Vec<u8>,
+    needs_sweep: bool,
+}
+
+/// Serves the daemon on standard input until it goes away, then stops all tasks and returns.
+pub fn run() -> io::Result<()> {
+    // In a session of its own, it gets none of the signals that a terminal sends the daemon.
+    let _ = rustix::process::setsid();
+    let _ = rustix::thread::set_name(c"apollo-reaper");
+    rustix::process::set_child_subreaper(Some(getpid()))?;
+    let mut signals = File::from(signal_fd()?);
+    let mut daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let settings = read_settings(&mut daemon)?;
+    rustix::process::umask(Mode::from_bits_truncate(settings.umask));
+    let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    epoll::add(&poller, &daemon, EventData::new_u64(DAEMON), EventFlags::IN)?;
+    epoll::add(&poller, &signals, EventData::new_u64(SIGNALS), EventFlags::IN)?;
+    let mut supervisor = Supervisor {
+        daemon: Some(daemon),
+        received: Vec::new(),
+        unsent: Vec::new(),
+        logs: settings.logs.into(),
+        log_cap: settings.log_cap,
+        poller,
+        null: File::open("/dev/null")?,
+        spawner: Spawner::new(),
+        children: OwnChildren::open(),
+        tasks: FxHashMap::default(),
+        last_mark: 0,
+        buffer: vec![0; 64 << 10],
+        needs_sweep: false,
+    };
+
+    let mut ready = Vec::with_capacity(256);
+    while supervisor.daemon.is_some() || !supervisor.tasks.is_empty() {
+        let deadline = supervisor.tasks.values().filter_map(|task| task.deadline).min();
+        let timeout = deadline.map(|at| at.saturating_duration_since(Instant::now()).min(Duration::from_secs(3_600)));
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+        match epoll::wait(&supervisor.poller, rustix::buffer::spare_capacity(&mut ready), timeout.as_ref()) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        let mut has_orders = false;
+        for event in ready.drain(..) {
+            match event.data.u64() {
+                DAEMON => has_orders = true,
+                SIGNALS => supervisor.on_signals(&mut signals),
+                pipe => _ = supervisor.on_output(pipe / 2, (pipe % 2) as usize),
+            }
+        }
+        supervisor.on_deadlines();
+        supervisor.sweep();
+        // Ends go out before new starts, each of which holds this thread until its `exec`.
+        supervisor.send();
+        if has_orders {
+            supervisor.on_orders();
+            supervisor.send();
+        }
+    }
+    Ok(())
+}
+
+fn read_settings(daemon: &mut UnixStream) -> io::Result<Settings> {
+    let mut bytes = Vec::new();
+    loop {
+        if let Some(settings) = take_frame(&mut bytes.as_slice()).map_err(io::Error::other)? {
+            return Ok(settings);
+        }
+        daemon.read_exact(std::slice::from_mut(bytes.push_mut(0)))?;
+    }
+}
+
+fn signal_fd() -> io::Result<OwnedFd> {
+    let mut set = MaybeUninit::zeroed();
+    // SAFETY: the set is initialised before its use, and nothing else owns the new descriptor.
+    unsafe {
+        // If the daemon's parent ignored SIGCHLD, exits would be reaped unseen.
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        libc::sigemptyset(set.as_mut_ptr());
+        for signal in [libc::SIGCHLD, libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
+            libc::sigaddset(set.as_mut_ptr(), signal);
+        }
+        libc::sigprocmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut());
+        match libc::signalfd(-1, set.as_ptr(), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
+            -1 => Err(io::Error::last_os_error()),
+            fd => Ok(OwnedFd::from_raw_fd(fd)),
+        }
+    }
+}
+
+/// A child that has ended, with what it and the descendants that it waited for used.
+fn reap() -> Option<(Pid, Ending, Micros, Bytes)> {
+    let (mut status, mut usage) = (0, MaybeUninit::<libc::rusage>::zeroed());
+    // SAFETY: both pointers are to live locals, and all zeros is a valid `rusage`.
+    let (pid, usage) =
+        unsafe { (libc::wait4(-1, &mut status, libc::WNOHANG, usage.as_mut_ptr()), usage.assume_init()) };
+    let ending = if libc::WIFEXITED(status) {
+        Ending::Exited(libc::WEXITSTATUS(status))
+    } else {
+        Ending::Signalled(libc::WTERMSIG(status))
+    };
+    let span = |time: libc::timeval| Micros::from_secs(time.tv_sec as u64) + Micros(time.tv_usec as u64);
+    Some((
+        Pid::from_raw(pid.max(0))?,
+        ending,
+        span(usage.ru_utime) + span(usage.ru_stime),
+        Bytes(usage.ru_maxrss as u64 * 1_024),
+    ))
+}
+
+impl Supervisor {
+    fn on_orders(&mut self) {
+        let Some(daemon) = &mut self.daemon else { return };
+        let Ok(read @ 1..) = daemon.read(&mut self.buffer) else { return self.on_daemon_gone() };
+        self.received.extend(&self.buffer[..read]);
+        let mut received = std::mem::take(&mut self.received);
+        let mut rest = received.as_slice();
+        loop {
+            match take_frame(&mut rest) {
+                Ok(Some(Order::Launch(attempt, launch))) => {
+                    if let Err(ending) = self.launch(attempt, &launch) {
+                        self.tell(&Event::Ended(attempt, ending, Usage::default()));
+                    }
+                }
+                Ok(Some(Order::Stop(attempt))) => self.stop(|task| task.attempt == attempt, Ending::Cancelled),
+                Ok(Some(Order::Watch(attempt))) => {
+                    self.tasks.values_mut().filter(|task| task.attempt == attempt).for_each(|task| task.watched = true);
+                }
+                Ok(None) => break,
+                Err(_) => return self.on_daemon_gone(),
+            }
+        }
+        received.drain(..received.len() - rest.len());
+        self.received = received;
+    }
+
+    fn on_daemon_gone(&mut self) {
+        if let Some(daemon) = self.daemon.take() {
+            let _ = epoll::delete(&self.poller, &daemon);
+            self.stop(|_| true, Ending::Lost);
+        }
+    }
+
+    fn launch(&mut self, attempt: AttemptId, launch: &Launch) -> Result<(), Ending> {
+        self.last_mark += 1;
+        let mark = self.last_mark;
+        let pipe = |stream: u64| {
+            let (read, write) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+            rustix::fs::fcntl_setfl(&read, OFlags::NONBLOCK)?;
+            epoll::add(&self.poller, &read, EventData::new_u64(2 * mark + stream), EventFlags::IN)?;
+            Ok((Some(File::from(read)), write))
+        };
+        let broken = |error: rustix::io::Errno| Ending::Broken(format!("the host cannot make a pipe: {error}"));
+        let (out, err) = (pipe(0).map_err(broken)?, pipe(1).map_err(broken)?);
+        tree::set_mark(mark);
+        let main = self.spawner.spawn(launch, [self.null.as_fd(), out.1.as_fd(), err.1.as_fd()])?;
+        let task = Task {
+            attempt,
+            main,
+            main_ended: false,
+            stage: Stage::Running,
+            deadline: launch.timeout.and_then(|timeout| Instant::now().checked_add(timeout.into())),
+            ending: None,
+            usage: Usage::default(),
+            pipes: [out.0, err.0],
+            logs: Default::default(),
+            watched: true,
+        };
+        self.tasks.insert(mark, task);
+        Ok(())
+    }
+
+    /// True if there may be more to read.
+    fn on_output(&mut self, mark: u64, stream: usize) -> bool {
+        let Some(task) = self.tasks.get_mut(&mark) else { return false };
+        let Some(pipe) = &mut task.pipes[stream] else { return false };
+        match pipe.read(&mut self.buffer) {
+            Ok(read @ 1..) => {
+                let attempt = task.attempt;
+                task.logs[stream]
+                    .append(&self.buffer[..read], self.log_cap, || log_path(&self.logs, attempt, STREAMS[stream]));
+                if std::mem::take(&mut task.watched) {
+                    self.tell(&Event::Wrote(attempt));
+                }
+                return true;
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            _ => task.pipes[stream] = None,
+        }
+        false
+    }
+
+    fn on_signals(&mut self, signals: &mut File) {
+        let read = signals.read(&mut self.buffer).unwrap_or(0);
+        let mut infos = self.buffer[..read].chunks(size_of::<libc::signalfd_siginfo>());
+        if infos.any(|info| !info.starts_with(&libc::SIGCHLD.to_ne_bytes())) {
+            self.on_daemon_gone();
+        }
+        while let Some((pid, ending, cpu, peak_mem)) = reap() {
+            self.needs_sweep = true;
+            if let Some(task) = self.tasks.values_mut().find(|task| task.main == pid && !task.main_ended) {
+                (task.main_ended, task.usage.cpu, task.usage.peak_mem) = (true, cpu, peak_mem);
+                task.ending.get_or_insert(ending);
+                if task.stage == Stage::Running {
+                    (task.stage, task.deadline) = (Stage::Killing, Some(Instant::now() + LAST_WAIT));
+                }
+            }
+        }
+    }
+
+    fn stop(&mut self, chosen: impl Fn(&Task) -> bool, why: Ending) {
+        let mut orphans = self.orphans();
+        let mut roots = Vec::new();
+        for (mark, task) in self.tasks.iter_mut().filter(|(_, task)| task.stage == Stage::Running && chosen(task)) {
+            (task.stage, task.deadline, task.ending) =
+                (Stage::Stopping, Some(Instant::now() + GRACE), Some(why.clone()));
+            roots.push(task.main);
+            roots.extend(orphans.remove(&Some(*mark)).unwrap_or_default());
+        }
+        // A stopped process would not act on TERM.
+        tree::signal_trees(roots, &[Signal::TERM, Signal::CONT]);
+    }
+
+    fn on_deadlines(&mut self) {
+        let now = Instant::now();
+        let is_due = |task: &Task| task.deadline.is_some_and(|at| at <= now);
+        if self.tasks.values().any(is_due) {
+            self.stop(is_due, Ending::TimedOut);
+            for task in self.tasks.values_mut().filter(|task| is_due(task)) {
+                let next = if task.stage == Stage::Stopping { Stage::Killing } else { Stage::GivenUp };
+                (task.stage, task.deadline) = (next, Some(now + LAST_WAIT));
+            }
+            self.needs_sweep = true;
+        }
+    }
+
+    /// The children that are no task's main process, by the mark of their task.
+    fn orphans(&self) -> FxHashMap<Option<u64>, Vec<Pid>> {
+        let mains: FxHashMap<_, _> =
+            self.tasks.iter().map(|(&mark, task)| (task.main, (mark, task.main_ended))).collect();
+        let mut orphans = FxHashMap::<_, Vec<_>>::default();
+        for pid in self.children.list().into_iter().filter(|pid| mains.get(pid).is_none_or(|&(_, ended)| ended)) {
+            let by_session = getsid(Some(pid)).ok().and_then(|session| mains.get(&session)).map(|&(mark, _)| mark);
+            let mark = by_session.or_else(|| tree::mark_of(pid).filter(|mark| self.tasks.contains_key(mark)));
+            orphans.entry(mark).or_default().push(pid);
+        }
+        orphans
+    }
+
+    /// Kills what is due to be killed, and ends the tasks of which nothing is left. Every living descendant leads back
+    /// to one of our children, so a task with no main process and no orphan has none.
+    fn sweep(&mut self) {
+        if !std::mem::take(&mut self.needs_sweep) {
+            return;
+        }
+        let mut orphans = self.orphans();
+        let (mut doomed, mut ended) = (Vec::new(), Vec::new());
+        for (&mark, task) in self.tasks.iter().filter(|(_, task)| task.stage != Stage::Running) {
+            let mut left = orphans.remove(&Some(mark)).unwrap_or_default();
+            left.extend((!task.main_ended).then_some(task.main));
+            if left.is_empty() || task.stage == Stage::GivenUp {
+                ended.push(mark);
+            } else if task.stage == Stage::Killing {
+                // The group goes in one stroke, however fast it forks. Its number is not reused while it has members.
+                if left.iter().any(|&pid| getsid(Some(pid)) == Ok(task.main)) {
+                    let _ = kill_process_group(task.main, Signal::KILL);
+                }
+                doomed.extend(left);
+            }
+        }
+        // Without marks, an orphan in a session of its own could be any running task's.
+        if tree::can_mark() || ended.len() == self.tasks.len() {
+            doomed.extend(orphans.remove(&None).unwrap_or_default());
+        }
+        tree::signal_trees(doomed, &[Signal::KILL]);
+        ended.into_iter().for_each(|mark| self.finish(mark));
+    }
+
+    fn finish(&mut self, mark: u64) {
+        for stream in 0..STREAMS.len() {
+            (0..MOST_DRAINS).all(|_| self.on_output(mark, stream));
+        }
+        let Some(mut task) = self.tasks.remove(&mark) else { return };
+        for (stream, log) in task.logs.iter_mut().enumerate() {
+            task.usage.logged[stream] = log.seen;
+            task.usage.log_cut |= log.finish(self.log_cap);
+        }
+        self.tell(&Event::Ended(task.attempt, task.ending.unwrap_or(Ending::Lost), task.usage));
+    }
+
+    fn tell(&mut self, event: &Event) {
+        // An event is a few numbers and a short reason, far below the size of a frame.
+        let _ = frame(event, &mut self.unsent);
+    }
+
+    fn send(&mut self) {
+        if self.daemon.as_mut().is_some_and(|daemon| daemon.write_all(&self.unsent).is_err()) {
+            self.on_daemon_gone();
+        }
+        self.unsent.clear();
+    }
+}
