@@ -1,0 +1,98 @@
+//! Compiles what `run`, `submit` and `plan` were given. Flags are written out as a job file, so that both go through
+//! the same checks.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, bail};
+use apollo_job_manager::jobfile::{self, Origin};
+use apollo_job_manager::plan::Plan;
+use apollo_shared::spec::JobSpec;
+use toml::{Table, Value};
+
+use crate::args::{JobArgs, pair};
+use crate::{show, usage};
+
+const LONGEST_NAME: usize = 60;
+
+/// Prints any warnings.
+pub fn compile(args: &JobArgs) -> Result<Plan> {
+    let compiled = match &args.file {
+        Some(file) if !file.exists() && file.extension().is_none_or(|extension| extension != "toml") => {
+            bail!(usage(format!(
+                "there is no job file {0}; to run a command, write `apollo run -- {0}`",
+                file.display()
+            )));
+        }
+        Some(file) => jobfile::load(file)?,
+        None => jobfile::compile(&as_job_file(args).map_err(usage)?.to_string(), Path::new("."), Origin::Flags)?,
+    };
+    if !compiled.warnings.is_empty() {
+        show::note(&compiled.warnings);
+    }
+    if args.name.is_none() && args.priority.is_none() && args.max_failures.is_none() {
+        return Ok(compiled.plan);
+    }
+    let mut spec = JobSpec::clone(compiled.plan.spec());
+    spec.name = args.name.as_ref().map_or(spec.name, |name| name.chars().take(200).collect());
+    spec.priority = args.priority.unwrap_or(spec.priority);
+    spec.max_failures = args.max_failures.or(spec.max_failures);
+    Plan::new(Arc::new(spec)).map_err(|error| anyhow!("the job no longer compiles: {error:?}"))
+}
+
+fn table<K: Into<String>, V: Into<Value>>(entries: impl IntoIterator<Item = (K, V)>) -> Table {
+    entries.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
+}
+
+fn as_job_file(args: &JobArgs) -> Result<Table, String> {
+    let flags = &args.step;
+    let mut axes = Table::new();
+    for (name, values) in &flags.each {
+        if axes.insert(name.clone(), axis(values)).is_some() {
+            return Err(format!("--each has `{name}` twice"));
+        }
+    }
+    let exclude = flags.exclude.iter().map(|rule| rule.split(',').map(pair).collect::<Result<Vec<_>, _>>().map(table));
+    let numbered =
+        |prefix: &str, paths: &[String]| table((1..).map(|number| format!("{prefix}{number}")).zip(paths.to_vec()));
+    let mut step = table([
+        ("run", args.script.clone().map_or_else(|| Value::from(args.argv.clone()), Value::from)),
+        ("each", axes.keys().cloned().collect::<Vec<_>>().into()),
+        ("exclude", exclude.collect::<Result<Vec<_>, _>>()?.into()),
+        ("in", numbered("in", &flags.input).into()),
+        ("out", numbered("out", &flags.output).into()),
+        ("on", table(flags.on.clone()).into()),
+        ("env", table(flags.env.clone()).into()),
+    ]);
+    let optional = [
+        ("cpus", flags.cpus.clone().map(Value::from)),
+        ("mem", flags.mem.clone().map(Value::from)),
+        ("estimate", flags.estimate.clone().map(Value::from)),
+        ("timeout", flags.timeout.clone().map(Value::from)),
+        ("setup", flags.setup.clone().map(Value::from)),
+        ("retries", flags.retries.map(Value::from)),
+        ("max_parallel", flags.max_parallel.map(Value::from)),
+    ];
+    step.extend(optional.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))));
+
+    let line = args.script.clone().unwrap_or_else(|| args.argv.join(" "));
+    let name: String = line.split_whitespace().flat_map(|word| word.chars().chain([' '])).take(LONGEST_NAME).collect();
+    let name = Some(name.trim()).filter(|name| !name.is_empty()).unwrap_or("run");
+    Ok(table([("name", Value::from(name)), ("axes", axes.into()), ("step", table([("run", step)]).into())]))
+}
+
+fn axis(values: &str) -> Value {
+    let is_range_piece = |piece: &str| {
+        piece.starts_with(|c: char| c.is_ascii_digit())
+            && piece.matches('-').count() <= 1
+            && piece.chars().all(|c| c.is_ascii_digit() || "-:".contains(c))
+    };
+    let (kind, text) = match values.strip_prefix('@') {
+        Some(file) if file.to_lowercase().ends_with(".csv") => ("csv", file),
+        Some(file) => ("lines", file),
+        None if values.contains('-') && values.split(',').all(is_range_piece) => ("range", values),
+        None if values.contains(['*', '?', '[', '{']) => ("glob", values),
+        None => return values.split(',').filter(|value| !value.is_empty()).collect::<Vec<_>>().into(),
+    };
+    table([(kind, text)]).into()
+}

@@ -1,0 +1,219 @@
+//! `run` and `wait`: staying with a job until it ends.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use anyhow::Result;
+use apollo_job_manager::plan::Plan;
+use apollo_process_node::daemon::Home;
+use apollo_shared::ids::{AttemptId, JobId};
+use apollo_shared::record::{AttemptRecord, Ending, JobRecord, JobState, TaskRecord, TaskState};
+use apollo_shared::resources::Bytes;
+use apollo_shared::rpc::Request;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::args::{JobRef, RunArgs};
+use crate::client::Client;
+use crate::job::{Watch, plan_of};
+use crate::logs::{self, Reader};
+use crate::show::{self, ProgressBar};
+use crate::{flags, results, status, submit};
+
+/// What to do with the tasks' own output.
+#[derive(Clone, Copy, PartialEq)]
+enum Output {
+    Hidden,
+    /// Each task's at once, when it has ended.
+    Whole,
+    /// The job is one command, and this one stands in for it.
+    Streamed,
+}
+
+struct Interrupts([Signal; 2]);
+
+impl Interrupts {
+    async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}
+
+pub async fn run(home: &Home, args: RunArgs, json: bool) -> Result<u8> {
+    let plan = flags::compile(&args.submit.job)?;
+    let mut client = Client::connect(home).await?;
+    let request = submit::prepare(&mut client, &plan, &args.submit).await?;
+    // From here on, an interrupt must not leave a job running unseen.
+    let interrupts = Interrupts([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]);
+    let job = submit::commit(&mut client, &request).await?;
+    let id = job.id;
+    tokio::spawn(cancel_on_interrupt(home.clone(), id, interrupts));
+
+    let is_one_command = args.submit.job.file.is_none() && args.submit.job.step.each.is_empty();
+    let output = if is_one_command && !json {
+        Output::Streamed
+    } else if json || args.quiet || args.submit.job.file.is_some() {
+        Output::Hidden
+    } else {
+        Output::Whole
+    };
+    let is_chatty = !args.quiet && !is_one_command;
+    let mut follower = Follower::new(&plan, output, ProgressBar::new(!args.quiet, output == Output::Streamed));
+    let finish = async {
+        let job = follower.follow(&mut client, job, true).await?;
+        if is_chatty || (job.state != JobState::Succeeded && !is_one_command) || job.state == JobState::Cancelled {
+            show::note(show::outcome(&job));
+        }
+        let dir = Path::new(&*plan.spec().dir);
+        let copied = results::copy_all(&mut client, id, &plan, dir).await?;
+        if let Some(summary) = results::summary(&copied, dir).filter(|_| is_chatty) {
+            show::note(summary);
+        }
+        if json {
+            show::print_json(&show::job_json(&mut client, &job).await?)?;
+        }
+        Ok(job.state)
+    };
+    match finish.await {
+        Ok(JobState::Failed) if is_one_command => Ok(command_status(follower.last_ending.as_ref())),
+        Ok(state) => Ok(job_status(state)),
+        Err(error) if crate::is_closed_pipe(&error) => cancel(home, id).await.and(Err(error)),
+        Err(error) => {
+            let code = crate::report(&error);
+            show::note(format_args!("`apollo status {id}` shows where the job stands."));
+            Ok(if is_one_command { status::OWN_FAILURE } else { code })
+        }
+    }
+}
+
+pub async fn wait(home: &Home, job: JobRef, json: bool) -> Result<u8> {
+    let mut client = Client::connect(home).await?;
+    let job = client.job(job).await?;
+    let plan = plan_of(&mut client, job.id).await?;
+    let job =
+        Follower::new(&plan, Output::Hidden, ProgressBar::new(true, false)).follow(&mut client, job, false).await?;
+    for failure in show::failures(&mut client, &job, &plan).await? {
+        show::note(failure);
+    }
+    show::note(show::outcome(&job));
+    if json {
+        show::print_json(&show::job_json(&mut client, &job).await?)?;
+    }
+    Ok(job_status(job.state))
+}
+
+fn job_status(state: JobState) -> u8 {
+    if state == JobState::Succeeded { status::DONE } else { status::FAILED }
+}
+
+fn command_status(ending: Option<&Ending>) -> u8 {
+    match ending {
+        Some(Ending::TimedOut) => status::TIMED_OUT,
+        ending => {
+            ending.and_then(show::exit_code).filter(|&code| code != 0).map_or(status::OWN_FAILURE, |code| code as u8)
+        }
+    }
+}
+
+async fn cancel(home: &Home, job: JobId) -> Result<()> {
+    Client::another(home).await?.call(&Request::Cancel(job)).await?;
+    Ok(())
+}
+
+async fn cancel_on_interrupt(home: Home, job: JobId, mut interrupts: Interrupts) {
+    interrupts.next().await;
+    show::note(format_args!("\nCancelling job {job}. Ctrl-C again stops waiting for its tasks to end."));
+    let cancelling = async {
+        if let Err(error) = cancel(&home, job).await {
+            std::process::exit(crate::report(&error.context(format!("job {job} may still be running"))).into());
+        }
+    };
+    tokio::join!(cancelling, interrupts.next());
+    std::process::exit(status::FAILED.into());
+}
+
+struct Follower<'a> {
+    plan: &'a Plan,
+    output: Output,
+    bar: ProgressBar,
+    /// The attempts whose output has been printed, and those whose failure has been told.
+    printed: HashSet<AttemptId>,
+    reported: HashSet<AttemptId>,
+    last_ending: Option<Ending>,
+}
+
+impl<'a> Follower<'a> {
+    fn new(plan: &'a Plan, output: Output, bar: ProgressBar) -> Self {
+        Self { plan, output, bar, printed: HashSet::new(), reported: HashSet::new(), last_ending: None }
+    }
+
+    async fn follow(&mut self, client: &mut Client, job: JobRecord, with_tasks: bool) -> Result<JobRecord> {
+        self.bar.update(&job);
+        let mut watch = Watch::new(job, with_tasks.then_some(0));
+        let following = async {
+            while let Some(changed) = watch.next(client, self.plan).await? {
+                self.bar.update(&watch.job);
+                for record in changed {
+                    self.on_task(client, &record).await?;
+                }
+            }
+            Ok(())
+        };
+        let followed: Result<()> = following.await;
+        self.bar.clear();
+        followed.map(|()| watch.job)
+    }
+
+    async fn on_task(&mut self, client: &mut Client, record: &TaskRecord) -> Result<()> {
+        let Some(last) = record.attempts.last() else { return Ok(()) };
+        let has_ended = !matches!(record.state, TaskState::Waiting | TaskState::Running);
+        match self.output {
+            Output::Hidden => {}
+            Output::Whole if has_ended && last.usage.logged != [Bytes::ZERO; 2] && self.printed.insert(last.id) => {
+                self.print_whole(client, last).await?;
+            }
+            Output::Whole => {}
+            Output::Streamed => {
+                self.bar.clear();
+                for attempt in record.attempts.iter().filter(|attempt| self.printed.insert(attempt.id)) {
+                    match logs::stream_both(&client.home, attempt).await {
+                        Err(error) if crate::is_closed_pipe(&error) => return Err(error),
+                        // Its host may be gone, and then the task runs again elsewhere.
+                        Err(error) => show::note(format_args!("warning: {error:#}")),
+                        Ok(()) => {}
+                    }
+                }
+            }
+        }
+        self.last_ending.clone_from(&last.ending);
+        let is_cut = has_ended && last.usage.log_cut && self.output != Output::Hidden;
+        if (record.state == TaskState::Failed || is_cut)
+            && self.reported.len() < show::MOST_FAILURES
+            && self.reported.insert(last.id)
+        {
+            if is_cut {
+                let task = show::safe(&self.plan.task_name(record.task));
+                self.bar.suspend(|| {
+                    show::note(format_args!("warning: the output of {task} is not whole; see `apollo up --log-cap`"))
+                });
+            }
+            if record.state == TaskState::Failed {
+                let failure = show::failure(client, self.plan, record, self.output == Output::Hidden).await?;
+                self.bar.suspend(|| show::note(failure));
+            }
+        }
+        Ok(())
+    }
+
+    async fn print_whole(&mut self, client: &mut Client, attempt: &AttemptRecord) -> Result<()> {
+        for stream in logs::BOTH {
+            let mut reader = Reader::open(client, attempt, stream, None, false).await?;
+            while let Some(data) = reader.next().await? {
+                self.bar.suspend(|| logs::emit(stream, &data))?;
+            }
+        }
+        Ok(())
+    }
+}

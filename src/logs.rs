@@ -1,0 +1,234 @@
+//! `logs`, and reading an attempt's output for the other commands.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use apollo_job_manager::plan::Plan;
+use apollo_process_node::daemon::Home;
+use apollo_shared::ids::{AttemptId, TaskId};
+use apollo_shared::record::{AttemptRecord, Ending, JobRecord, TaskRecord, TaskState};
+use apollo_shared::resources::Bytes;
+use apollo_shared::rpc::{LogRequest, LogStream, Request};
+use tokio::sync::{Semaphore, mpsc};
+use tokio::task::JoinSet;
+
+use crate::args::LogsArgs;
+use crate::client::Client;
+use crate::job::{Records, Watch, plan_of};
+use crate::{show, usage};
+
+pub const BOTH: [LogStream; 2] = [LogStream::Stdout, LogStream::Stderr];
+/// How many attempts `logs -f` follows at once. The others are printed as these end.
+const MOST_FOLLOWED: usize = 64;
+/// Output of several tasks is interleaved only at line ends, unless a line is longer than this.
+const LONGEST_LINE: usize = 64 << 10;
+
+/// One stream of one attempt, as it comes.
+pub struct Reader<'a>(Option<&'a mut Client>);
+
+impl<'a> Reader<'a> {
+    pub async fn open(
+        client: &'a mut Client,
+        attempt: &AttemptRecord,
+        stream: LogStream,
+        tail: Option<u64>,
+        follow: bool,
+    ) -> Result<Self> {
+        if is_known_empty(attempt, stream) {
+            return Ok(Self(None));
+        }
+        client
+            .channel
+            .send(&Request::Log(LogRequest { host: attempt.host, attempt: attempt.id, stream, tail, follow }))
+            .await?;
+        Ok(Self(Some(client)))
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
+        let Some(client) = &mut self.0 else { return Ok(None) };
+        client.channel.data().await.context("cannot read a task's log")
+    }
+}
+
+fn is_known_empty(attempt: &AttemptRecord, stream: LogStream) -> bool {
+    // Nobody reported on a lost attempt, but it may have written.
+    let was_reported = attempt.ending.as_ref().is_some_and(|ending| *ending != Ending::Lost);
+    was_reported && attempt.usage.logged[stream as usize] == Bytes::ZERO
+}
+
+/// Writes bytes, untouched, to our own stream of that name.
+pub fn emit(stream: LogStream, bytes: &[u8]) -> io::Result<()> {
+    match stream {
+        LogStream::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+        LogStream::Stderr => io::stderr().write_all(bytes),
+    }
+}
+
+/// Prints both of an attempt's streams as they are written, until it ends.
+pub async fn stream_both(home: &Home, attempt: &AttemptRecord) -> Result<()> {
+    let copy = async |stream| -> Result<()> {
+        if !is_known_empty(attempt, stream) {
+            let mut client = Client::another(home).await?;
+            let mut reader = Reader::open(&mut client, attempt, stream, None, true).await?;
+            while let Some(data) = reader.next().await? {
+                emit(stream, &data)?;
+            }
+        }
+        Ok(())
+    };
+    tokio::try_join!(copy(LogStream::Stdout), copy(LogStream::Stderr)).map(drop)
+}
+
+/// Puts logs on our streams, and says on stderr whose they are when that changes.
+struct Printer<'a> {
+    plan: &'a Plan,
+    args: &'a LogsArgs,
+    several: bool,
+    last: Option<TaskId>,
+}
+
+impl Printer<'_> {
+    fn streams(&self) -> &'static [LogStream] {
+        if self.args.stderr { &[LogStream::Stderr] } else { &BOTH }
+    }
+
+    fn wants(&self, record: &TaskRecord) -> bool {
+        let is_named = |name: &String| {
+            *name == self.plan.step(self.plan.step_of(record.task)).name || *name == self.plan.task_name(record.task)
+        };
+        (!self.args.failed || record.state == TaskState::Failed) && self.args.task.as_ref().is_none_or(is_named)
+    }
+
+    fn print(&mut self, task: TaskId, stream: LogStream, bytes: &[u8]) -> Result<()> {
+        if self.several && self.last.replace(task) != Some(task) {
+            show::note(format_args!("==> {} <==", show::safe(&self.plan.task_name(task))));
+        }
+        Ok(emit(if self.args.stderr { LogStream::Stdout } else { stream }, bytes)?)
+    }
+}
+
+pub async fn logs(home: &Home, args: &LogsArgs, json: bool) -> Result<()> {
+    let mut client = Client::connect(home).await?;
+    let job = client.job(args.job).await?;
+    let plan = plan_of(&mut client, job.id).await?;
+    let (count, only) = match &args.task {
+        None => (plan.task_count(), None),
+        Some(name) => find(&plan, name)?,
+    };
+    let mut printer = Printer { plan: &plan, args, several: count > 1, last: None };
+    if args.follow {
+        return follow(&mut client, job, printer, only).await;
+    }
+    let (mut records, mut listed, mut failure) = (Records::new(job.id, &plan), show::JsonArray::new(), None);
+    while let Some(record) = records.next(&mut client).await? {
+        let number = args.attempt.map_or(record.attempts.len(), |number| number as usize);
+        let Some(attempt) =
+            number.checked_sub(1).and_then(|index| record.attempts.get(index)).filter(|_| printer.wants(&record))
+        else {
+            continue;
+        };
+        let mut texts = [Vec::new(), Vec::new()];
+        for &stream in printer.streams() {
+            let mut reader = Reader::open(&mut client, attempt, stream, None, false).await?;
+            // One host that is down should not hide the logs of the others.
+            while let Some(data) = reader.next().await.unwrap_or_else(|error| failure.replace(error).and(None)) {
+                if json { texts[stream as usize].extend(data) } else { printer.print(record.task, stream, &data)? }
+            }
+        }
+        if json {
+            let [stdout, stderr] = texts.each_ref().map(|text| String::from_utf8_lossy(text));
+            let (task, host) = (plan.task_name(record.task), client.host_name(attempt.host).await?);
+            listed.push(&serde_json::json!({ "task": task, "attempt": number, "host": host, "stdout": stdout, "stderr": stderr }))?;
+        }
+    }
+    if json {
+        listed.finish()?;
+    }
+    failure.map_or(Ok(()), Err)
+}
+
+/// How many tasks a name stands for, and which if it is one.
+fn find(plan: &Plan, name: &str) -> Result<(u32, Option<TaskId>)> {
+    let step_name = name.split('[').next().unwrap_or(name);
+    let step = plan.steps().find(|(_, step)| step.name == step_name).map(|(id, _)| id);
+    let mut tasks = plan.tasks().filter(|&task| step.is_none_or(|step| plan.step_of(task) == step)).peekable();
+    let example = tasks.peek().map(|&task| plan.task_name(task)).unwrap_or_default();
+    let found = match step {
+        Some(step) if name == step_name && plan.step_size(step) != 1 => Some((plan.step_size(step), None)),
+        Some(_) => tasks.find(|&task| name == step_name || plan.task_name(task) == name).map(|task| (1, Some(task))),
+        None => None,
+    };
+    found.ok_or_else(|| usage(format!("the job has no task or step `{name}`; its tasks are named like '{example}'")))
+}
+
+async fn follow(client: &mut Client, job: JobRecord, mut printer: Printer<'_>, only: Option<TaskId>) -> Result<()> {
+    let (plan, home, streams, by_lines) = (printer.plan, client.home.clone(), printer.streams(), printer.several);
+    let (pieces, mut arrived) = mpsc::channel(16);
+    let (first_batch, wants) = (job.batches, Printer { last: None, ..printer });
+    let watch = async move {
+        let (slots, mut followers) = (Arc::new(Semaphore::new(MOST_FOLLOWED)), JoinSet::new());
+        let mut started = HashMap::<TaskId, AttemptId>::new();
+        let mut take = async |record: TaskRecord| -> Result<bool> {
+            let attempt = record.attempts.last().filter(|_| wants.wants(&record));
+            if let Some(attempt) = attempt.filter(|attempt| started.insert(record.task, attempt.id) != Some(attempt.id))
+            {
+                let slot = Arc::new(slots.clone().acquire_owned().await?);
+                for &stream in streams.iter().filter(|&&stream| !is_known_empty(attempt, stream)) {
+                    let copy = follow_one(home.clone(), record.task, attempt.clone(), stream, by_lines, pieces.clone());
+                    let slot = slot.clone();
+                    followers.spawn(async move { (copy.await, drop(slot)).0 });
+                }
+            }
+            while let Some(done) = followers.try_join_next() {
+                done??;
+            }
+            Ok(Some(record.task) == only && !matches!(record.state, TaskState::Waiting | TaskState::Running))
+        };
+        let (mut records, mut is_done) = (Records::new(job.id, plan), false);
+        while let Some(record) = records.next(client).await? {
+            is_done |= take(record).await?;
+        }
+        let mut watch = Watch::new(job, Some(first_batch));
+        while !is_done && let Some(changed) = watch.next(client, plan).await? {
+            for record in changed {
+                is_done |= take(record).await?;
+            }
+        }
+        followers.join_all().await.into_iter().collect::<Result<()>>()
+    };
+    let print = async {
+        while let Some((task, stream, bytes)) = arrived.recv().await {
+            printer.print(task, stream, &bytes)?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(watch, print).map(drop)
+}
+
+async fn follow_one(
+    home: Home,
+    task: TaskId,
+    attempt: AttemptRecord,
+    stream: LogStream,
+    by_lines: bool,
+    pieces: mpsc::Sender<(TaskId, LogStream, Vec<u8>)>,
+) -> Result<()> {
+    let mut client = Client::another(&home).await?;
+    let (mut reader, mut pending) = (Reader::open(&mut client, &attempt, stream, None, true).await?, Vec::new());
+    loop {
+        let data = reader.next().await?;
+        pending.extend(data.iter().flatten());
+        let whole = match pending.iter().rposition(|&byte| byte == b'\n') {
+            _ if data.is_none() || !by_lines || pending.len() > LONGEST_LINE => pending.len(),
+            line_end => line_end.map_or(0, |end| end + 1),
+        };
+        if whole > 0 {
+            pieces.send((task, stream, pending.drain(..whole).collect())).await?;
+        }
+        if data.is_none() {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The `apollo` command.
+
+mod args;
+mod background;
+mod client;
+mod flags;
+mod follow;
+mod http;
+mod job;
+mod logs;
+mod results;
+mod show;
+mod submit;
+mod up;
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use apollo_job_manager::jobfile::Problems;
+use apollo_process_node::daemon::Home;
+use apollo_process_node::reaper;
+use apollo_shared::rpc::Refusal;
+use clap::Parser;
+
+use crate::args::{Cli, Command};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// The exit statuses that scripts may rely on.
+mod status {
+    pub const DONE: u8 = 0;
+    pub const FAILED: u8 = 1;
+    pub const USAGE: u8 = 2;
+    pub const UNREACHABLE: u8 = 3;
+    /// These two are for `run` of a single command, whose own status takes the others' place.
+    pub const TIMED_OUT: u8 = 124;
+    pub const OWN_FAILURE: u8 = 125;
+    /// What a shell gives for a command that SIGPIPE has ended.
+    pub const CLOSED_PIPE: u8 = 141;
+}
+
+/// Threads for disk work. More would only compete with the tasks.
+const DISK_THREADS: usize = 64;
+
+fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|first| first == reaper::SUBCOMMAND) {
+        return reaper::run().map_or_else(|error| report(&error.into()), |()| status::DONE).into();
+    }
+    let cli = Cli::parse();
+    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(DISK_THREADS).enable_all().build();
+    let outcome = runtime.map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(dispatch(cli));
+        // Its sockets close only as the process exits, which is what `down` waits for.
+        std::mem::forget(runtime);
+        outcome
+    });
+    outcome.unwrap_or_else(|error| report(&error)).into()
+}
+
+async fn dispatch(cli: Cli) -> Result<u8> {
+    let home = || Home::open(&cli.home.clone().map_or_else(args::default_home, Ok)?).map_err(usage);
+    let json = cli.json;
+    match cli.command {
+        Command::Up(args) => return up::up(home()?, args, json).await,
+        Command::Run(args) => return follow::run(&home()?, args, json).await,
+        Command::Wait { job } => return follow::wait(&home()?, job, json).await,
+        Command::Down => up::down(&home()?).await,
+        Command::Token => up::token(&home()?, json),
+        Command::Submit(args) => submit::submit(&home()?, &args, json).await,
+        Command::Plan(args) => show::plan(&args, json),
+        Command::Get { job, dir } => results::get(&home()?, job, &dir, json).await,
+        Command::Cancel { jobs } => submit::cancel(&home()?, &jobs, json).await,
+        Command::Retry { job } => submit::retry(&home()?, job, json).await,
+        Command::Jobs { all } => show::jobs(&home()?, all, json).await,
+        Command::Status { job } => show::status(&home()?, job, json).await,
+        Command::Tasks { job, state } => show::tasks(&home()?, job, state, json).await,
+        Command::Logs(args) => logs::logs(&home()?, &args, json).await,
+        Command::Hosts { matrix } => show::hosts(&home()?, matrix, json).await,
+        Command::Accuracy { job } => show::accuracy(&home()?, job, json).await,
+    }
+    .map(|()| status::DONE)
+}
+
+/// Marks an error as the user's to mend.
+fn usage(error: impl std::fmt::Display) -> anyhow::Error {
+    Refusal::Invalid(format!("{error:#}")).into()
+}
+
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn status_of(error: &anyhow::Error) -> u8 {
+    match error.downcast_ref() {
+        Some(Refusal::Invalid(_)) => status::USAGE,
+        Some(Refusal::Unreachable(_)) => status::UNREACHABLE,
+        _ if error.is::<Problems>() => status::USAGE,
+        _ if is_closed_pipe(error) => status::CLOSED_PIPE,
+        _ => status::FAILED,
+    }
+}
+
+fn report(error: &anyhow::Error) -> u8 {
+    if error.is::<Problems>() {
+        show::note(error);
+    } else if !is_closed_pipe(error) {
+        show::note(format_args!("error: {}", show::safe(&format!("{error:#}"))));
+    }
+    status_of(error)
+}

@@ -1,0 +1,102 @@
+//! What commands print. Data goes to stdout, and messages to stderr.
+
+mod accuracy;
+mod failure;
+mod hosts;
+mod jobs;
+mod plan;
+mod progress;
+mod tasks;
+
+use std::fmt::Display;
+use std::io::{self, BufWriter, Stdout, Write};
+
+use anyhow::Result;
+use comfy_table::{CellAlignment, Table, presets};
+use serde::Serialize;
+
+pub use self::accuracy::accuracy;
+pub use self::failure::{MOST_FAILURES, exit_code, failure, failures};
+pub use self::hosts::hosts;
+pub use self::jobs::{job_json, job_state, jobs, outcome, status};
+pub use self::plan::plan;
+pub use self::progress::ProgressBar;
+pub use self::tasks::tasks;
+
+/// Unlike `println!`, it does not panic on a closed pipe.
+pub fn print(text: impl Display) -> Result<()> {
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print(serde_json::to_string(value)?)
+}
+
+/// Prints an array one item at a time, so that a million tasks need no more memory than one.
+pub struct JsonArray {
+    out: BufWriter<Stdout>,
+    is_open: bool,
+}
+
+impl JsonArray {
+    pub fn new() -> Self {
+        Self { out: BufWriter::new(io::stdout()), is_open: false }
+    }
+
+    pub fn push(&mut self, item: &impl Serialize) -> Result<()> {
+        self.out.write_all(if std::mem::replace(&mut self.is_open, true) { b",\n" } else { b"[\n" })?;
+        Ok(self.out.write_all(&serde_json::to_vec(item)?)?)
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        self.out.write_all(if self.is_open { b"\n]\n" } else { b"[]\n" })?;
+        Ok(self.out.flush()?)
+    }
+}
+
+/// Users' text, with nothing in it that a terminal would act on.
+pub fn safe(text: &str) -> String {
+    let mut shown = String::new();
+    for c in text.chars() {
+        let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || reorders { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    shown
+}
+
+pub fn count(number: u32, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A title that starts with `>` marks a column of numbers.
+fn table(titles: &[&str]) -> Table {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    table.set_header(titles.iter().map(|title| console::style(title.trim_start_matches('>')).bold().to_string()));
+    for (column, title) in table.column_iter_mut().zip(titles) {
+        column.set_padding((0, 2));
+        column.set_cell_alignment(if title.starts_with('>') { CellAlignment::Right } else { CellAlignment::Left });
+    }
+    table
+}
+
+fn print_table(table: &Table) -> Result<()> {
+    print(table.trim_fmt())
+}
+
+/// The name of a job's, a task's or a host's state, in its colour.
+fn coloured(state: &str) -> String {
+    let text = console::style(state);
+    match state {
+        "succeeded" | "up" => text.green(),
+        "failed" | "down" => text.red(),
+        "running" => text.cyan(),
+        "cancelled" | "skipped" => text.yellow(),
+        _ => text,
+    }
+    .to_string()
+}

@@ -1,0 +1,139 @@
+//! `hosts`, and the wait-time matrices as heat maps.
+
+use anyhow::Result;
+use apollo_process_node::daemon::Home;
+use apollo_shared::matrix::WaitMatrix;
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::rpc::HostStatus;
+use apollo_shared::time::Micros;
+use apollo_shared::timeline::SHORTEST;
+use serde_json::{Value, json};
+
+use super::{coloured, print, print_json, print_table, safe, table};
+use crate::client::Client;
+
+/// The least wait of each shade, its colour among the terminal's 256, and its mark where there is no colour.
+const SHADES: [(Micros, u8, char); 5] = [
+    (Micros::ZERO, 114, ' '),
+    (SHORTEST, 193, '░'),
+    (Micros::from_secs(1), 227, '▒'),
+    (Micros::from_secs(60), 215, '▓'),
+    (Micros::from_secs(3_600), 203, '█'),
+];
+
+fn state(host: &HostStatus) -> &'static str {
+    if host.up { "up" } else { "down" }
+}
+
+/// The waits as of now, a row for each CPU size. A wait that was not zero does not become zero by age alone.
+fn waits(matrix: &WaitMatrix, age: Micros) -> Vec<Vec<Micros>> {
+    let cell = |cpus, mem| match matrix.wait(Resources { cpus, mem }).unwrap_or_default() {
+        Micros::ZERO => Micros::ZERO,
+        wait => (wait - age).max(SHORTEST),
+    };
+    matrix.cpu_sizes().map(|cpus| matrix.mem_sizes().map(|mem| cell(cpus, mem)).collect()).collect()
+}
+
+/// A whole number of CPUs is an integer.
+pub(super) fn cpus_json(cpus: MilliCpus) -> Value {
+    if cpus.0.is_multiple_of(1_000) { json!(cpus.0 / 1_000) } else { json!(cpus.as_f64()) }
+}
+
+fn host_json(status: &HostStatus) -> Value {
+    let (host, report) = (&status.host.profile, status.report.as_ref().filter(|_| status.up));
+    let load = report.map(|(report, _)| report.load).unwrap_or_default();
+    let matrix = report.map_or(json!({ "cpus": [], "mem_bytes": [], "wait_ms": [] }), |(report, age)| {
+        let rows =
+            waits(&report.matrix, *age).into_iter().map(|row| row.into_iter().map(Micros::millis).collect::<Vec<_>>());
+        json!({
+            "cpus": report.matrix.cpu_sizes().map(cpus_json).collect::<Vec<_>>(),
+            "mem_bytes": report.matrix.mem_sizes().map(|mem| mem.0).collect::<Vec<_>>(),
+            "wait_ms": rows.collect::<Vec<_>>(),
+        })
+    });
+    json!({
+        "name": host.name,
+        "address": host.address,
+        "state": state(status),
+        "cpus": cpus_json(host.capacity.cpus),
+        "mem_bytes": host.capacity.mem.0,
+        "labels": host.labels,
+        "ledger_voter": status.voter,
+        "used_cpus": cpus_json(load.used.cpus),
+        "used_mem_bytes": load.used.mem.0,
+        "running": load.running,
+        "queued": load.queued,
+        "managers": load.managers,
+        "bandwidth_bytes_per_s": load.bandwidth.0,
+        "report_age_ms": status.report.as_ref().map(|(_, age)| age.millis()),
+        "matrix": matrix,
+    })
+}
+
+pub async fn hosts(home: &Home, matrix: bool, json: bool) -> Result<()> {
+    let mut hosts = Client::connect(home).await?.hosts().await?;
+    hosts.sort_by_key(|status| status.host.id);
+    if json {
+        return print_json(&hosts.iter().map(host_json).collect::<Vec<_>>());
+    }
+    if matrix {
+        print("How long a new task would wait, by its CPUs (down) and memory (across).")?;
+        return hosts.iter().try_for_each(|status| print(format_args!("\n{}", heat_map(status))));
+    }
+    let mut rows = table(&[
+        "NAME",
+        "ADDRESS",
+        "STATE",
+        ">CPUS",
+        ">MEMORY",
+        ">RUNNING",
+        ">QUEUED",
+        ">MANAGERS",
+        "LEDGER",
+        "LABELS",
+    ]);
+    for status in &hosts {
+        let host = &status.host.profile;
+        let load = status.report.as_ref().filter(|_| status.up).map(|(report, _)| report.load).unwrap_or_default();
+        rows.add_row([
+            safe(&host.name),
+            host.address.to_string(),
+            coloured(state(status)),
+            format!("{}/{}", load.used.cpus, host.capacity.cpus),
+            format!("{}/{}", load.used.mem, host.capacity.mem),
+            load.running.to_string(),
+            load.queued.to_string(),
+            load.managers.to_string(),
+            if status.voter { "voter" } else { "" }.into(),
+            safe(&host.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")),
+        ]);
+    }
+    print_table(&rows)
+}
+
+fn heat_map(status: &HostStatus) -> String {
+    let name = console::style(safe(&status.host.profile.name)).bold();
+    let Some((report, age)) = status.report.as_ref().filter(|_| status.up) else {
+        return format!("{name}: {}", coloured("down"));
+    };
+    let mut map =
+        format!("{name}: {} running, {} queued, as of {age} ago\n{:6}", report.load.running, report.load.queued, "");
+    map.extend(
+        report
+            .matrix
+            .mem_sizes()
+            .map(|mem| format!("{:>8} ", if mem == Bytes::ZERO { "0".into() } else { mem.to_string() })),
+    );
+    for (cpus, row) in report.matrix.cpu_sizes().zip(waits(&report.matrix, *age)) {
+        map += &format!("\n{:>5} ", cpus.to_string());
+        map.extend(row.into_iter().map(|wait| {
+            let (_, colour, mark) = SHADES[SHADES.partition_point(|shade| shade.0 <= wait) - 1];
+            let text = if wait == Micros::ZERO { "now".into() } else { wait.to_string() };
+            match console::colors_enabled() {
+                true => console::style(format!("{text:>8} ")).color256(16).on_color256(colour).to_string(),
+                false => format!("{text:>8}{mark}"),
+            }
+        }));
+    }
+    map
+}

@@ -1,0 +1,178 @@
+//! `jobs` and `status`.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use apollo_process_node::daemon::Home;
+use apollo_shared::ids::JobId;
+use apollo_shared::record::{JobRecord, JobState, TaskCounts};
+use apollo_shared::rpc::LedgerRequest;
+use apollo_shared::time::{Micros, Moment};
+use serde_json::{Value, json};
+
+use super::{JsonArray, coloured, count, failures, note, print, print_json, print_table, safe, table};
+use crate::args::JobRef;
+use crate::client::{Client, take_reply};
+use crate::job::plan_of;
+
+const NEWEST_SHOWN: usize = 40;
+
+pub fn job_state(state: JobState) -> &'static str {
+    match state {
+        JobState::Pending => "pending",
+        JobState::Running => "running",
+        JobState::Succeeded => "succeeded",
+        JobState::Failed => "failed",
+        JobState::Cancelled => "cancelled",
+    }
+}
+
+pub(super) fn now() -> Moment {
+    Moment(0) + Micros::from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
+pub(super) fn timestamp(at: Moment) -> jiff::Timestamp {
+    at.0.try_into().ok().and_then(|micros| jiff::Timestamp::from_microsecond(micros).ok()).unwrap_or_default()
+}
+
+fn local_time(at: Moment) -> String {
+    timestamp(at).to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
+}
+
+fn elapsed(job: &JobRecord) -> Micros {
+    job.ended.unwrap_or_else(now) - job.submitted
+}
+
+/// The manager's last guess, less the time since. `None` once that has run out.
+fn time_left(job: &JobRecord) -> Option<Micros> {
+    job.progress.expected_end.map(|end| end - now()).filter(|&left| left > Micros::ZERO)
+}
+
+pub async fn job_json(client: &mut Client, job: &JobRecord) -> Result<Value> {
+    let tasks = job.progress.tasks;
+    Ok(json!({
+        "id": job.id.0,
+        "name": job.name,
+        "state": job_state(job.state),
+        "manager": client.host_name(job.manager).await?,
+        "tasks": {
+            "total": tasks.total,
+            "waiting": tasks.waiting(),
+            "running": tasks.running,
+            "succeeded": tasks.succeeded,
+            "failed": tasks.failed,
+            "skipped": tasks.skipped,
+            "cancelled": tasks.cancelled,
+        },
+        "after": job.after.iter().map(|job| job.0).collect::<Vec<_>>(),
+        "cause": job.cause,
+        "submitted_at": timestamp(job.submitted).to_string(),
+        "ended_at": job.ended.map(|at| timestamp(at).to_string()),
+        "elapsed_ms": elapsed(job).millis(),
+        "time_left_ms": time_left(job).map(Micros::millis),
+    }))
+}
+
+/// Such as "3 succeeded, 1 failed".
+pub(super) fn tally(tasks: TaskCounts) -> String {
+    let counts = [
+        (tasks.succeeded, "succeeded"),
+        (tasks.running, "running"),
+        (tasks.waiting(), "waiting"),
+        (tasks.failed, "failed"),
+        (tasks.skipped, "skipped"),
+        (tasks.cancelled, "cancelled"),
+    ];
+    let present = counts.iter().filter(|(number, _)| *number > 0).map(|(number, state)| format!("{number} {state}"));
+    present.collect::<Vec<_>>().join(", ")
+}
+
+/// The last word on a job that has ended.
+pub fn outcome(job: &JobRecord) -> String {
+    let (id, name, took, tasks) = (job.id, safe(&job.name), elapsed(job), job.progress.tasks);
+    let cause = job.cause.as_ref().map_or(String::new(), |cause| format!(" ({})", safe(cause)));
+    match job.state {
+        JobState::Succeeded => format!("Job {id} ({name}) succeeded: {} in {took}.", count(tasks.total, "task")),
+        JobState::Cancelled => format!("Job {id} ({name}) was cancelled after {took}{cause}: {}.", tally(tasks)),
+        _ => format!(
+            "Job {id} ({name}) failed after {took}{cause}: {}.\nSee `apollo logs {id} --failed`; `apollo retry {id}` runs again what did not succeed.",
+            tally(tasks)
+        ),
+    }
+}
+
+pub async fn jobs(home: &Home, all: bool, json: bool) -> Result<()> {
+    let mut client = Client::connect(home).await?;
+    let mut jobs: Vec<JobRecord> = Vec::new();
+    loop {
+        let from = JobId(jobs.last().map_or(0, |last| last.id.0.saturating_add(1)));
+        let page = take_reply!(client.ledger(LedgerRequest::Jobs(from)).await?, Jobs);
+        if page.is_empty() {
+            break;
+        }
+        jobs.extend(page);
+    }
+    if json {
+        let mut array = JsonArray::new();
+        for job in &jobs {
+            array.push(&job_json(&mut client, job).await?)?;
+        }
+        return array.finish();
+    }
+    if jobs.is_empty() {
+        note("There are no jobs yet. Try `apollo run -- echo hello`.");
+        return Ok(());
+    }
+    let mut rows = table(&[">ID", "NAME", "STATE", ">DONE", ">FAILED", "SUBMITTED", ">TIME", "MANAGER"]);
+    let first_shown = if all { 0 } else { jobs.len().saturating_sub(NEWEST_SHOWN) };
+    for (_, job) in jobs.iter().enumerate().filter(|(index, job)| *index >= first_shown || !job.state.has_ended()) {
+        let tasks = job.progress.tasks;
+        rows.add_row([
+            job.id.to_string(),
+            console::truncate_str(&safe(&job.name), 32, "…").into_owned(),
+            coloured(job_state(job.state)),
+            format!("{}/{}", tasks.succeeded, tasks.total),
+            tasks.failed.to_string(),
+            local_time(job.submitted),
+            elapsed(job).to_string(),
+            safe(&client.host_name(job.manager).await?),
+        ]);
+    }
+    print_table(&rows)?;
+    if rows.row_count() < jobs.len() {
+        note(format_args!("{} older jobs are not shown; see --all.", jobs.len() - rows.row_count()));
+    }
+    Ok(())
+}
+
+pub async fn status(home: &Home, job: JobRef, json: bool) -> Result<()> {
+    let mut client = Client::connect(home).await?;
+    let job = client.job(job).await?;
+    if json {
+        return print_json(&job_json(&mut client, &job).await?);
+    }
+    let mut manager = safe(&client.host_name(job.manager).await?);
+    if !job.settled && client.hosts().await?.iter().any(|host| host.host.id == job.manager && !host.up) {
+        manager += ", which is down: the job goes on when it is back, or after `cancel` and `retry`";
+    }
+    let left = time_left(&job).map_or(String::new(), |left| format!(", about {left} left"));
+    print(format_args!("Job {} ({}): {}", job.id, safe(&job.name), coloured(job_state(job.state))))?;
+    print(format_args!("  tasks      {} in all: {}", job.progress.tasks.total, tally(job.progress.tasks)))?;
+    print(format_args!("  submitted  {}", local_time(job.submitted)))?;
+    print(format_args!("  time       {}{left}", elapsed(&job)))?;
+    print(format_args!("  manager    {manager}"))?;
+    if !job.after.is_empty() && !job.state.has_ended() {
+        print(format_args!(
+            "  after      job {}",
+            job.after.iter().map(JobId::to_string).collect::<Vec<_>>().join(", job ")
+        ))?;
+    }
+    if let Some(cause) = &job.cause {
+        print(format_args!("  cause      {}", safe(cause)))?;
+    }
+    if job.progress.tasks.failed > 0 {
+        let plan = plan_of(&mut client, job.id).await?;
+        failures(&mut client, &job, &plan).await?.iter().try_for_each(|failure| print(format_args!("\n{failure}")))?;
+    }
+    Ok(())
+}

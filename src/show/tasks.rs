@@ -1,0 +1,127 @@
+//! `tasks`.
+
+use anyhow::Result;
+use apollo_process_node::daemon::Home;
+use apollo_shared::record::{AttemptRecord, Ending, JobRecord, TaskRecord, TaskState};
+use apollo_shared::spec::Step;
+use apollo_shared::time::{Micros, Timing};
+use serde_json::{Value, json};
+
+use super::failure::{cause, exit_code};
+use super::jobs::{now, timestamp};
+use super::{JsonArray, coloured, note, print_table, safe, table};
+use crate::args::{JobRef, TaskFilter};
+use crate::client::Client;
+use crate::job::{Records, plan_of};
+
+const MOST_ROWS: usize = 1_000;
+
+/// A task that had not ended when its job did was cancelled with it.
+fn state_of(job: &JobRecord, record: &TaskRecord) -> (TaskFilter, &'static str) {
+    match record.state {
+        TaskState::Waiting if !job.state.has_ended() => (TaskFilter::Waiting, "waiting"),
+        TaskState::Running if !job.state.has_ended() => (TaskFilter::Running, "running"),
+        TaskState::Succeeded => (TaskFilter::Succeeded, "succeeded"),
+        TaskState::Failed => (TaskFilter::Failed, "failed"),
+        TaskState::Skipped => (TaskFilter::Skipped, "skipped"),
+        TaskState::Waiting | TaskState::Running | TaskState::Cancelled => (TaskFilter::Cancelled, "cancelled"),
+    }
+}
+
+fn outcome(ending: &Ending) -> &'static str {
+    match ending {
+        Ending::Exited(0) => "succeeded",
+        Ending::Exited(_) | Ending::Signalled(_) | Ending::Unstartable { .. } | Ending::BadOutputs(_) => "failed",
+        Ending::TimedOut => "timeout",
+        Ending::Broken(_) | Ending::Lost => "lost",
+        Ending::Cancelled => "cancelled",
+    }
+}
+
+/// While an attempt runs, its run time is the time so far.
+fn actual(attempt: &AttemptRecord) -> Timing {
+    if attempt.ending.is_some() {
+        attempt.actual
+    } else {
+        Timing { runtime: now() - attempt.started, ..attempt.actual }
+    }
+}
+
+fn attempt_json(attempt: &AttemptRecord, host: String, step: &Step) -> Value {
+    let timing = |timing: Timing| json!({ "wait_ms": timing.wait.millis(), "transfer_ms": timing.transfer.millis(), "runtime_ms": timing.runtime.millis() });
+    let ending = attempt.ending.as_ref();
+    json!({
+        "host": host,
+        "class": "regular",
+        "outcome": ending.map(outcome),
+        "exit_code": ending.and_then(exit_code),
+        "cause": ending.filter(|ending| !ending.is_success()).map(|ending| cause(ending, step)),
+        "predicted": timing(attempt.predicted),
+        "actual": timing(actual(attempt)),
+        "backlog_ms": attempt.backlog.millis(),
+        "started_at": timestamp(attempt.started).to_string(),
+        "fetched_bytes": attempt.usage.fetched.0,
+    })
+}
+
+pub async fn tasks(home: &Home, job: JobRef, filter: Option<TaskFilter>, json: bool) -> Result<()> {
+    let mut client = Client::connect(home).await?;
+    let job = client.job(job).await?;
+    let plan = plan_of(&mut client, job.id).await?;
+    let (mut records, mut array) = (Records::new(job.id, &plan), JsonArray::new());
+    let mut rows = table(&["TASK", "STATE", "HOST", ">TRIES", ">WAIT", ">TRANSFER", ">RUNTIME", "CAUSE"]);
+    let (mut next_recorded, mut is_cut) = (records.next(&mut client).await?, false);
+    for task in plan.tasks() {
+        let record = match next_recorded.take_if(|record| record.task == task) {
+            Some(record) => {
+                next_recorded = records.next(&mut client).await?;
+                record
+            }
+            None => TaskRecord::default(),
+        };
+        let (kind, state) = state_of(&job, &record);
+        if filter.is_some_and(|filter| filter != kind) {
+            continue;
+        }
+        let (name, step) = (plan.task_name(task), plan.step(plan.step_of(task)));
+        if json {
+            let mut attempts = Vec::new();
+            for attempt in &record.attempts {
+                attempts.push(attempt_json(attempt, client.host_name(attempt.host).await?, step));
+            }
+            array.push(&json!({ "name": name, "step": step.name, "state": state, "attempts": attempts }))?;
+            continue;
+        }
+        is_cut = rows.row_count() == MOST_ROWS;
+        if is_cut {
+            break;
+        }
+        let mut row = vec![safe(&name), coloured(state)];
+        if let Some(last) = record.attempts.last() {
+            let (actual, predicted) = (actual(last), last.predicted);
+            let both = |actual: Micros, predicted: Micros| {
+                format!("{actual} {}", console::style(format!("{:>7}", format!("({predicted})"))).dim())
+            };
+            let cause =
+                last.ending.as_ref().filter(|_| kind == TaskFilter::Failed).map(|ending| safe(&cause(ending, step)));
+            row.extend([
+                safe(&client.host_name(last.host).await?),
+                record.attempts.len().to_string(),
+                both(actual.wait, predicted.wait),
+                both(actual.transfer, predicted.transfer),
+                both(actual.runtime, predicted.runtime),
+                console::truncate_str(&cause.unwrap_or_default(), 60, "…").into_owned(),
+            ]);
+        }
+        rows.add_row(row);
+    }
+    if json {
+        return array.finish();
+    }
+    print_table(&rows)?;
+    note("Times are actual (predicted).");
+    if is_cut {
+        note(format_args!("Only the first {MOST_ROWS} tasks are shown; see --state and --json."));
+    }
+    Ok(())
+}

@@ -1,0 +1,127 @@
+//! `submit`, `cancel` and `retry`: the commands that change a job.
+
+use std::fs::File;
+use std::io::{BufWriter, Read, Seek, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use apollo_job_manager::plan::Plan;
+use apollo_process_node::daemon::Home;
+use apollo_process_node::files::archive;
+use apollo_shared::files::{Blob, BlobKind, Pin};
+use apollo_shared::ids::{FileId, JobKey};
+use apollo_shared::record::{JobRecord, JobState};
+use apollo_shared::rpc::{Reply, Request};
+use apollo_shared::transport::{CHUNK, random_u64};
+
+use crate::args::{JobRef, SubmitArgs};
+use crate::client::{Client, take_reply};
+use crate::{flags, show, usage};
+
+pub async fn submit(home: &Home, args: &SubmitArgs, json: bool) -> Result<()> {
+    let plan = flags::compile(&args.job)?;
+    let mut client = Client::connect(home).await?;
+    let request = prepare(&mut client, &plan, args).await?;
+    let job = commit(&mut client, &request).await?;
+    if json { show::print_json(&show::job_json(&mut client, &job).await?) } else { show::print(job.id) }
+}
+
+/// Checks the job against the hosts and snapshots its inputs. Nothing is left of it if the command stops here.
+pub async fn prepare(client: &mut Client, plan: &Plan, args: &SubmitArgs) -> Result<Request> {
+    let spec = plan.spec().clone();
+    let after = args.after.iter().map(|&job| client.resolve(job)).collect::<Result<_>>()?;
+    if !args.wait_for_hosts {
+        client.call(&Request::Admit(spec.clone())).await?;
+    }
+    let (key, mut blobs) = (JobKey(random_u64()?), Vec::new());
+    for (position, path) in (0..).zip(&spec.files) {
+        let pin = Pin { job: key, file: FileId::submitted(position), result: false };
+        let (file, kind) = open_input(&Path::new(&*spec.dir).join(path), &client.home)
+            .with_context(|| format!("cannot read the input `{path}`"))
+            .map_err(usage)?;
+        blobs.push(upload(client, pin, file, kind).await.with_context(|| format!("cannot store the input `{path}`"))?);
+    }
+    Ok(Request::Submit { key, spec, blobs, after })
+}
+
+/// Returns once the ledger has the job.
+pub async fn commit(client: &mut Client, request: &Request) -> Result<JobRecord> {
+    let job = take_reply!(client.call(request).await?, Job);
+    let remember = || -> Result<()> {
+        let mut file = tempfile::NamedTempFile::new_in(client.home.path())?;
+        writeln!(file, "{}", job.id)?;
+        Ok(file.persist(client.home.last_job()).map(drop)?)
+    };
+    if let Err(error) = remember() {
+        show::note(format_args!("warning: `last` will not mean job {}: {error}", job.id));
+    }
+    Ok(job)
+}
+
+fn open_input(path: &Path, home: &Home) -> Result<(File, BlobKind)> {
+    let meta = path.metadata()?;
+    if !meta.is_dir() {
+        return Ok((File::open(path)?, if meta.mode() & 0o100 != 0 { BlobKind::Executable } else { BlobKind::File }));
+    }
+    if home.path().starts_with(path.canonicalize()?) {
+        bail!("it holds Apollo's own home, with the cluster's token; name the files that the task needs");
+    }
+    let mut packed = tempfile::tempfile_in(home.path())?;
+    archive::pack(path, BufWriter::with_capacity(CHUNK, &packed))?;
+    packed.rewind()?;
+    Ok((packed, BlobKind::Directory))
+}
+
+async fn upload(client: &mut Client, pin: Pin, file: File, kind: BlobKind) -> Result<Blob> {
+    client.channel.send(&Request::Upload { pin, kind }).await?;
+    loop {
+        let mut data = Vec::with_capacity(CHUNK);
+        (&file).take(CHUNK as u64).read_to_end(&mut data)?;
+        let is_last = data.len() < CHUNK;
+        // A daemon that cannot store the file stops reading, and its answer says why.
+        if client.channel.send_data(data).await.is_err() || is_last {
+            let _ = client.channel.answer(Reply::End).await;
+            return Ok(take_reply!(client.channel.reply().await?, Stored));
+        }
+    }
+}
+
+/// Tries every job, and fails at the end if any could not be cancelled.
+pub async fn cancel(home: &Home, jobs: &[JobRef], json: bool) -> Result<()> {
+    let mut client = Client::connect(home).await?;
+    let (mut shown, mut failure) = (Vec::new(), None);
+    for &job in jobs {
+        let cancel = async {
+            let job = take_reply!(client.call(&Request::Cancel(client.resolve(job)?)).await?, Job);
+            match job.state {
+                JobState::Cancelled => show::note(format_args!("Job {} is cancelled.", job.id)),
+                state => show::note(format_args!("Job {} had already {}.", job.id, show::job_state(state))),
+            }
+            show::job_json(&mut client, &job).await
+        };
+        match cancel.await {
+            Ok(job) => shown.push(job),
+            Err(error) => _ = failure.replace(error).map(|earlier| crate::report(&earlier)),
+        }
+    }
+    if json {
+        show::print_json(&shown)?;
+    }
+    failure.map_or(Ok(()), Err)
+}
+
+pub async fn retry(home: &Home, job: JobRef, json: bool) -> Result<()> {
+    let mut client = Client::connect(home).await?;
+    // A cancelled job's attempts may still be in their grace period, and must not run beside their successors.
+    let mut job = client.job(job).await?;
+    if job.state.has_ended() && !job.settled {
+        let plan = crate::job::plan_of(&mut client, job.id).await?;
+        let mut watch = crate::job::Watch::new(job.clone(), None);
+        while watch.next(&mut client, &plan).await?.is_some() && watch.job.state.has_ended() {}
+    }
+    job = take_reply!(client.call(&Request::Retry(job.id)).await?, Job);
+    let (id, tasks) = (job.id, show::count(job.progress.tasks.waiting(), "task"));
+    show::note(format_args!("Job {id} has {tasks} to run again. Next: `apollo wait {id}`, then `apollo get {id}`."));
+    if json { show::print_json(&show::job_json(&mut client, &job).await?) } else { Ok(()) }
+}

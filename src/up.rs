@@ -1,0 +1,200 @@
+//! `up`, `down` and `token`.
+
+use std::io::{IsTerminal, Read};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use apollo_process_node::daemon::{AlreadyRunning, Claim, Daemon, Home, Options};
+use apollo_shared::rpc::{Refusal, Request};
+use apollo_shared::transport::Token;
+use rustix::fs::Mode;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::args::UpArgs;
+use crate::client::Client;
+use crate::{background, http, show, status, usage};
+
+const DEFAULT_LOG: &str = "warn,apollo=info,openraft=error";
+/// A daemon that is stopping gives its tasks a few seconds first.
+const STOP_PATIENCE: Duration = Duration::from_secs(30);
+
+pub async fn up(home: Home, args: UpArgs, json: bool) -> Result<u8> {
+    if args.background {
+        background::leave_starter();
+    } else if args.detach {
+        let command = background::command(&home, std::env::args_os().skip(1))?;
+        let (_daemon, greeting) = background::start(&home, command).await?;
+        show::print(greeting)?;
+        return Ok(status::DONE);
+    }
+    let filter: Targets =
+        std::env::var("APOLLO_LOG").as_deref().unwrap_or(DEFAULT_LOG).parse().context("APOLLO_LOG").map_err(usage)?;
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    tracing_subscriber::registry().with(lines.with_ansi(std::io::stderr().is_terminal()).with_filter(filter)).init();
+
+    let started = start(home, &args).await.map(|(daemon, others)| (greeting(&daemon, &args, json), daemon, others));
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    if args.background {
+        background::announce(started.as_ref().map(|(greeting, ..)| greeting.as_str()))?;
+        // So that it keeps no file system from being unmounted.
+        std::env::set_current_dir("/")?;
+    }
+    let (greeting, daemon, others) = started?;
+    if !args.background {
+        let _ = show::print(greeting);
+    }
+    let stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            _ = stdin_closed(), if args.tethered => {}
+        }
+    };
+    daemon.run(stop, stop_local_hosts(others)).await.map(|()| status::DONE)
+}
+
+async fn start(home: Home, args: &UpArgs) -> Result<(Daemon, Vec<Child>)> {
+    let private = args.private_for.is_some();
+    let token = if private { None } else { given_token(args).map_err(usage)? };
+    if !private {
+        dismiss_private_daemon(&home).await?;
+    }
+    let claim = Claim::new(home.clone())?;
+    let umask = claim.user_umask();
+    let listener = http::bind(args.http.as_deref()).await?;
+    let is_local = args.local.is_some();
+    let options = Options {
+        private_for: args.private_for.map(Duration::from),
+        listen: args.listen.clone().or(is_local.then(|| "127.0.0.1:0".into())),
+        advertise: args.advertise.clone(),
+        join: args.join.clone(),
+        token,
+        name: args.name.clone().or(is_local.then(|| "local-1".into())),
+        cpus: args.cpus,
+        mem: args.mem,
+        labels: args.label.iter().cloned().collect(),
+        log_cap: args.log_cap,
+        http: listener.as_ref().map(|listener| listener.local_addr()).transpose()?,
+    };
+    let daemon = Daemon::start(claim, options).await?;
+    let mut others = Vec::new();
+    for number in 2..=args.local.unwrap_or(1) {
+        let started = start_local_host(&home, number, &daemon, args, umask).await;
+        others.push(started.with_context(|| format!("cannot start local host {number}"))?);
+    }
+    if let Some(listener) = listener {
+        http::serve(listener);
+    }
+    Ok((daemon, others))
+}
+
+fn given_token(args: &UpArgs) -> Result<Option<Token>> {
+    let (source, text) = match (&args.token_file, std::env::var_os("APOLLO_TOKEN")) {
+        (Some(path), _) => {
+            let read = std::fs::File::open(path).and_then(|file| std::io::read_to_string(file.take(4_096)));
+            (path.display().to_string(), read.with_context(|| format!("cannot read the token in {}", path.display()))?)
+        }
+        (None, Some(text)) if !text.is_empty() => ("APOLLO_TOKEN".into(), text.to_string_lossy().into_owned()),
+        (None, _) => return Ok(None),
+    };
+    text.parse().map(Some).map_err(|reason| anyhow::anyhow!("{source} is not a token: {reason}"))
+}
+
+async fn dismiss_private_daemon(home: &Home) -> Result<()> {
+    let Some(mut client) = Client::to_running_daemon(home).await? else { return Ok(()) };
+    if !client.identity.private {
+        bail!(AlreadyRunning);
+    }
+    match client.call(&Request::Stop { only_if_idle: true }).await {
+        Err(Refusal::Invalid(_)) => {
+            bail!("this home's private daemon is running jobs; wait for them, or stop it with `apollo down`")
+        }
+        _ => client.wait_for_exit(STOP_PATIENCE).await,
+    }
+}
+
+/// Another daemon on loopback, in a home inside this one. It stops when this process lets go of its standard input.
+async fn start_local_host(home: &Home, number: u32, first: &Daemon, args: &UpArgs, umask: Mode) -> Result<Child> {
+    let profile = &first.identity().host.profile;
+    let flags = [
+        ("join", profile.address.to_string()),
+        ("name", format!("{}-{number}", args.name.as_deref().unwrap_or("local"))),
+        ("listen", "127.0.0.1:0".into()),
+        ("http", "off".into()),
+        ("cpus", profile.capacity.cpus.to_string()),
+        ("mem", format!("{}B", profile.capacity.mem.0)),
+        ("log-cap", format!("{}B", args.log_cap.0)),
+    ];
+    let labels = args.label.iter().map(|(key, value)| ("label", format!("{key}={value}")));
+    let flags = flags.into_iter().chain(labels).map(|(flag, value)| format!("--{flag}={value}"));
+    let home = Home::open(&home.path().join(format!("local-{number}")))?;
+    let mut command = background::command(&home, ["up".into(), "--tethered".into()].into_iter().chain(flags))?;
+    command.env("APOLLO_TOKEN", first.token().reveal()).stdin(Stdio::piped());
+    // SAFETY: `umask` is async-signal-safe.
+    unsafe {
+        command.pre_exec(move || {
+            rustix::process::umask(umask);
+            Ok(())
+        });
+    }
+    Ok(background::start(&home, command).await?.0)
+}
+
+async fn stop_local_hosts(mut hosts: Vec<Child>) {
+    hosts.iter_mut().for_each(|host| host.stdin = None);
+    let waiting = tokio::task::spawn_blocking(move || hosts.iter_mut().for_each(|host| _ = host.wait()));
+    let _ = tokio::time::timeout(STOP_PATIENCE / 2, waiting).await;
+}
+
+async fn stdin_closed() {
+    let (open, closed) = oneshot::channel::<()>();
+    std::thread::spawn(move || {
+        let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+        drop(open);
+    });
+    let _ = closed.await;
+}
+
+fn greeting(daemon: &Daemon, args: &UpArgs, json: bool) -> String {
+    let identity = daemon.identity();
+    let host = &identity.host.profile;
+    if json {
+        return serde_json::json!({ "name": host.name, "address": host.address, "http": identity.http, "pid": identity.pid }).to_string();
+    }
+    let mut text = match args.local {
+        Some(count) => {
+            format!("{count} local hosts are up, each with {}. The first is at {}.", host.capacity, host.address)
+        }
+        None => format!("Host {} is up at {} with {}.", host.name, host.address, host.capacity),
+    };
+    if daemon.keeps_ledger() && args.local.is_none() {
+        let token = daemon.token().reveal();
+        text += &format!(
+            "\nTo add a host, run this on it:\n\n    APOLLO_TOKEN={token} apollo up --join {}\n",
+            host.address
+        );
+    }
+    text
+}
+
+pub async fn down(home: &Home) -> Result<()> {
+    let Some(mut client) = Client::to_running_daemon(home).await? else {
+        show::note(format_args!("No daemon is running in {}.", home.path().display()));
+        return Ok(());
+    };
+    // It may be gone before it answers.
+    let _ = client.call(&Request::Stop { only_if_idle: false }).await;
+    client.wait_for_exit(STOP_PATIENCE).await
+}
+
+pub fn token(home: &Home, json: bool) -> Result<()> {
+    let member = home.membership()?.filter(|membership| membership.is_in_cluster());
+    let token = member.ok_or_else(|| usage("this home is in no cluster yet; `apollo up` founds one"))?.token.reveal();
+    if json { show::print_json(&serde_json::json!({ "token": token })) } else { show::print(token) }
+}
