@@ -1,0 +1,172 @@
+//! `cargo bench -p apollo-bench`: real daemons, beside a bare spawn loop and the peers that are installed.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use apollo_bench::cluster::Cluster;
+use apollo_bench::floor::spawn_loop;
+use apollo_bench::peers::{self, Peer};
+use apollo_bench::replay;
+use apollo_bench::wfformat::Workflow;
+use apollo_bench::workload::{TRUE, Workload};
+use clap::{Parser, ValueEnum};
+
+const ARRAY: usize = 10_000;
+const CHAIN: usize = 200;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Kind {
+    Array,
+    Chain,
+    Replay,
+}
+
+#[derive(Parser)]
+struct Args {
+    /// Run only these workloads
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Kind>,
+    /// A WfFormat recording to replay
+    #[arg(long, required_if_eq("only", "replay"))]
+    workflow: Option<PathBuf>,
+    /// Scale the replay until its lower bound is this many seconds
+    #[arg(long, default_value_t = 30.0)]
+    seconds: f64,
+    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..=256))]
+    hosts: u32,
+    /// For each host
+    #[arg(long, default_value_t = 4, value_parser = clap::value_parser!(u32).range(1..=1024))]
+    cpus: u32,
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// A Python that has the packages `hyperqueue` and `distributed`
+    #[arg(long, default_value = "python3")]
+    python: PathBuf,
+    #[arg(long)]
+    no_peers: bool,
+    /// Cargo passes this when it means to benchmark, and not to test.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+struct Bench<'a> {
+    args: &'a Args,
+    binary: PathBuf,
+    scratch: &'a Path,
+    peers: Vec<Peer>,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    if !args.bench {
+        return Ok(());
+    }
+    let binary = build()?;
+    // SAFETY: there is no other thread yet. Cargo's search path would slow every `exec`, and so flatter every ratio.
+    unsafe { std::env::remove_var("LD_LIBRARY_PATH") };
+    // Cargo starts a benchmark in its package's folder; paths are meant from the workspace's.
+    std::env::set_current_dir("..")?;
+    let python =
+        if args.python.components().count() > 1 { std::path::absolute(&args.python)? } else { args.python.clone() };
+    let found = if args.no_peers { Vec::new() } else { peers::find(&python) };
+    let peers =
+        found.into_iter().filter_map(|peer| peer.inspect_err(|error| println!("Left out: {error:#}")).ok()).collect();
+    let scratch = tempfile::tempdir()?;
+    let bench = Bench { args: &args, binary, scratch: scratch.path(), peers };
+    let (cores, slots) = (std::thread::available_parallelism()?.get(), args.hosts * args.cpus);
+    println!(
+        "{} hosts × {} CPUs on {cores} cores. Medians of {} rounds, with the range of the ratio.",
+        args.hosts, args.cpus, args.rounds
+    );
+
+    let wanted = |kind| args.only.is_empty() || args.only.contains(&kind);
+    if wanted(Kind::Array) {
+        println!("\n{ARRAY} × {TRUE}, logs kept");
+        let floor = || {
+            Ok(spawn_loop(TRUE, ARRAY, cores.min(slots as usize))?
+                .min(spawn_loop(TRUE, ARRAY, slots as usize)?)
+                .as_secs_f64())
+        };
+        bench.compare(&Workload::array(&bench.scratch.join("array"), ARRAY)?, "spawn loop", floor, (1.0, "s"))?;
+    }
+    if wanted(Kind::Chain) {
+        println!("\nOne hop of a chain of {CHAIN} × {TRUE}");
+        let floor = || Ok(spawn_loop(TRUE, 5 * CHAIN, 1)?.as_secs_f64() / 5.0);
+        bench.compare(
+            &Workload::chain(&bench.scratch.join("chain"), CHAIN)?,
+            "serial spawn",
+            floor,
+            (1e3 / CHAIN as f64, "ms"),
+        )?;
+    }
+    match args.workflow.as_ref().filter(|_| wanted(Kind::Replay)) {
+        Some(path) => bench.replay(path)?,
+        None if wanted(Kind::Replay) => println!("\nTo replay a recorded workflow too, pass --workflow FILE."),
+        None => {}
+    }
+    Ok(())
+}
+
+/// Cargo builds no other package's binary for a benchmark, so this asks it to.
+fn build() -> Result<PathBuf> {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(["build", "--release", "--bin=apollo", "--message-format=json-render-diagnostics"]);
+    let output = cargo.current_dir("..").stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "the build failed");
+    let mut messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<serde_json::Value>().flatten();
+    messages.find_map(|message| message["executable"].as_str().map(PathBuf::from)).context("the build made no binary")
+}
+
+impl Bench<'_> {
+    fn replay(&self, path: &Path) -> Result<()> {
+        let json = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let mut workflow = Workflow::parse(&json)?;
+        workflow.tasks.iter_mut().for_each(|task| task.cpus = task.cpus.min(self.args.cpus));
+        let scale = self.args.seconds / workflow.lower_bound_s(self.args.hosts * self.args.cpus);
+        ensure!(scale.is_normal() && scale > 0.0, "the workflow takes no time, or --seconds is not positive");
+        let megabytes = workflow.files.iter().map(|&size| size as f64).sum::<f64>() * scale / 1e6;
+        ensure!(megabytes < 20_000.0, "at this scale the files would take {megabytes:.0} MB; lower --seconds");
+        let name = path.file_stem().unwrap_or_default().display();
+        println!(
+            "\nReplay of {name}: {} tasks, times and sizes × {scale:.4} ({megabytes:.0} MB)",
+            workflow.tasks.len()
+        );
+        let workload = replay::write(&workflow, scale, &self.scratch.join("replay"))?;
+        self.compare(&workload, "lower bound", || Ok(self.args.seconds), (1.0, "s"))
+    }
+
+    /// Each round measures everything once, so that a noisy spell weighs on the floor too.
+    fn compare(
+        &self,
+        workload: &Workload,
+        floor_name: &str,
+        floor: impl Fn() -> Result<f64>,
+        (factor, unit): (f64, &str),
+    ) -> Result<()> {
+        let Args { hosts, cpus, rounds, .. } = *self.args;
+        let names = [floor_name, "Apollo"].into_iter().chain(self.peers.iter().map(|peer| peer.name.as_str()));
+        let mut rows: Vec<_> = names.map(|name| (name, Vec::new())).collect();
+        for _ in 0..rounds {
+            rows[0].1.push(floor()?);
+            let cluster = Cluster::start(&self.binary, &self.scratch.join("home"), hosts, cpus)?;
+            rows[1].1.push(cluster.run(workload)?.as_secs_f64());
+            drop(cluster);
+            for (peer, (_, times)) in self.peers.iter().zip(&mut rows[2..]) {
+                times.extend(peer.run(workload, hosts, cpus)?.map(|took| took.as_secs_f64()));
+            }
+        }
+        for (name, times) in rows.iter().filter(|(_, times)| !times.is_empty()) {
+            let [_, time, _] = spread(times.clone());
+            let [low, ratio, high] = spread(times.iter().zip(&rows[0].1).map(|(time, floor)| time / floor).collect());
+            println!("  {name:<24}{:>8.2} {unit:<3}{ratio:>8.3} ×  ({low:.3} to {high:.3})", time * factor);
+        }
+        Ok(())
+    }
+}
+
+/// The least, the median and the most.
+fn spread(mut values: Vec<f64>) -> [f64; 3] {
+    values.sort_by(f64::total_cmp);
+    [values[0], values[values.len() / 2], values[values.len() - 1]]
+}

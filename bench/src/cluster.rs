@@ -1,0 +1,53 @@
+//! Real daemons on loopback, driven through the command line as a user would.
+
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::workload::Workload;
+
+pub struct Cluster {
+    binary: PathBuf,
+    home: PathBuf,
+    /// It stops, with the others, when its standard input closes: even if the benchmark is killed.
+    first: Child,
+}
+
+impl Cluster {
+    pub fn start(binary: &Path, home: &Path, hosts: u32, cpus: u32) -> Result<Self> {
+        let mut up = Command::new(binary);
+        up.args(["up", "--tethered", "--http=off", &format!("--local={hosts}"), &format!("--cpus={cpus}")]);
+        up.env("APOLLO_HOME", home).env("APOLLO_LOG", "warn").stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut first = up.spawn().with_context(|| format!("cannot run {}", binary.display()))?;
+        let greeting = first.stdout.take().and_then(|out| io::BufRead::lines(io::BufReader::new(out)).next());
+        let cluster = Self { binary: binary.into(), home: home.into(), first };
+        greeting.context("the daemons did not start")??;
+        Ok(cluster)
+    }
+
+    fn apollo(&self, args: &[&str], dir: &Path) -> Result<Value> {
+        let output = Command::new(&self.binary).args(args).env("APOLLO_HOME", &self.home).current_dir(dir).output()?;
+        ensure!(output.status.success(), "apollo {args:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(serde_json::from_slice(&output.stdout)?)
+    }
+
+    /// The whole life of `apollo run`: reading the job file, sending inputs, running, and copying results back.
+    pub fn run(&self, workload: &Workload) -> Result<Duration> {
+        let start = Instant::now();
+        let job = self.apollo(&["run", "--json", "--quiet", "job.toml"], &workload.dir)?;
+        let took = start.elapsed();
+        ensure!(job["tasks"]["succeeded"] == workload.tasks.len(), "not every task ran: {job}");
+        Ok(took)
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let _ = self.first.wait();
+        let _ = fs::remove_dir_all(&self.home);
+    }
+}

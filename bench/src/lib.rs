@@ -1,0 +1,10 @@
+//! Workloads, and benchmarks of real clusters against a bare spawn loop and against other schedulers.
+//!
+//! This crate is a part of the `apollo` project and has no stable Rust interface.
+
+pub mod cluster;
+pub mod floor;
+pub mod peers;
+pub mod replay;
+pub mod wfformat;
+pub mod workload;

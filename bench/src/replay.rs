@@ -1,0 +1,45 @@
+//! Turns a recorded workflow into real tasks, which sleep for the recorded times and write files of the recorded sizes.
+
+use std::collections::BTreeSet;
+use std::fmt::Write;
+use std::fs;
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::wfformat::Workflow;
+use crate::workload::{PlainTask, Workload};
+
+/// Times and sizes shrink by the same `scale`, which keeps transfers as dear against run times as they were.
+/// Each file starts with its own name, so that the store cannot save a transfer by finding two alike.
+pub fn write(workflow: &Workflow, scale: f64, dir: &Path) -> Result<Workload> {
+    let size = |file: usize| (workflow.files[file] as f64 * scale).round() as usize;
+    let (mut job, mut tasks, mut made) = (String::from("name = 'replay'\n"), Vec::new(), BTreeSet::<usize>::new());
+    for (position, task) in workflow.tasks.iter().enumerate() {
+        let sleep = task.runtime_s * scale;
+        let mut script = String::new();
+        let after: Vec<_> = task.parents.iter().map(|parent| format!("t{parent}")).collect();
+        writeln!(job, "[step.t{position}]\nafter = {after:?}\ncpus = {}\nestimate = '{sleep:.6}s'", task.cpus)?;
+        for file in &task.inputs {
+            writeln!(job, "in.f{file} = 'f{file}'")?;
+            write!(script, "test -f f{file}; ")?;
+        }
+        for &file in &task.outputs {
+            writeln!(job, "out.f{file} = 'f{file}'")?;
+            write!(script, "printf %-{}s f{file} > f{file}; ", size(file).max(1))?;
+        }
+        write!(script, "exec sleep {sleep:.6}")?;
+        writeln!(job, "run = '{script}'")?;
+        made.extend(&task.outputs);
+        let argv = vec!["bash".into(), "-ec".into(), script];
+        tasks.push(PlainTask { argv, cpus: task.cpus, after: task.parents.iter().copied().collect() });
+    }
+    let workload = Workload::write(dir, &job, tasks)?;
+    let read: BTreeSet<_> = workflow.tasks.iter().flat_map(|task| &task.inputs).copied().collect();
+    for &file in read.difference(&made) {
+        let mut contents = format!("f{file}").into_bytes();
+        contents.resize(size(file).max(contents.len()), b' ');
+        fs::write(dir.join(format!("f{file}")), contents)?;
+    }
+    Ok(workload)
+}
