@@ -8,6 +8,8 @@ mod overlap;
 mod problem;
 mod range;
 mod step;
+#[cfg(test)]
+mod tests;
 mod value;
 
 use std::io::Read;

@@ -1,6 +1,9 @@
 //! The only module that knows the encoding: one version byte, then bincode. Bincode cannot evolve a schema, so any
 //! change to an encoded type is a new version.
 
+#[cfg(test)]
+mod tests;
+
 use bincode::config::{Configuration, Limit, LittleEndian, Varint};
 use bincode::enc::write::SizeWriter;
 use serde::Serialize;

@@ -147,3 +147,38 @@ impl FromStr for Bytes {
         Ok(Self(bytes.round() as u64))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn sizes_are_binary_and_need_a_unit() {
+        for text in ["4G", "4gb", "4GiB", "4096 M"] {
+            assert_eq!(text.parse(), Ok(Bytes(4 << 30)));
+        }
+        assert_eq!("1.5 G".parse(), Ok(Bytes(3 << 29)));
+        for text in ["", "4", "-1G", "G", "1.2.3G", "4 gigs", "9999P"] {
+            assert!(text.parse::<Bytes>().is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn what_is_shown_reads_back(bytes in 0..1u64 << 60, shift in 0..60u32, cpus in 1..100_000_000u32) {
+            let size = Bytes(bytes >> shift);
+            prop_assert!(size.to_string().parse::<Bytes>().unwrap().0.abs_diff(size.0) <= size.0 / 20);
+            prop_assert_eq!(MilliCpus(cpus).to_string().parse(), Ok(MilliCpus(cpus)));
+        }
+
+        #[test]
+        fn any_text_is_a_size_within_the_limit_or_is_named_in_the_error(text in "[0-9]{0,25}[.kKgGibpé -]{0,4}") {
+            match text.parse::<Bytes>() {
+                Ok(size) => prop_assert!(size.0 <= 1 << 60),
+                Err(reason) => prop_assert!(reason.contains(text.trim())),
+            }
+        }
+    }
+}

@@ -177,3 +177,39 @@ impl Timing {
         self.wait + self.transfer + self.runtime
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn durations_are_read_in_every_documented_form() {
+        let forms =
+            [("250ms", 250), ("90s", 90_000), ("1h30m", 5_400_000), ("2d", 172_800_000), ("01:30:00", 5_400_000)];
+        for (text, millis) in forms {
+            assert_eq!(text.parse(), Ok(Micros::from_millis(millis)));
+        }
+        for text in ["", "10", "10:00", "-1s", "1x", "1e3s", "00:61:00", "9999d", "s"] {
+            assert!(text.parse::<Micros>().is_err(), "{text}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn the_parts_of_a_duration_add_up(hours in 0..999u64, minutes in 0..60u64, secs in 0..60u64) {
+            let expected = Ok(Micros::from_secs(hours * 3_600 + minutes * 60 + secs));
+            prop_assert_eq!(&format!("{hours}h {minutes}m{secs}S").parse(), &expected);
+            prop_assert_eq!(&format!("{hours}:{minutes:02}:{secs:02}").parse(), &expected);
+        }
+
+        #[test]
+        fn any_text_is_a_duration_within_the_limit_or_is_named_in_the_error(text in "[0-9]{0,25}[0-9.:a-zé -]{0,8}") {
+            match text.parse::<Micros>() {
+                Ok(span) => prop_assert!(span.secs_f64() <= LONGEST_SECS),
+                Err(reason) => prop_assert!(reason.contains(text.trim())),
+            }
+        }
+    }
+}

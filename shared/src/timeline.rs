@@ -111,3 +111,50 @@ impl Timeline {
         self
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::resources::Bytes;
+
+    fn room(cpus: u32, mem: u64) -> Resources {
+        Resources { cpus: MilliCpus::whole(cpus), mem: Bytes(mem) }
+    }
+
+    fn free_at(timeline: &Timeline, at: Micros) -> Resources {
+        timeline.0.iter().rfind(|level| level.0 <= at).unwrap().1
+    }
+
+    #[test]
+    fn an_overdue_change_is_put_off_and_never_taken_for_done() {
+        let mut timeline = Timeline::idle(room(1, 0));
+        timeline.book(room(1, 0), Micros::ZERO, Micros::from_secs(10));
+        let wait = |age| timeline.aged(Micros::from_secs(age)).earliest(room(1, 0), Micros::ZERO, SHORTEST).unwrap();
+        assert_eq!(wait(4), Micros::from_secs(6));
+        assert!(Micros::ZERO < wait(10) && wait(10) < wait(20));
+    }
+
+    proptest! {
+        #[test]
+        fn it_agrees_with_a_table_of_every_second(tasks in vec((1..=4u32, 0..=8u64, 0..10usize, 1..6usize), 1..30)) {
+            let (mut timeline, mut table) = (Timeline::idle(room(4, 8)), [room(4, 8); 200]);
+            let secs = |secs: usize| Micros::from_secs(secs as u64);
+            for (cpus, mem, ready, span) in tasks {
+                let need = room(cpus, mem);
+                let start = (ready..).find(|&at| table[at..at + span].iter().all(|free| free.covers(need))).unwrap();
+                prop_assert_eq!(timeline.earliest(need, secs(ready), secs(span)), Some(secs(start)));
+                timeline.book(need, secs(start), secs(span));
+                table[start..start + span].iter_mut().for_each(|free| *free = *free - need);
+            }
+            let short = timeline.clone().shortened(6);
+            prop_assert!(short.0.len() <= 7 && short.free_now() == table[0] && free_at(&short, secs(199)) == room(4, 8));
+            for (at, &free) in table.iter().enumerate() {
+                prop_assert_eq!(free_at(&timeline, secs(at)), free);
+                prop_assert!(free.covers(free_at(&short, secs(at))));
+            }
+        }
+    }
+}

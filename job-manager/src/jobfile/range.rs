@@ -86,3 +86,29 @@ fn interleave(pieces: &[Piece]) -> Vec<Piece> {
     }
     merged
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_range_is_the_sorted_union_of_its_pieces(pieces in vec((0..60u64, 0..30u64, 1..5usize), 1..6)) {
+            let text: Vec<_> = pieces.iter().map(|(from, span, stride)| format!("{from}-{}:{stride}", from + span)).collect();
+            let union: BTreeSet<_> = pieces.iter().flat_map(|&(from, span, stride)| (from..=from + span).step_by(stride)).collect();
+            let values = parse(&text.join(",")).unwrap();
+            let found: Vec<u64> = (0..values.count()).map(|position| values.get(position).parse().unwrap()).collect();
+            prop_assert_eq!(found, Vec::from_iter(union));
+        }
+
+        #[test]
+        fn any_text_is_refused_or_within_the_limit(text in "([0-9]{1,21}[-:, ]?){0,4}") {
+            prop_assert!(parse(&text).map_or(true, |values| (1..=MAX_TASKS).contains(&values.count().into())));
+        }
+    }
+}

@@ -198,3 +198,61 @@ impl Dag {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, BTreeSet};
+    use std::fmt::Write;
+
+    use apollo_shared::ids::FileId;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::{Index, subsequence};
+
+    use super::*;
+    use crate::jobfile::{Origin, compile};
+
+    /// A step's axes, an earlier step that it reads, whether it reads that step's whole folder, and if it is partial.
+    type Shape = (Vec<&'static str>, Index, bool, bool);
+
+    fn plan(shapes: &[Shape]) -> Plan {
+        let path =
+            |step: usize| shapes[step].0.iter().fold(format!("s{step}/f"), |path, axis| format!("{path}-{{{axis}}}"));
+        let mut job = "axes = { a = [1, 2], b = [1, 2, 3] }\ndefaults.run = 'true'\n".to_owned();
+        for (step, (each, read, whole_folder, partial)) in shapes.iter().enumerate() {
+            writeln!(job, "[step.s{step}]\neach = {each:?}\npartial = {partial}\nout.made = '{}'", path(step)).unwrap();
+            if step > 0 {
+                let read = read.index(step);
+                writeln!(job, "in.first = '{}'", path(0)).unwrap();
+                writeln!(job, "in.read = '{}'", if *whole_folder { format!("s{read}/") } else { path(read) }).unwrap();
+            }
+        }
+        compile(&job, ".".as_ref(), Origin::Flags).unwrap().plan
+    }
+
+    proptest! {
+        #[test]
+        fn gates_release_what_one_edge_for_each_file_would(
+            shapes in vec((subsequence(vec!["a", "b"], 0..=2), any::<Index>(), any::<bool>(), any::<bool>()), 1..6),
+            seed: u64,
+        ) {
+            let (plan, mut rng, mut released) = (plan(&shapes), fastrand::Rng::with_seed(seed), Released::default());
+            let mut dag = Dag::new(&plan, &mut released);
+            released.ready.extend(plan.tasks().filter(|&task| dag.is_free(plan.step_of(task))));
+            let parents = |task| plan.input_files(task).into_iter().filter_map(FileId::producer).collect::<BTreeSet<_>>();
+            let mut succeeded = BTreeMap::new();
+            while !released.ready.is_empty() {
+                let (task, success) = (released.ready.swap_remove(rng.usize(..released.ready.len())), rng.u8(..8) > 0);
+                let partial = plan.step(plan.step_of(task)).partial;
+                prop_assert!(parents(task).iter().all(|parent| succeeded.get(parent).is_some_and(|&ok| ok || partial)));
+                prop_assert!(succeeded.insert(task, success).is_none());
+                dag.settle(&plan, task, if success { Legacy::Whole } else { Legacy::Missing }, &mut released);
+                for skipped in released.skipped.drain(..) {
+                    prop_assert!(parents(skipped).iter().any(|parent| succeeded.get(parent) == Some(&false)));
+                    prop_assert!(succeeded.insert(skipped, false).is_none());
+                }
+            }
+            prop_assert_eq!(succeeded.len(), plan.task_count() as usize);
+        }
+    }
+}

@@ -37,13 +37,18 @@ pub(super) enum Seat {
 
 pub(super) async fn join(home: &Home, options: &Options) -> Result<Joined> {
     let before = home.membership()?.filter(|membership| membership.host.is_some() || membership.contacts.is_empty());
-    let given =
-        options.join.as_deref().map(|text| address::resolve(text, DEFAULT_PORT)).transpose()?.unwrap_or_default();
-    let mut membership = choose_membership(home, before.clone(), &given, options)?;
+    let given = options
+        .join
+        .as_deref()
+        .map(|text| address::resolve(text, DEFAULT_PORT))
+        .transpose()
+        .map_err(invalid)?
+        .unwrap_or_default();
+    let mut membership = choose_membership(home, before.clone(), &given, options).map_err(invalid)?;
     let contact = membership.contacts.first().copied();
     let listen = match (&options.listen, membership.listen) {
         _ if membership.private => (Ipv4Addr::LOCALHOST, 0).into(),
-        (Some(text), _) => address::resolve(text, DEFAULT_PORT)?[0],
+        (Some(text), _) => address::resolve(text, DEFAULT_PORT).map_err(invalid)?[0],
         (None, remembered) => remembered.unwrap_or((address::any_like(contact), DEFAULT_PORT).into()),
     };
     let endpoint = Endpoint::bind(listen, &membership.token)
@@ -51,7 +56,7 @@ pub(super) async fn join(home: &Home, options: &Options) -> Result<Joined> {
     let bound = endpoint.address()?;
     membership.advertise = options.advertise.clone().or(membership.advertise.filter(|_| options.listen.is_none()));
     let address = match &membership.advertise {
-        Some(text) => address::resolve(text, bound.port())?[0],
+        Some(text) => address::resolve(text, bound.port()).map_err(invalid)?[0],
         None => address::advertised(bound, contact),
     };
     ensure!(
@@ -103,6 +108,11 @@ pub(super) async fn join(home: &Home, options: &Options) -> Result<Joined> {
     }
     home.save(&membership)?;
     Ok(Joined { endpoint, membership, host, roster, seat })
+}
+
+/// Marks an error as the user's to mend.
+fn invalid(error: anyhow::Error) -> Refusal {
+    Refusal::Invalid(format!("{error:#}"))
 }
 
 fn choose_membership(

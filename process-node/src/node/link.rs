@@ -156,3 +156,97 @@ impl Link {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use apollo_shared::ids::{Epoch, JobId};
+    use apollo_shared::message::{Body, ToHost};
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn numbered(number: u64) -> Message {
+        Message { job: JobId(number), epoch: Epoch(1), body: Body::ToHost(ToHost::Stop) }
+    }
+
+    /// Two links, and the packets on their way to each.
+    struct Wire {
+        now: Moment,
+        links: [Link; 2],
+        flying: Vec<(usize, Packet)>,
+        taken: [Vec<u64>; 2],
+        resets: [u32; 2],
+    }
+
+    impl Wire {
+        fn new() -> Self {
+            let links = [Link::new(Boot(1)), Link::new(Boot(1))];
+            Self { now: Moment(0), links, flying: Vec::new(), taken: Default::default(), resets: [0; 2] }
+        }
+
+        fn tick(&mut self) {
+            self.now = self.now + Micros::from_millis(100);
+            for (end, link) in self.links.iter_mut().enumerate() {
+                if link.due().is_some_and(|at| at <= self.now) {
+                    self.flying.push((1 - end, link.take_packet(self.now, HostId(end as u32))));
+                }
+            }
+        }
+
+        fn deliver(&mut self, (end, mut packet): (usize, Packet)) {
+            if let Some(received) = self.links[end].receive(self.now, &mut packet) {
+                self.resets[end] += u32::from(received.reset);
+                self.taken[end].extend(received.messages.iter().map(|message| message.job.0));
+            }
+        }
+
+        fn heal(&mut self) {
+            for _ in 0..200 {
+                self.tick();
+                std::mem::take(&mut self.flying).into_iter().for_each(|packet| self.deliver(packet));
+            }
+        }
+    }
+
+    #[test]
+    fn after_one_side_gives_up_the_other_hears_of_it_and_takes_nothing_older() {
+        let mut wire = Wire::new();
+        wire.links[0].send(wire.now, numbered(1), true);
+        wire.heal();
+        wire.links[0].send(wire.now, numbered(2), true);
+        wire.tick();
+        let late = wire.flying.pop().unwrap();
+        wire.links[0].give_up();
+        wire.links[0].send(wire.now, numbered(3), true);
+        wire.heal();
+        wire.deliver(late);
+        assert_eq!((wire.taken[1].as_slice(), wire.resets), ([1, 3].as_slice(), [0, 1]));
+    }
+
+    proptest! {
+        #[test]
+        fn messages_arrive_once_and_in_order_whatever_happens_to_packets(seed: u64) {
+            let (mut wire, mut rng, mut sent) = (Wire::new(), fastrand::Rng::with_seed(seed), [0, 0]);
+            for _ in 0..300 {
+                let (end, pick) = (rng.usize(..2), rng.usize(..wire.flying.len().max(1)));
+                match rng.u8(..if wire.flying.is_empty() { 2 } else { 5 }) {
+                    0 => {
+                        wire.links[end].send(wire.now, numbered(sent[end]), rng.bool());
+                        sent[end] += 1;
+                    }
+                    1 => wire.tick(),
+                    2 => _ = wire.flying.swap_remove(pick),
+                    3 => wire.deliver(wire.flying[pick].clone()),
+                    _ => {
+                        let packet = wire.flying.swap_remove(pick);
+                        wire.deliver(packet);
+                    }
+                }
+            }
+            wire.heal();
+            prop_assert_eq!(&wire.taken, &[Vec::from_iter(0..sent[1]), Vec::from_iter(0..sent[0])]);
+            prop_assert!(wire.links.iter().all(|link| link.due().is_none()));
+        }
+    }
+}

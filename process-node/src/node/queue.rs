@@ -1,6 +1,9 @@
 //! The host's short queue. It starts tasks in order of rank, backfills gaps, bounces what would wait longer than its
 //! manager accepts, and offers free room to interested managers.
 
+#[cfg(test)]
+mod tests;
+
 use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
 use std::sync::Arc;

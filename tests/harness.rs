@@ -1,0 +1,293 @@
+//! Starts daemons on loopback and runs commands against them. Every daemon stops when the test's process does.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const APOLLO: &str = env!("CARGO_BIN_EXE_apollo");
+/// Only to turn a hang into a failure. No test depends on being faster than this.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// A zombie has ended, whoever has yet to reap it.
+pub fn is_alive(pid: u32) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// A command that has ended.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: i32,
+    pub bytes: Vec<u8>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, code, "stdout: {}\nstderr: {}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, text: &str) -> Self {
+        assert!(self.stderr.contains(text), "no `{text}` in: {}", self.stderr);
+        self
+    }
+}
+
+pub fn begin(command: &mut Command) -> Child {
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+#[track_caller]
+pub fn finish(child: Child) -> Ran {
+    let (pid, (done, ended)) = (child.id(), mpsc::channel());
+    std::thread::spawn(move || done.send(child.wait_with_output().unwrap()));
+    let Ok(Output { status, stdout, stderr }) = ended.recv_timeout(PATIENCE) else {
+        signal(pid, Signal::KILL);
+        panic!("the command did not end");
+    };
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    Ran { code: status.code().unwrap_or(-1), stdout: text(&stdout), stderr: text(&stderr), bytes: stdout }
+}
+
+#[track_caller]
+pub fn run(command: &mut Command) -> Ran {
+    finish(begin(command))
+}
+
+/// A home, a folder to work in, and perhaps a daemon.
+pub struct Host {
+    pub dir: PathBuf,
+    pub home: PathBuf,
+    /// What runs each command, such as `taskset` or `nsenter`.
+    pub wrapper: Vec<String>,
+    pub greeting: Value,
+    daemon: Option<Child>,
+    pub root: TempDir,
+}
+
+impl Host {
+    /// With no daemon.
+    pub fn new() -> Self {
+        let root = TempDir::new().unwrap();
+        let path = root.path().canonicalize().unwrap();
+        fs::create_dir(path.join("work")).unwrap();
+        let (dir, home) = (path.join("work"), path.join("home"));
+        Self { dir, home, wrapper: Vec::new(), greeting: Value::Null, daemon: None, root }
+    }
+
+    /// A cluster of one host, named `a`.
+    pub fn alone(cpus: u32) -> Self {
+        let mut host = Self::new();
+        host.up(&["--name=a", &format!("--cpus={cpus}")]);
+        host
+    }
+
+    /// Hosts named `a`, `b` and so on, which all know of each other.
+    pub fn cluster<const N: usize>(cpus: u32) -> [Self; N] {
+        let mut hosts = vec![Self::alone(cpus)];
+        for name in ('b'..).take(N - 1) {
+            let next = hosts[0].add(&[&format!("--name={name}"), &format!("--cpus={cpus}")]);
+            hosts.push(next);
+        }
+        hosts.iter().for_each(|host| host.wait_for_hosts(N));
+        hosts.try_into().ok().unwrap()
+    }
+
+    pub fn add(&self, flags: &[&str]) -> Self {
+        let mut host = Self::new();
+        host.join(self.address(), &self.token(), flags);
+        host
+    }
+
+    pub fn join(&mut self, address: &str, token: &str, flags: &[&str]) {
+        let mut command = self.up_command(&[flags, &["--join", address]].concat());
+        self.start(command.env("APOLLO_TOKEN", token));
+    }
+
+    pub fn up(&mut self, flags: &[&str]) {
+        self.start(&mut self.up_command(flags));
+    }
+
+    /// On loopback and with no HTTP port, unless `flags` say otherwise. A restart keeps its address.
+    pub fn up_command(&self, flags: &[&str]) -> Command {
+        let mut command = self.command(&[&["up", "--tethered", "--json"], flags].concat());
+        let lacks = |flag: &str| !flags.iter().any(|given| given.starts_with(flag));
+        command.args((lacks("--listen") && self.greeting.is_null()).then_some("--listen=127.0.0.1:0"));
+        command.args(lacks("--http").then_some("--http=off"));
+        command
+    }
+
+    fn start(&mut self, command: &mut Command) {
+        let log = fs::File::options().create(true).append(true).open(self.root.path().join("log")).unwrap();
+        let daemon = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log).spawn().unwrap();
+        let mut line = String::new();
+        BufReader::new(self.daemon.insert(daemon).stdout.take().unwrap()).read_line(&mut line).unwrap();
+        self.greeting = serde_json::from_str(&line).expect("the daemon did not start");
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.root.path().join("log")).unwrap_or_default()
+    }
+
+    pub fn kill(&mut self) {
+        let mut daemon = self.daemon.take().unwrap();
+        daemon.kill().unwrap();
+        daemon.wait().unwrap();
+    }
+
+    pub fn down(&mut self) {
+        self.ok(&["down"]);
+        assert!(self.daemon.take().unwrap().wait().unwrap().success());
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.greeting["pid"].as_u64().unwrap() as u32
+    }
+
+    pub fn address(&self) -> &str {
+        self.greeting["address"].as_str().unwrap()
+    }
+
+    pub fn token(&self) -> String {
+        self.ok(&["token"]).trim().into()
+    }
+
+    pub fn program(&self, program: &str) -> Command {
+        let mut words = self.wrapper.iter().map(String::as_str).chain([program]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).current_dir(&self.dir).env("APOLLO_HOME", &self.home).env_remove("APOLLO_TOKEN");
+        command.env_remove("APOLLO_LOG").env_remove("LD_LIBRARY_PATH");
+        command
+    }
+
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = self.program(APOLLO);
+        command.args(args);
+        command
+    }
+
+    #[track_caller]
+    pub fn apollo(&self, args: &[&str]) -> Ran {
+        run(&mut self.command(args))
+    }
+
+    #[track_caller]
+    pub fn ok(&self, args: &[&str]) -> String {
+        self.apollo(args).exits(0).stdout
+    }
+
+    #[track_caller]
+    pub fn json(&self, args: &[&str]) -> Value {
+        serde_json::from_str(&self.ok(&[&["--json"], args].concat())).unwrap()
+    }
+
+    #[track_caller]
+    pub fn list(&self, args: &[&str]) -> Vec<Value> {
+        serde_json::from_value(self.json(args)).unwrap()
+    }
+
+    /// Gives the job's id.
+    #[track_caller]
+    pub fn submit(&self, args: &[&str]) -> String {
+        self.ok(&[&["submit"], args].concat()).trim().into()
+    }
+
+    #[track_caller]
+    pub fn run_file(&self, job: &str) -> Ran {
+        self.write("job.toml", job);
+        self.apollo(&["run", "job.toml"])
+    }
+
+    #[track_caller]
+    pub fn attempts(&self, job: &str) -> Vec<Value> {
+        self.list(&["tasks", job]).iter().flat_map(|task| task["attempts"].as_array().unwrap().clone()).collect()
+    }
+
+    #[track_caller]
+    pub fn wait_for_tasks(&self, job: &str, state: &str, count: u32) {
+        wait_until(&format!("{count} tasks are {state}"), || self.json(&["status", job])["tasks"][state] == count);
+    }
+
+    #[track_caller]
+    pub fn wait_for_hosts(&self, count: usize) {
+        let up = || self.list(&["hosts"]).iter().filter(|host| host["state"] == "up").count();
+        wait_until(&format!("{count} hosts are up"), || up() == count);
+    }
+
+    pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) {
+        let path = self.dir.join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    #[track_caller]
+    pub fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.dir.join(path)).unwrap()
+    }
+
+    /// The process ids that a task wrote to `path`, once there are `count`.
+    #[track_caller]
+    pub fn pids(&self, path: &str, count: usize) -> Vec<u32> {
+        let written = || fs::read_to_string(self.dir.join(path)).unwrap_or_default().matches('\n').count();
+        wait_until("the task has written its process ids", || written() == count);
+        self.read(path).lines().map(|line| line.parse().unwrap()).collect()
+    }
+
+    /// A line of shell that waits until [`Self::open`] is called with the same name.
+    pub fn gate(&self, name: &str) -> String {
+        format!("until [ -e '{}' ]; do sleep 0.05; done", self.dir.join(name).display())
+    }
+
+    pub fn open(&self, gate: &str) {
+        self.write(gate, "");
+    }
+
+    pub fn copy_example(&self, name: &str) {
+        let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples").join(name).join(".");
+        run(self.program("cp").arg("-r").arg(example).arg(&self.dir)).exits(0);
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        match self.daemon.take() {
+            // This closes its standard input first.
+            Some(mut daemon) => _ = daemon.wait(),
+            None if self.home.join("daemon.sock").exists() => _ = self.command(&["down"]).output(),
+            None => {}
+        }
+        if std::thread::panicking() {
+            eprintln!("--- log of {} ---\n{}", self.greeting["name"], self.log());
+        }
+    }
+}
+
+/// Bytes that do not repeat, so that no store can have them already.
+pub fn noise(seed: &str, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    blake3::Hasher::new().update(seed.as_bytes()).finalize_xof().fill(&mut bytes);
+    bytes
+}
