@@ -29,9 +29,10 @@ pub fn write(workflow: &Workflow, scale: f64, dir: &Path) -> Result<Workload> {
             write!(script, "printf %-{}s f{file} > f{file}; ", size(file).max(1))?;
         }
         write!(script, "exec sleep {sleep:.6}")?;
-        writeln!(job, "run = '{script}'")?;
+        // The lightest shell, since a scaled task may be shorter than the start of bash.
+        let argv = vec!["sh".into(), "-ec".into(), script];
+        writeln!(job, "run = {argv:?}")?;
         made.extend(&task.outputs);
-        let argv = vec!["bash".into(), "-ec".into(), script];
         tasks.push(PlainTask { argv, cpus: task.cpus, after: task.parents.iter().copied().collect() });
     }
     let workload = Workload::write(dir, &job, tasks)?;

@@ -174,11 +174,15 @@ impl Manager {
 
     pub fn on_message(&mut self, now: Moment, from: HostId, message: ToManager) {
         match message {
-            ToManager::Bounced(attempt) if self.live.get(&attempt).is_some_and(|live| !live.started) => {
-                self.progress.corrections.bounced += u64::from(self.stop.is_none());
-                self.on_bounced(attempt);
+            ToManager::Bounced { attempt, fetched } => {
+                if let Some(live) = self.live.get(&attempt).filter(|live| !live.started) {
+                    if fetched {
+                        self.catalog.on_fetched(&self.plan.input_files(live.ready.task), live.host);
+                    }
+                    self.progress.corrections.bounced += u64::from(self.stop.is_none());
+                    self.on_bounced(attempt);
+                }
             }
-            ToManager::Bounced(_) => {}
             ToManager::Started { attempt, wait, transfer, requeued } => {
                 if let Some(live) = self.live.get(&attempt) {
                     self.catalog.on_fetched(&self.plan.input_files(live.ready.task), live.host);

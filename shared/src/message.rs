@@ -72,8 +72,11 @@ pub enum ToHost {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToManager {
-    /// The attempt has not started and never will.
-    Bounced(AttemptId),
+    /// The attempt has not started and never will. With `fetched`, the host keeps its inputs all the same.
+    Bounced {
+        attempt: AttemptId,
+        fetched: bool,
+    },
     /// `requeued` if it went ahead of a task that had arrived earlier.
     Started {
         attempt: AttemptId,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::files::{Blob, BlobKind, Pin};
+use crate::files::{Blob, BlobKind, Digest, Pin};
 use crate::ids::{AttemptId, Boot, HostId, JobId, JobKey, TaskId};
 use crate::matrix::Report;
 use crate::record::{Command, Corrections, HostRecord, JobRecord, TaskRecord, Verdict};
@@ -54,6 +54,8 @@ pub enum Request {
         blob: Blob,
         holders: Vec<HostId>,
     },
+    /// Many small blobs from this host's store, in one [`Reply::Blobs`].
+    Gather(Vec<Digest>),
     /// Answered by data.
     Log(LogRequest),
 }
@@ -105,6 +107,8 @@ pub enum Reply {
     Identity(Identity),
     Hosts(Vec<HostStatus>),
     Stored(Blob),
+    /// Empty where the host lacks one, or it is not small.
+    Blobs(Vec<ByteBuf>),
     Roster(Roster),
     Job(JobRecord),
     /// An empty page is the last.

@@ -11,6 +11,8 @@ use crate::plan::Plan;
 pub const DEFAULT_ESTIMATE: Micros = Micros::from_secs(1);
 /// The mean forgets at this many samples, so that it follows a step whose tasks drift.
 const MEMORY: u64 = 32;
+/// In a task shorter than this, starting it and filling its sandbox stand out from the error of its `estimate`.
+const SHORT: Micros = Micros::from_millis(100);
 
 struct Estimate {
     runtime: Micros,
@@ -26,6 +28,8 @@ struct Estimate {
 pub(super) struct Estimator {
     steps: Vec<Estimate>,
     work: Micros,
+    /// What short tasks have taken beyond their `estimate`, and how many of them that is the mean of.
+    overhead: (Micros, u64),
     informed: bool,
     drifted: bool,
 }
@@ -44,13 +48,15 @@ impl Estimator {
             }
         });
         let informed = plan.steps().any(|(_, step)| step.estimate.is_some());
-        let mut estimator = Self { steps: steps.collect(), work: Micros::ZERO, informed, drifted: false };
+        let mut estimator =
+            Self { steps: steps.collect(), work: Micros::ZERO, overhead: (Micros::ZERO, 0), informed, drifted: false };
         plan.steps().for_each(|(step, _)| estimator.set_unsettled(step, plan.step_size(step)));
         estimator
     }
 
     pub fn runtime(&self, step: StepId) -> Micros {
-        self.steps[step.index()].runtime
+        let estimate = &self.steps[step.index()];
+        estimate.runtime + if estimate.samples == 0 { self.overhead.0 } else { Micros::ZERO }
     }
 
     /// The most that any finished task of the step used.
@@ -70,6 +76,10 @@ impl Estimator {
 
     pub fn observe(&mut self, step: StepId, runtime: Micros, peak_mem: Bytes) {
         let estimate = &mut self.steps[step.index()];
+        if estimate.samples == 0 && estimate.runtime < SHORT {
+            let (mean, count) = self.overhead;
+            self.overhead = ((mean * count + (runtime - estimate.runtime)) / (count + 1), MEMORY.min(count + 1));
+        }
         estimate.samples = MEMORY.min(estimate.samples + 1);
         estimate.runtime = ((estimate.runtime * (estimate.samples - 1) + runtime) / estimate.samples).max(SHORTEST);
         estimate.peak_mem = estimate.peak_mem.max(peak_mem);

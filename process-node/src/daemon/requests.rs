@@ -83,6 +83,7 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, unclaimed:
             job_of(host.ledger.propose(Command::Retry { job, epoch: record.epoch, manager }).await?)
         }
         Request::Download { blob, holders } => host.transfers.serve(blob, &holders, channel).await,
+        Request::Gather(digests) => host.transfers.serve_small(digests).await,
         Request::Log(log) if log.host == host.identity.host.id => send_log(host, log, channel).await,
         Request::Log(log) => relay(host.peers.channel(log.host).await?, &request, channel).await,
     }

@@ -17,7 +17,7 @@ use super::store::Store;
 
 /// A task gets a copy of each input, since a link would let it change the stored one. From this size on, a copy that
 /// it leaves unchanged goes to the next task, so a large reference is copied once for each slot and not each task.
-const WORTH_REUSING: Bytes = Bytes::mib(1);
+const WORTH_REUSING: Bytes = Bytes(64 << 10);
 const MOST_NAMED: usize = 5;
 
 /// Any write, link, rename or change of mode alters one of these.

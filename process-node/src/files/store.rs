@@ -200,8 +200,9 @@ impl Store {
 
     /// Keeps a copy that is known to be unchanged, for as long as its job wants the contents.
     pub fn give_spare(&self, pin: Pin, digest: Digest, from: &Path) -> io::Result<()> {
-        let spare = NamedTempFile::new_in(&self.scratch)?.into_temp_path();
-        fs::rename(from, &spare)?;
+        // To a name that is not taken: ext4 writes a file out at once when it is renamed over another.
+        let spare = tempfile::Builder::new().rand_bytes(16).make_in(&self.scratch, |to| fs::rename(from, to))?;
+        let spare = spare.into_temp_path();
         let mut index = self.index.lock();
         if [false, true].iter().any(|&result| index.by_pin.contains_key(&Pin { result, ..pin })) {
             index.spares.entry(digest).or_default().push(spare);

@@ -65,6 +65,11 @@ impl Waiting {
         (self.standing, Reverse(self.dispatch.path))
     }
 
+    fn bounce(&self, out: &mut Output) {
+        let fetched = matches!(self.inputs, Inputs::Here(_));
+        self.sender.tell(out, ToManager::Bounced { attempt: self.dispatch.attempt, fetched });
+    }
+
     /// A slow fetch does not use up the time allowed for waiting.
     fn deadline(&self) -> Moment {
         let overrun = match self.inputs {
@@ -166,7 +171,7 @@ impl Queue {
         let out_of_turn = self.claims.offered_to() != Some(sender.job)
             && self.claims.front().is_some_and(|front| front.job != sender.job && front < standing);
         if out_of_turn || self.waiting.len() >= LONGEST_QUEUE {
-            return sender.tell(out, ToManager::Bounced(dispatch.attempt));
+            return sender.tell(out, ToManager::Bounced { attempt: dispatch.attempt, fetched: false });
         }
         self.waiting.iter_mut().filter(|task| task.sender == sender).for_each(|task| task.standing = standing);
         let all_here = dispatch.work.inputs.iter().all(|input| input.holders.contains(&self.here));
@@ -186,7 +191,7 @@ impl Queue {
     pub fn evict(&mut self, now: Moment, gone: impl Fn(Sender) -> bool, out: &mut Output) {
         self.due = Some(now);
         for task in self.waiting.extract_if(.., |task| gone(task.sender)) {
-            task.sender.tell(out, ToManager::Bounced(task.dispatch.attempt));
+            task.bounce(out);
         }
         let stopping = self.running.iter().filter(|(_, running)| gone(running.task.sender));
         out.effects.extend(stopping.map(|(&attempt, _)| Effect::Stop(attempt)));
@@ -258,7 +263,7 @@ impl Queue {
                 if let Inputs::Here(_) = task.inputs { Micros::ZERO } else { remaining(fetch, now - task.arrived) };
             let start = forecast.start(need, ready_in, runtime);
             let Some(start) = start.filter(|&start| start == ready_in || now + start <= task.deadline()) else {
-                task.sender.tell(out, ToManager::Bounced(attempt));
+                task.bounce(out);
                 arrivals.retain(|&(_, other)| other != attempt);
                 if task.arrived < now {
                     self.claims.on_room_freed();

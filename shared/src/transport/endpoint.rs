@@ -16,6 +16,8 @@ use crate::codec::WIRE;
 pub const DATAGRAM_BUDGET: usize = 1_100;
 const DIAL_TIMEOUT: Duration = Duration::from_secs(4);
 const SOCKET_BUFFER: usize = 4 << 20;
+/// Where the path allows it, larger packets cost far less CPU. Ten go out in one system call, which takes 64 KiB.
+const LARGEST_PACKET: u16 = 6_400;
 const MAX_HANDSHAKES: usize = 1_024;
 /// The TLS alert `no_application_protocol`.
 const NO_COMMON_PROTOCOL: u8 = 120;
@@ -53,8 +55,9 @@ impl Endpoint {
         socket.set_send_buffer_size(SOCKET_BUFFER)?;
         socket.bind(&address.into())?;
         let runtime = Arc::new(quinn::TokioRuntime);
-        let mut endpoint =
-            quinn::Endpoint::new(quinn::EndpointConfig::default(), Some(server), socket.into(), runtime)?;
+        let mut config = quinn::EndpointConfig::default();
+        config.max_udp_payload_size(LARGEST_PACKET).map_err(io::Error::other)?;
+        let mut endpoint = quinn::Endpoint::new(config, Some(server), socket.into(), runtime)?;
         endpoint.set_default_client_config(client);
         Ok(Self(endpoint))
     }
@@ -95,8 +98,10 @@ impl Endpoint {
 }
 
 fn transport() -> TransportConfig {
-    let mut config = TransportConfig::default();
+    let (mut config, mut discovery) = (TransportConfig::default(), quinn::MtuDiscoveryConfig::default());
+    discovery.upper_bound(LARGEST_PACKET);
     config
+        .mtu_discovery_config(Some(discovery))
         .max_idle_timeout(Some(VarInt::from_u32(15_000).into()))
         .keep_alive_interval(Some(Duration::from_secs(4)))
         .initial_rtt(Duration::from_millis(10))

@@ -73,7 +73,7 @@ impl Bench {
         }
         for (_, message) in out.messages {
             match message.body {
-                Body::ToManager(ToManager::Bounced(attempt)) => self.bounced.push(attempt.serial),
+                Body::ToManager(ToManager::Bounced { attempt, .. }) => self.bounced.push(attempt.serial),
                 Body::ToManager(ToManager::Offer(offer)) => self.offers.push((message.job, offer)),
                 _ => {}
             }
