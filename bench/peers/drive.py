@@ -1,9 +1,12 @@
 """Runs ./tasks.json on HyperQueue or Dask, and writes the time it took to SCRATCH/seconds.
 
+Neither writes a file for each task: on some disks that would cost more than the task.
+
 Usage: drive.py hyperqueue|distributed WORKERS CPUS SCRATCH
 """
 
 import json
+import multiprocessing
 import subprocess
 import sys
 import time
@@ -17,64 +20,65 @@ class Task(TypedDict):
     after: list[int]
 
 
-def on_hyperqueue(tasks: list[Task], workers: int, cpus: int, scratch: Path) -> float:
-    from hyperqueue import Job, LocalCluster
+def ends(tasks: list[Task]) -> list[int]:
+    awaited = {parent for task in tasks for parent in task["after"]}
+    return [number for number in range(len(tasks)) if number not in awaited]
+
+
+def read_tasks() -> list[Task]:
+    tasks: list[Task] = json.loads(Path("tasks.json").read_text())
+    return tasks
+
+
+def on_hyperqueue(workers: int, cpus: int, scratch: Path) -> float:
+    from hyperqueue import LocalCluster
     from hyperqueue.cluster import WorkerConfig
-    from hyperqueue.ffi.protocol import ResourceRequest
 
-    def build(tasks: list[Task], logs: Path) -> Any:
-        logs.mkdir()
-        job = Job()
-        added: list[Any] = []
-        for number, task in enumerate(tasks):
-            added.append(
-                job.program(
-                    task["argv"],
-                    deps=[added[parent] for parent in task["after"]],
-                    resources=ResourceRequest(cpus=task["cpus"]),
-                    stdout=logs / f"{number}.out",
-                    stderr=logs / f"{number}.err",
-                )
-            )
-        return job
-
-    with LocalCluster(server_dir=scratch / "server") as cluster:
+    with LocalCluster(server_dir=str(scratch / "server")) as cluster:
         for _ in range(workers):
             cluster.start_worker(WorkerConfig(cores=cpus))
-        client = cluster.client()
-        warm_up = [Task(argv=["sleep", "0.5"], cpus=cpus, after=[])] * workers
-        client.wait_for_jobs([client.submit(build(warm_up, scratch / "warm-up"))])
+        # The workers fork this process for each task, so the job is built in another to keep it small.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(submit_to_hyperqueue, (workers, cpus, scratch))
 
+
+def submit_to_hyperqueue(workers: int, cpus: int, scratch: Path) -> float:
+    from hyperqueue import Client, Job
+    from hyperqueue.ffi.protocol import ResourceRequest
+
+    def build(tasks: list[Task], end_log: Path) -> Any:
+        job = Job()
+        added: list[Any] = []
+        for task in tasks:
+            deps = [added[parent] for parent in task["after"]]
+            resources = ResourceRequest(cpus=task["cpus"])
+            added.append(job.program(task["argv"], deps=deps, resources=resources, stdout=None, stderr=None))
         # Its `wait` returns only on whole seconds, so the end is read from the log of a last task.
-        # That one follows the others where it can without ten thousand edges; else the newest log tells.
-        awaited = {parent for task in tasks for parent in task["after"]}
-        ends = [number for number in range(len(tasks)) if number not in awaited]
-        last = [Task(argv=["true"], cpus=1, after=ends)] if awaited else []
-        job = build(tasks + last, scratch / "logs")
-        start = time.time()
-        client.wait_for_jobs([client.submit(job)])
-    return max(log.stat().st_mtime for log in (scratch / "logs").iterdir()) - start
+        job.program(["true"], deps=[added[number] for number in ends(tasks)], stdout=str(end_log), stderr=None)
+        return job
+
+    client = Client(str(scratch / "server"))
+    warm_up = [Task(argv=["sleep", "0.5"], cpus=cpus, after=[])] * workers
+    client.wait_for_jobs([client.submit(build(warm_up, scratch / "warm"))])
+
+    job = build(read_tasks(), scratch / "end")
+    start = time.time()
+    client.wait_for_jobs([client.submit(job)])
+    return (scratch / "end").stat().st_mtime - start
 
 
-def run_logged(argv: list[str], log: str, *_parents: None) -> None:
-    with open(f"{log}.out", "wb") as out, open(f"{log}.err", "wb") as err:
-        subprocess.run(argv, stdout=out, stderr=err, check=True)
+def run_captured(argv: list[str], *_parents: None) -> None:
+    subprocess.run(argv, capture_output=True, check=True)
 
 
-def on_dask(tasks: list[Task], workers: int, cpus: int, scratch: Path) -> float:
+def on_dask(workers: int, cpus: int, scratch: Path) -> float:
     from distributed import Client, LocalCluster
 
+    tasks = read_tasks()
     graph = {
-        f"task-{number}": (
-            run_logged,
-            task["argv"],
-            str(scratch / str(number)),
-            *(f"task-{parent}" for parent in task["after"]),
-        )
+        f"task-{number}": (run_captured, task["argv"], *(f"task-{parent}" for parent in task["after"]))
         for number, task in enumerate(tasks)
     }
-    awaited = {parent for task in tasks for parent in task["after"]}
-    ends = [f"task-{number}" for number in range(len(tasks)) if number not in awaited]
     cluster = LocalCluster(
         n_workers=workers,
         threads_per_worker=cpus,
@@ -83,16 +87,16 @@ def on_dask(tasks: list[Task], workers: int, cpus: int, scratch: Path) -> float:
         local_directory=str(scratch),
     )
     with cluster, Client(cluster) as client:
-        client.run(run_logged, ["true"], str(scratch / "warm-up"))
+        client.run(run_captured, ["true"])
         start = time.monotonic()
-        client.get(graph, ends)
+        client.get(graph, [f"task-{number}" for number in ends(tasks)])
         return time.monotonic() - start
 
 
 def main() -> None:
     package, workers, cpus, scratch = sys.argv[1:]
     run = {"hyperqueue": on_hyperqueue, "distributed": on_dask}[package]
-    seconds = run(json.loads(Path("tasks.json").read_text()), int(workers), int(cpus), Path(scratch))
+    seconds = run(int(workers), int(cpus), Path(scratch))
     Path(scratch, "seconds").write_text(str(seconds))
 
 

@@ -1,4 +1,4 @@
-//! Other schedulers, given the same tasks and the same CPUs. Each keeps its tasks' output, as Apollo does.
+//! Other schedulers, given the same tasks and the same CPUs.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
