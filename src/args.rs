@@ -32,7 +32,7 @@ pub enum Command {
     Run(RunArgs),
     /// Submit a job and print its id
     Submit(SubmitArgs),
-    /// Check a job and show its steps, tasks, bytes and critical path, without running it
+    /// Check a job and show its steps, tasks, bytes, critical path and predicted time, without running it
     Plan(JobArgs),
     /// Wait for a job to end; Ctrl-C only stops waiting
     Wait {
@@ -90,6 +90,8 @@ pub enum Command {
         /// A job's id, or `last` [default: the newest jobs]
         job: Option<JobRef>,
     },
+    /// Run a job, a recorded workflow or a trace on a made-up cluster, in virtual time
+    Simulate(apollo_bench::sim::Options),
     /// Run this host's daemon: found a cluster, join one, or come back to one
     Up(UpArgs),
     /// Stop this host's daemon, and the tasks that it runs
@@ -254,7 +256,7 @@ pub struct LogsArgs {
     /// Only tasks that failed
     #[arg(long)]
     pub failed: bool,
-    /// This attempt of each task, from 1 [default: the last]
+    /// This attempt of each task, from 1 [default: the one that counts]
     #[arg(long, value_name = "N", conflicts_with = "follow", value_parser = clap::value_parser!(u32).range(1..))]
     pub attempt: Option<u32>,
 }

@@ -48,7 +48,7 @@ impl Client {
             if home.membership()?.is_some_and(|membership| membership.is_in_cluster()) {
                 let home = home.path().display();
                 bail!(Refusal::Unreachable(format!(
-                    "the daemon of {home} is not running; start it with `apollo up --detach`"
+                    "the daemon of {home} is not running; start it with `apollo up --detach`, and any --local, --cpus, --mem or --label that it had"
                 )));
             }
             let command = background::command(home, ["up", "--http=off", "--private-for", PRIVATE_IDLE])?;

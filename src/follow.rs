@@ -10,10 +10,10 @@ use apollo_shared::ids::{AttemptId, JobId};
 use apollo_shared::record::{AttemptRecord, Ending, JobRecord, JobState, TaskRecord, TaskState};
 use apollo_shared::resources::Bytes;
 use apollo_shared::rpc::Request;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::args::{JobRef, RunArgs};
 use crate::client::Client;
+use crate::interrupts::Interrupts;
 use crate::job::{Watch, plan_of};
 use crate::logs::{self, Reader};
 use crate::show::{self, ProgressBar};
@@ -29,24 +29,12 @@ enum Output {
     Streamed,
 }
 
-struct Interrupts([Signal; 2]);
-
-impl Interrupts {
-    async fn next(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    }
-}
-
 pub async fn run(home: &Home, args: RunArgs, json: bool) -> Result<u8> {
     let plan = flags::compile(&args.submit.job)?;
     let mut client = Client::connect(home).await?;
     let request = submit::prepare(&mut client, &plan, &args.submit).await?;
     // From here on, an interrupt must not leave a job running unseen.
-    let interrupts = Interrupts([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]);
+    let interrupts = Interrupts::catch()?;
     let job = submit::commit(&mut client, &request).await?;
     let id = job.id;
     tokio::spawn(cancel_on_interrupt(home.clone(), id, interrupts));
@@ -167,12 +155,20 @@ impl<'a> Follower<'a> {
     }
 
     async fn on_task(&mut self, client: &mut Client, record: &TaskRecord) -> Result<()> {
-        let Some(last) = record.attempts.last() else { return Ok(()) };
+        let Some(last) = record.deciding() else { return Ok(()) };
         let has_ended = !matches!(record.state, TaskState::Waiting | TaskState::Running);
         match self.output {
             Output::Hidden => {}
             Output::Whole if has_ended && last.usage.logged != [Bytes::ZERO; 2] && self.printed.insert(last.id) => {
-                self.print_whole(client, last).await?;
+                match self.print_whole(client, last).await {
+                    Err(error) if !crate::is_closed_pipe(&error) => {
+                        let task = show::safe(&self.plan.task_name(record.task));
+                        self.bar.suspend(|| {
+                            show::note(format_args!("warning: the output of {task} is missing: {error:#}"))
+                        });
+                    }
+                    printed => printed?,
+                }
             }
             Output::Whole => {}
             Output::Streamed => {
@@ -196,7 +192,7 @@ impl<'a> Follower<'a> {
             if is_cut {
                 let task = show::safe(&self.plan.task_name(record.task));
                 self.bar.suspend(|| {
-                    show::note(format_args!("warning: the output of {task} is not whole; see `apollo up --log-cap`"))
+                    show::note(format_args!("warning: the output of {task} is not whole; write it to a file with -o, or see `apollo up --log-cap`"))
                 });
             }
             if record.state == TaskState::Failed {

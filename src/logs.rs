@@ -54,7 +54,8 @@ impl<'a> Reader<'a> {
 
 fn is_known_empty(attempt: &AttemptRecord, stream: LogStream) -> bool {
     // Nobody reported on a lost attempt, but it may have written.
-    let was_reported = attempt.ending.as_ref().is_some_and(|ending| *ending != Ending::Lost);
+    let was_reported =
+        attempt.ending.as_ref().is_some_and(|ending| !matches!(ending, Ending::Lost | Ending::Superseded));
     was_reported && attempt.usage.logged[stream as usize] == Bytes::ZERO
 }
 
@@ -121,14 +122,17 @@ pub async fn logs(home: &Home, args: &LogsArgs, json: bool) -> Result<()> {
     if args.follow {
         return follow(&mut client, job, printer, only).await;
     }
+    let mut has_any = false;
     let (mut records, mut listed, mut failure) = (Records::new(job.id, &plan), show::JsonArray::new(), None);
     while let Some(record) = records.next(&mut client).await? {
-        let number = args.attempt.map_or(record.attempts.len(), |number| number as usize);
+        let deciding = record.attempts.iter().position(|attempt| Some(attempt) == record.deciding());
+        let number = args.attempt.map_or(deciding.map_or(0, |index| index + 1), |number| number as usize);
         let Some(attempt) =
             number.checked_sub(1).and_then(|index| record.attempts.get(index)).filter(|_| printer.wants(&record))
         else {
             continue;
         };
+        has_any = true;
         let mut texts = [Vec::new(), Vec::new()];
         for &stream in printer.streams() {
             let mut reader = Reader::open(&mut client, attempt, stream, None, false).await?;
@@ -145,6 +149,9 @@ pub async fn logs(home: &Home, args: &LogsArgs, json: bool) -> Result<()> {
     }
     if json {
         listed.finish()?;
+    }
+    if let Some(number) = args.attempt.filter(|_| !has_any) {
+        show::note(format_args!("No such task has an attempt {number}."));
     }
     failure.map_or(Ok(()), Err)
 }
@@ -171,18 +178,24 @@ async fn follow(client: &mut Client, job: JobRecord, mut printer: Printer<'_>, o
         let (slots, mut followers) = (Arc::new(Semaphore::new(MOST_FOLLOWED)), JoinSet::new());
         let mut started = HashMap::<TaskId, AttemptId>::new();
         let mut take = async |record: TaskRecord| -> Result<bool> {
-            let attempt = record.attempts.last().filter(|_| wants.wants(&record));
+            let attempt = record.deciding().filter(|_| wants.wants(&record));
             if let Some(attempt) = attempt.filter(|attempt| started.insert(record.task, attempt.id) != Some(attempt.id))
             {
                 let slot = Arc::new(slots.clone().acquire_owned().await?);
                 for &stream in streams.iter().filter(|&&stream| !is_known_empty(attempt, stream)) {
                     let copy = follow_one(home.clone(), record.task, attempt.clone(), stream, by_lines, pieces.clone());
-                    let slot = slot.clone();
-                    followers.spawn(async move { (copy.await, drop(slot)).0 });
+                    let (slot, task) = (slot.clone(), show::safe(&plan.task_name(record.task)));
+                    followers.spawn(async move {
+                        // Its host may be gone, and then the task runs again elsewhere.
+                        if let Err(error) = copy.await {
+                            show::note(format_args!("warning: lost the log of {task}: {error:#}"));
+                        }
+                        drop(slot);
+                    });
                 }
             }
             while let Some(done) = followers.try_join_next() {
-                done??;
+                done?;
             }
             Ok(Some(record.task) == only && !matches!(record.state, TaskState::Waiting | TaskState::Running))
         };
@@ -196,7 +209,8 @@ async fn follow(client: &mut Client, job: JobRecord, mut printer: Printer<'_>, o
                 is_done |= take(record).await?;
             }
         }
-        followers.join_all().await.into_iter().collect::<Result<()>>()
+        followers.join_all().await;
+        anyhow::Ok(())
     };
     let print = async {
         while let Some((task, stream, bytes)) = arrived.recv().await {

@@ -6,6 +6,7 @@ mod client;
 mod flags;
 mod follow;
 mod http;
+mod interrupts;
 mod job;
 mod logs;
 mod results;
@@ -69,7 +70,8 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Down => up::down(&home()?).await,
         Command::Token => up::token(&home()?, json),
         Command::Submit(args) => submit::submit(&home()?, &args, json).await,
-        Command::Plan(args) => show::plan(&args, json),
+        Command::Plan(args) => show::plan(home().ok(), &args, json).await,
+        Command::Simulate(options) => show::simulate(&options, json),
         Command::Get { job, dir } => results::get(&home()?, job, &dir, json).await,
         Command::Cancel { jobs } => submit::cancel(&home()?, &jobs, json).await,
         Command::Retry { job } => submit::retry(&home()?, job, json).await,

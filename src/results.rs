@@ -1,5 +1,6 @@
 //! Copies a job's results out of the cluster.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Seek, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -13,7 +14,7 @@ use apollo_shared::files::{Blob, BlobKind, Digest};
 use apollo_shared::ids::{FileId, HostId, JobId};
 use apollo_shared::record::{JobState, TaskState};
 use apollo_shared::resources::Bytes;
-use apollo_shared::rpc::Request;
+use apollo_shared::rpc::{Refusal, Request};
 use serde::Serialize;
 use walkdir::WalkDir;
 
@@ -65,21 +66,30 @@ pub fn summary(copied: &[Copied], dir: &Path) -> Option<String> {
 /// Copies every result that it can, and then fails if there were any that it could not.
 pub async fn copy_all(client: &mut Client, job: JobId, plan: &Plan, dir: &Path) -> Result<Vec<Copied>> {
     let (mut copied, mut failures) = (Vec::new(), Vec::new());
+    // The hosts that are out of reach, with how many results each still has.
+    let mut stranded = BTreeMap::<HostId, u32>::new();
     let mut records = Records::new(job, plan);
     let has_outputs = plan.steps().any(|(_, step)| !step.outputs.is_empty());
     'tasks: while has_outputs && let Some(record) = records.next(client).await? {
-        let Some(last) = record.attempts.last().filter(|_| record.state == TaskState::Succeeded) else { continue };
+        let Some(last) = record.deciding().filter(|_| record.state == TaskState::Succeeded) else { continue };
         for (position, &blob) in (0..).zip(&record.outputs).take(plan.output_count(record.task)) {
             let file = FileId::output(record.task, position);
             if !plan.is_result(file) {
+                continue;
+            }
+            if let Some(count) = stranded.get_mut(&last.host) {
+                *count += 1;
                 continue;
             }
             let path = plan.file_path(file);
             match copy(client, blob, last.host, dir, &path).await {
                 Ok(()) => copied.push(Copied { path, bytes: blob.size.0 }),
                 Err(error) => {
+                    if matches!(error.downcast_ref(), Some(Refusal::Unreachable(_))) {
+                        stranded.insert(last.host, 1);
+                    }
                     failures.push(error.context(format!("cannot copy the result `{path}`")));
-                    if failures.len() == MOST_FAILURES {
+                    if failures.len() - stranded.len() == MOST_FAILURES {
                         break 'tasks;
                     }
                     // The rest of that file may still be on its way.
@@ -90,6 +100,11 @@ pub async fn copy_all(client: &mut Client, job: JobId, plan: &Plan, dir: &Path) 
     }
     let Some(last) = failures.pop() else { return Ok(copied) };
     failures.iter().for_each(|error| _ = crate::report(error));
+    for (host, count) in stranded {
+        let (host, results) = (client.host_name(host).await?, show::count(count, "result"));
+        show::note(format_args!("Host {} is out of reach, with {results}.", show::safe(&host)));
+    }
+    summary(&copied, dir).into_iter().for_each(show::note);
     Err(last.context(format!("some results are still only in the cluster (`apollo get {job} DIR` tries again)")))
 }
 
@@ -119,9 +134,17 @@ async fn copy(client: &mut Client, blob: Blob, holder: HostId, dir: &Path, path:
 
 /// Replaces files one by one, and leaves alone whatever else the user keeps in `to`.
 fn merge(from: &Path, to: &Path) -> Result<()> {
+    // It was made with all bits set, so it has those that the umask allows.
+    let allowed = from.metadata()?.permissions().mode();
     for entry in WalkDir::new(from).min_depth(1).sort_by_file_name() {
         let entry = entry?;
         let target = to.join(entry.path().strip_prefix(from)?);
+        if entry.file_type().is_file() {
+            fs::set_permissions(
+                entry.path(),
+                Permissions::from_mode(entry.path().metadata()?.permissions().mode() & allowed),
+            )?;
+        }
         let placed =
             if entry.file_type().is_dir() { fs::create_dir_all(&target) } else { fs::rename(entry.path(), &target) };
         placed.with_context(|| format!("cannot write {}", target.display()))?;

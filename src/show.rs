@@ -6,6 +6,7 @@ mod hosts;
 mod jobs;
 mod plan;
 mod progress;
+mod simulate;
 mod tasks;
 
 use std::fmt::Display;
@@ -21,6 +22,7 @@ pub use self::hosts::hosts;
 pub use self::jobs::{job_json, job_state, jobs, outcome, status};
 pub use self::plan::plan;
 pub use self::progress::ProgressBar;
+pub use self::simulate::simulate;
 pub use self::tasks::tasks;
 
 /// Unlike `println!`, it does not panic on a closed pipe.

@@ -42,7 +42,17 @@ pub async fn prepare(client: &mut Client, plan: &Plan, args: &SubmitArgs) -> Res
             .map_err(usage)?;
         blobs.push(upload(client, pin, file, kind).await.with_context(|| format!("cannot store the input `{path}`"))?);
     }
+    lend_environment(client, key).await?;
     Ok(Request::Submit { key, spec, blobs, after })
+}
+
+/// The user never started a private daemon, so its tasks should not depend on which command happened to.
+async fn lend_environment(client: &mut Client, job: JobKey) -> Result<()> {
+    if client.identity.private {
+        let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
+        client.call(&Request::Environment(job, variables.collect())).await?;
+    }
+    Ok(())
 }
 
 /// Returns once the ledger has the job.
@@ -120,6 +130,7 @@ pub async fn retry(home: &Home, job: JobRef, json: bool) -> Result<()> {
         let mut watch = crate::job::Watch::new(job.clone(), None);
         while watch.next(&mut client, &plan).await?.is_some() && watch.job.state.has_ended() {}
     }
+    lend_environment(&mut client, job.key).await?;
     job = take_reply!(client.call(&Request::Retry(job.id)).await?, Job);
     let (id, tasks) = (job.id, show::count(job.progress.tasks.waiting(), "task"));
     show::note(format_args!("Job {id} has {tasks} to run again. Next: `apollo wait {id}`, then `apollo get {id}`."));

@@ -10,13 +10,14 @@ use apollo_process_node::daemon::{AlreadyRunning, Claim, Daemon, Home, Options};
 use apollo_shared::rpc::{Refusal, Request};
 use apollo_shared::transport::Token;
 use rustix::fs::Mode;
-use tokio::signal::unix::{SignalKind, signal};
+
 use tokio::sync::oneshot;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::args::UpArgs;
 use crate::client::Client;
+use crate::interrupts::Interrupts;
 use crate::{background, http, show, status, usage};
 
 const DEFAULT_LOG: &str = "warn,apollo=info,openraft=error";
@@ -27,7 +28,9 @@ pub async fn up(home: Home, args: UpArgs, json: bool) -> Result<u8> {
     if args.background {
         background::leave_starter();
     } else if args.detach {
-        let command = background::command(&home, std::env::args_os().skip(1))?;
+        let mut command = background::command(&home, std::env::args_os().skip(1))?;
+        // The file may be a pipe, which only this process can read.
+        command.envs(given_token(&args).map_err(usage)?.map(|token| ("APOLLO_TOKEN", token.reveal())));
         let (_daemon, greeting) = background::start(&home, command).await?;
         show::print(greeting)?;
         return Ok(status::DONE);
@@ -39,7 +42,7 @@ pub async fn up(home: Home, args: UpArgs, json: bool) -> Result<u8> {
     tracing_subscriber::registry().with(lines.with_ansi(std::io::stderr().is_terminal()).with_filter(filter)).init();
 
     let started = start(home, &args).await.map(|(daemon, others)| (greeting(&daemon, &args, json), daemon, others));
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut interrupts = Interrupts::catch()?;
     if args.background {
         background::announce(started.as_ref().map(|(greeting, ..)| greeting.as_str()))?;
         // So that it keeps no file system from being unmounted.
@@ -51,8 +54,7 @@ pub async fn up(home: Home, args: UpArgs, json: bool) -> Result<u8> {
     }
     let stop = async {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            () = interrupts.next() => {}
             _ = stdin_closed(), if args.tethered => {}
         }
     };
@@ -95,7 +97,8 @@ async fn start(home: Home, args: &UpArgs) -> Result<(Daemon, Vec<Child>)> {
 }
 
 fn given_token(args: &UpArgs) -> Result<Option<Token>> {
-    let (source, text) = match (&args.token_file, std::env::var_os("APOLLO_TOKEN")) {
+    let (source, text) = match (args.token_file.as_ref().filter(|_| !args.background), std::env::var_os("APOLLO_TOKEN"))
+    {
         (Some(path), _) => {
             let read = std::fs::File::open(path).and_then(|file| std::io::read_to_string(file.take(4_096)));
             (path.display().to_string(), read.with_context(|| format!("cannot read the token in {}", path.display()))?)
@@ -176,8 +179,9 @@ fn greeting(daemon: &Daemon, args: &UpArgs, json: bool) -> String {
     if daemon.keeps_ledger() && args.local.is_none() {
         let token = daemon.token().reveal();
         text += &format!(
-            "\nTo add a host, run this on it:\n\n    APOLLO_TOKEN={token} apollo up --join {}\n",
-            host.address
+            "\nTo add a host, run this on it:\n\n    APOLLO_TOKEN={token} apollo up --join {}{}\n",
+            host.address,
+            if args.detach { " --detach" } else { "" }
         );
     }
     text

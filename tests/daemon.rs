@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use crate::harness::{Host, is_alive, wait_until};
+use crate::harness::{Host, is_alive, run, wait_until};
 
 #[test]
 fn healthz_answers_once_the_daemon_is_ready() {
@@ -49,7 +49,7 @@ fn detach_prints_the_line_that_joins_the_next_host_and_down_stops_it() {
     let first = Host::new();
     let greeting = first.ok(&["up", "--detach", "--listen=127.0.0.1:0", "--http=off"]);
     let line: Vec<_> = greeting.lines().find(|line| line.contains("--join")).unwrap().split_whitespace().collect();
-    let ["apollo", "up", "--join", address] = line[1..] else { panic!("{line:?}") };
+    let ["apollo", "up", "--join", address, "--detach"] = line[1..] else { panic!("{line:?}") };
     let mut second = Host::new();
     second.join(address, line[0].strip_prefix("APOLLO_TOKEN=").unwrap(), &[]);
     first.wait_for_hosts(2);
@@ -109,4 +109,11 @@ fn a_restarted_host_remembers_its_cluster_and_its_lost_task_spends_no_retry() {
     a.ok(&["wait", &job]);
     assert_eq!(b.attempts(&job).iter().map(|attempt| &attempt["outcome"]).collect::<Vec<_>>(), ["lost", "succeeded"]);
     assert_eq!(a.list(&["hosts"]).len(), 2);
+}
+
+#[test]
+fn on_a_private_daemon_each_job_has_its_submitters_environment() {
+    let host = Host::new();
+    let show = |name, value| run(host.command(&["run", "-c", "echo ${ONE-} ${TWO-}"]).env(name, value)).exits(0).stdout;
+    assert_eq!([show("ONE", "1"), show("TWO", "2"), show("ONE", "3")], ["1\n", "2\n", "3\n"]);
 }

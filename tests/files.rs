@@ -182,3 +182,30 @@ fn files_left_in_scratch_fail_the_task_and_suggest_an_output() {
     host.open("go");
     host.apollo(&["wait", &job]).exits(1).says("`litter.txt`").says("-o PATH");
 }
+
+#[test]
+fn a_damaged_stored_copy_spoils_no_later_job_with_the_same_contents() {
+    let host = Host::alone(1);
+    host.ok(&["run", "-o", "result", "-c", "echo right > result"]);
+    let stored = WalkDir::new(host.home.join("store")).into_iter().flatten().last().unwrap();
+    fs::write(stored.path(), "wrong\n").unwrap();
+    assert_eq!(host.ok(&["run", "-i", "result", "--", "cat", "result"]), "right\n");
+}
+
+#[test]
+fn an_old_output_inside_an_input_folder_does_not_pass_for_a_new_one() {
+    let host = Host::alone(1);
+    host.write("folder/result", "stale");
+    host.apollo(&["run", "-i", "folder/", "-o", "folder/result", "--", "true"]).exits(125).says("`folder/result`");
+}
+
+#[test]
+fn get_copies_all_that_the_hosts_which_are_up_have() {
+    let [a, mut b] = Host::cluster(1);
+    let job = "axes.i.range = '1-15'\ndefaults = { each = ['i'], run = 'echo $made > $made' }\n\
+        step = { far = { on.name = 'b', out.made = 'far/{i}' }, near = { on.name = 'a', out.made = 'near/{i}' } }";
+    a.run_file(job).exits(0);
+    b.down();
+    a.apollo(&["get", "last", "again"]).exits(3).says("Host b is out of reach, with 15 results");
+    assert_eq!(a.read("again/near/15"), "near/15\n");
+}

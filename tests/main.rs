@@ -2,6 +2,7 @@
 
 mod cluster;
 mod commands;
+mod corrections;
 mod daemon;
 mod examples;
 mod files;
@@ -10,3 +11,4 @@ mod job_files;
 mod namespaces;
 mod processes;
 mod security;
+mod simulate;

@@ -147,3 +147,18 @@ fn ctrl_c_cancels_run_but_only_detaches_wait() {
     host.open("go");
     host.ok(&["wait", &job]);
 }
+
+#[test]
+fn a_bash_script_with_its_own_first_line_gets_lists_and_runs_as_itself() {
+    let host = Host::alone(1);
+    for first in ["#!/bin/bash", "#!/usr/bin/env -S bash -eu"] {
+        let script = format!("{first}\n[ $BASH_SOURCE = $0 ] && echo $# | tee ${{all[@]}}");
+        host.run_file(&format!("axes.i = [1, 2]\nstep.a = {{ out.all = '{{i}}', run = {script:?} }}")).exits(0);
+        assert_eq!(host.read("2"), "0\n");
+    }
+}
+
+#[test]
+fn a_task_cannot_stop_its_host_by_signalling_its_parent() {
+    assert_eq!(Host::alone(1).ok(&["run", "-c", "kill $PPID; sleep 0.2; echo fine"]), "fine\n");
+}

@@ -110,7 +110,8 @@ async fn a_peers_oversized_or_malformed_frame_is_refused() {
         request.write_all(frame).await.unwrap();
         assert!(String::from_utf8_lossy(&answer.read_to_end(1_000).await.unwrap()).contains(reason));
         connection.open_uni().await.unwrap().write_all(frame).await.unwrap();
-        assert!(connection.closed().await.to_string().contains(reason));
+        connection.closed().await;
+        assert!(host.log().lines().any(|line| line.contains("closed a connection") && line.contains(reason)));
     }
     assert_unharmed(&host, 1);
 }

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use apollo_bench::cluster::Cluster;
 use apollo_bench::floor::spawn_loop;
 use apollo_bench::peers::{self, Peer};
-use apollo_bench::replay;
 use apollo_bench::wfformat::Workflow;
 use apollo_bench::workload::{TRUE, Workload};
+use apollo_bench::{replay, sim};
 use clap::{Parser, ValueEnum};
 
 const ARRAY: usize = 10_000;
@@ -19,6 +19,8 @@ const CHAIN: usize = 200;
 enum Kind {
     Array,
     Chain,
+    HiddenChain,
+    Widths,
     Replay,
 }
 
@@ -100,6 +102,14 @@ fn main() -> Result<()> {
             (1e3 / CHAIN as f64, "ms"),
         )?;
     }
+    if wanted(Kind::HiddenChain) {
+        println!("\nA chain of 20 × sleep 0.25 listed after 300 independent ones, no hints");
+        bench.against_lower_bound(&Workload::hidden_chain(&bench.scratch.join("hidden-chain"))?)?;
+    }
+    if wanted(Kind::Widths) && args.cpus >= 4 {
+        println!("\n160 one-CPU and 40 four-CPU sleeps of 0.1 to 0.4 s, shuffled, no hints");
+        bench.against_lower_bound(&Workload::mixed_widths(&bench.scratch.join("widths"))?)?;
+    }
     match args.workflow.as_ref().filter(|_| wanted(Kind::Replay)) {
         Some(path) => bench.replay(path)?,
         None if wanted(Kind::Replay) => println!("\nTo replay a recorded workflow too, pass --workflow FILE."),
@@ -137,7 +147,16 @@ impl Bench<'_> {
             workflow.tasks.len()
         );
         let workload = replay::write(&workflow, scale, &self.scratch.join("replay"))?;
-        self.compare(&workload, "lower bound", || Ok(self.args.seconds), (1.0, "s"))
+        self.against_lower_bound(&workload)
+    }
+
+    fn against_lower_bound(&self, workload: &Workload) -> Result<()> {
+        let outcome =
+            sim::simulate(&sim::Setup::new(self.args.hosts, self.args.cpus), workload.simulated.as_slice(), None)?;
+        let (time, bound) = (outcome.makespan.secs_f64(), outcome.lower_bound.secs_f64());
+        self.compare(workload, "lower bound", || Ok(bound), (1.0, "s"))?;
+        println!("  {:<24}{time:>8.2} s  {:>8.3} ×", "Apollo, simulated", time / bound);
+        Ok(())
     }
 
     /// Each round measures everything once, so that a noisy spell weighs on the floor too.

@@ -1,4 +1,4 @@
-//! Workloads, and benchmarks of real clusters against a bare spawn loop and against other schedulers.
+//! The simulator and its workloads, and benchmarks of real clusters against a bare spawn loop and other schedulers.
 //!
 //! This crate is a part of the `apollo` project and has no stable Rust interface.
 
@@ -6,5 +6,6 @@ pub mod cluster;
 pub mod floor;
 pub mod peers;
 pub mod replay;
+pub mod sim;
 pub mod wfformat;
 pub mod workload;

@@ -65,6 +65,9 @@ impl Peer {
         let Kind::Python { interpreter, package } = &self.kind else {
             return run_parallel(workload, hosts * cpus, scratch.path());
         };
+        if *package == "distributed" && workload.tasks.iter().any(|task| task.cpus > 1) {
+            return Ok(None);
+        }
         let driver = scratch.path().join("drive.py");
         fs::write(&driver, DRIVER)?;
         let mut command = Command::new("unshare");

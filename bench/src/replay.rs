@@ -6,7 +6,9 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
+use apollo_shared::resources::MilliCpus;
 
+use crate::sim;
 use crate::wfformat::Workflow;
 use crate::workload::{PlainTask, Workload};
 
@@ -42,5 +44,8 @@ pub fn write(workflow: &Workflow, scale: f64, dir: &Path) -> Result<Workload> {
         contents.resize(size(file).max(contents.len()), b' ');
         fs::write(dir.join(format!("f{file}")), contents)?;
     }
-    Ok(workload)
+    let mut simulated = sim::workflow::job(workflow, MilliCpus(u32::MAX), true)?;
+    simulated.scale_time(scale)?;
+    simulated.sizes.values_mut().for_each(|size| size.0 = (size.0 as f64 * scale) as u64);
+    Ok(Workload { simulated: Some(simulated), ..workload })
 }

@@ -5,7 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use apollo_job_manager::jobfile;
+use apollo_shared::spec::JobSpec;
+use apollo_shared::time::Micros;
+use fastrand::Rng;
 use serde::Serialize;
+
+use crate::sim::Job;
 
 pub const TRUE: &str = "/bin/true";
 
@@ -21,6 +27,8 @@ pub struct Workload {
     /// Holds `job.toml`, `tasks.json` and any inputs. Tasks of the peers run here.
     pub dir: PathBuf,
     pub tasks: Vec<PlainTask>,
+    /// The same for the simulator, where the tasks are long enough for that to mean something.
+    pub simulated: Option<Job>,
 }
 
 impl Workload {
@@ -28,7 +36,7 @@ impl Workload {
         fs::create_dir_all(dir)?;
         fs::write(dir.join("job.toml"), job_file)?;
         fs::write(dir.join("tasks.json"), serde_json::to_vec(&tasks)?)?;
-        Ok(Self { dir: dir.into(), tasks })
+        Ok(Self { dir: dir.into(), tasks, simulated: None })
     }
 
     /// Independent tasks that do nothing.
@@ -44,6 +52,36 @@ impl Workload {
             write!(job, "[step.s{link}]\nafter = ['s{}']\n", link - 1)?;
         }
         Self::write(dir, &job, (0..count).map(|link| nothing(link.checked_sub(1))).collect())
+    }
+
+    /// A chain of 20 sleeps, listed after 300 independent ones.
+    pub fn hidden_chain(dir: &Path) -> Result<Self> {
+        let sleeps = (0..320).map(|task| (Micros::from_millis(250), 1, (task > 300).then(|| task - 1)));
+        Self::sleeps(dir, sleeps.collect())
+    }
+
+    /// 160 sleeps of one CPU and 40 of four, shuffled.
+    pub fn mixed_widths(dir: &Path) -> Result<Self> {
+        let mut rng = Rng::with_seed(1);
+        let mut sleeps: Vec<_> = (0..200)
+            .map(|task| (Micros::from_millis(rng.u64(100..=400)), if task < 160 { 1 } else { 4 }, None))
+            .collect();
+        rng.shuffle(&mut sleeps);
+        Self::sleeps(dir, sleeps)
+    }
+
+    /// Each has its length, its CPUs and what it waits for. No scheduler is told the lengths.
+    fn sleeps(dir: &Path, sleeps: Vec<(Micros, u32, Option<usize>)>) -> Result<Self> {
+        let (mut job, mut tasks) = (String::new(), Vec::new());
+        for (number, &(length, cpus, after)) in sleeps.iter().enumerate() {
+            let argv = vec!["sleep".into(), length.secs_f64().to_string()];
+            let names: Vec<_> = after.iter().map(|earlier| format!("s{earlier}")).collect();
+            writeln!(job, "step.s{number} = {{ run = {argv:?}, cpus = {cpus}, after = {names:?} }}")?;
+            tasks.push(PlainTask { argv, cpus, after: after.into_iter().collect() });
+        }
+        let (workload, mut lengths) = (Self::write(dir, &job, tasks)?, sleeps.iter().map(|sleep| sleep.0));
+        let spec = JobSpec::clone(jobfile::load(&dir.join("job.toml"))?.plan.spec());
+        Ok(Self { simulated: Some(Job::new(spec, |_| lengths.next().unwrap_or_default())?), ..workload })
     }
 }
 

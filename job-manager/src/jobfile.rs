@@ -21,6 +21,7 @@ use apollo_shared::ids::StepId;
 use apollo_shared::resources::Bytes;
 use apollo_shared::spec::JobSpec;
 use toml::de::DeTable;
+use walkdir::WalkDir;
 
 pub use problem::Problems;
 use problem::Span;
@@ -50,6 +51,21 @@ pub fn load(path: &Path) -> Result<Compiled, Problems> {
     let text = read_text(path, MAX_FILE, "job file").map_err(Problems::single)?;
     let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
     compile(&text, dir, Origin::File(path))
+}
+
+/// The bytes in each of [`JobSpec::files`], as they are on disk now.
+pub fn input_sizes(spec: &JobSpec) -> Vec<Bytes> {
+    let size = |file: &String| {
+        let entries = WalkDir::new(Path::new(&*spec.dir).join(file)).follow_links(true).into_iter().flatten();
+        Bytes(
+            entries
+                .filter_map(|entry| entry.metadata().ok())
+                .filter(|meta| meta.is_file())
+                .map(|meta| meta.len())
+                .sum(),
+        )
+    };
+    spec.files.iter().map(size).collect()
 }
 
 fn read_text(path: &Path, limit: Bytes, what: &str) -> Result<String, String> {

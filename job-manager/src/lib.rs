@@ -3,6 +3,7 @@
 //!
 //! This crate is a part of the `apollo` command and has no stable Rust interface.
 
+pub mod agenda;
 pub mod jobfile;
 pub mod ledger;
 pub mod manager;

@@ -4,36 +4,36 @@
 //! costs one placement pass.
 
 mod attempts;
-mod backlog;
 mod catalog;
-mod dag;
+mod correction;
 mod dispatch;
-mod estimator;
+mod health;
+mod interest;
 mod journal;
+mod matching;
 mod placement;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use apollo_shared::estimate::Slowness;
 use apollo_shared::ids::{AttemptId, Epoch, FileId, HostId, JobId, JobKey, TaskId};
-use apollo_shared::message::{Body, Message, Offer, ToHost, ToManager};
+use apollo_shared::message::{Body, Message, Offer, Standing, ToHost, ToManager};
 use apollo_shared::record::{Batch, Ending, JobEnd, JobRecord, JobState, Progress, TaskCounts, TaskRecord};
+use apollo_shared::resources::Bytes;
 use apollo_shared::spec::Submission;
 use apollo_shared::time::{Micros, Moment, Timing};
+use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
 
-use self::backlog::{Backlog, Ready};
 use self::catalog::{Catalog, Locality};
-use self::dag::{Dag, Released};
-pub use self::estimator::DEFAULT_ESTIMATE;
-use self::estimator::Estimator;
+use self::correction::Review;
+use self::health::Health;
 use self::journal::Journal;
+use crate::agenda::{Agenda, Ready};
 use crate::plan::Plan;
-
-/// Working out the paths again takes time in proportion to the steps, so a large job does it less often.
-const REORDER_GAP_PER_STEP: Micros = Micros(100);
 
 /// A job for a host to manage, with all that the ledger knows of it.
 #[derive(Clone, Debug)]
@@ -47,6 +47,7 @@ pub struct Assignment {
 pub struct Context<'a> {
     pub now: Moment,
     pub here: HostId,
+    pub tuning: Tuning,
     pub view: &'a mut dyn ClusterView,
     pub rng: &'a mut Rng,
     pub outbox: &'a mut Vec<(HostId, Message)>,
@@ -59,7 +60,19 @@ struct Live {
     host: HostId,
     dispatched: Moment,
     predicted: Timing,
-    started: bool,
+    input: Bytes,
+    /// Its host's, when it was sent.
+    slowness: Slowness,
+    started: Option<Moment>,
+
+    /// The other live attempt of the same task.
+    twin: Option<AttemptId>,
+}
+
+impl Live {
+    fn due_to_start(&self) -> Moment {
+        self.dispatched + self.predicted.wait + self.predicted.transfer
+    }
 }
 
 /// Why the job is ending before all its tasks have.
@@ -87,17 +100,21 @@ pub struct Manager {
     stop: Option<Stop>,
     progress: Progress,
 
-    dag: Dag,
-    backlog: Backlog,
-    estimator: Estimator,
-    next_reorder: Moment,
+    agenda: Agenda,
+    health: Health,
+    review: Review,
     catalog: Catalog,
     localities: FxHashMap<TaskId, Locality>,
     live: BTreeMap<AttemptId, Live>,
     serial: u64,
 
+    bounces_in_a_row: u32,
+
     offers: BTreeMap<HostId, Offer>,
-    interests: BTreeSet<HostId>,
+    /// With the standing that each host was last told.
+    interests: BTreeMap<HostId, Standing>,
+    /// What events have given it to say.
+    unsent: Vec<(HostId, ToHost)>,
     /// When the backlog should be looked at again even if nothing happens.
     recheck: Option<Moment>,
     hosts_used: BTreeSet<HostId>,
@@ -113,12 +130,12 @@ impl Manager {
     pub fn new(now: Moment, Assignment { record, submission, tasks }: Assignment) -> Result<Self, Box<Batch>> {
         let plan = Plan::new(submission.spec).ok().filter(|plan| plan.spec().files.len() == submission.blobs.len());
         let Some(plan) = plan else {
-            let end =
-                Some(JobEnd { state: JobState::Failed, cause: Some("the stored job is malformed".into()), at: now });
+            let cause = Some("the stored job is malformed".into());
+            let end = Some(JobEnd { state: JobState::Failed, cause, at: now, learnt: Vec::new() });
             let JobRecord { id: job, epoch, batches: number, progress, .. } = record;
             return Err(Box::new(Batch { job, epoch, number, tasks: Vec::new(), progress, end }));
         };
-        let (mut released, mut estimator) = (Released::default(), Estimator::new(&plan));
+        let plan = Arc::new(plan);
         let counts = TaskCounts { total: plan.task_count(), ..TaskCounts::default() };
         let mut manager = Self {
             job: record.id,
@@ -127,31 +144,29 @@ impl Manager {
             phase: Phase::Running,
             stop: None,
             progress: Progress { tasks: counts, ..record.progress },
-            dag: Dag::new(&plan, &mut released),
-            backlog: Backlog::new(&plan, &estimator.longest_paths(&plan)),
-            estimator,
-            next_reorder: now,
+            agenda: Agenda::new(now, plan.clone(), &submission.history),
+            health: Health::default(),
+            review: Review::default(),
             catalog: Catalog::new(record.key),
             localities: FxHashMap::default(),
             live: BTreeMap::new(),
             serial: 0,
+            bounces_in_a_row: 0,
             offers: BTreeMap::new(),
-            interests: BTreeSet::new(),
+            interests: BTreeMap::new(),
+            unsent: Vec::new(),
             recheck: None,
             hosts_used: BTreeSet::new(),
             unsynced: BTreeSet::new(),
             journal: Journal::default(),
             next_batch: record.batches,
-            plan: Arc::new(plan),
+            plan,
         };
         for (position, blob) in (0..).zip(submission.blobs) {
             manager.catalog.add(FileId::submitted(position), blob, submission.origin, None);
             manager.hosts_used.insert(submission.origin);
         }
-        for (step, _) in manager.plan.steps().filter(|&(step, _)| manager.dag.is_free(step)) {
-            manager.backlog.push(step, manager.plan.layout(step).tasks.clone(), now);
-        }
-        manager.on_released(now, released);
+        manager.record_skipped(now);
         manager.restore(now, tasks);
         if record.state == JobState::Cancelled {
             manager.on_cancel();
@@ -164,7 +179,16 @@ impl Manager {
     }
 
     pub fn has_backlog(&self) -> bool {
-        self.backlog.len() > 0 && self.stop.is_none()
+        self.agenda.backlog() > 0 && self.stop.is_none()
+    }
+
+    /// Whether it should act when some host has room that nobody has claimed.
+    pub fn wants_room(&self) -> bool {
+        self.has_backlog() || !self.review.wanted.is_empty()
+    }
+
+    pub fn standing(&self, now: Moment, view: &dyn ClusterView) -> Standing {
+        self.agenda.standing(now, self.job, view.cpus_up())
     }
 
     /// When to call [`Self::act`] if nothing else happens.
@@ -172,20 +196,28 @@ impl Manager {
         self.recheck
     }
 
+    fn recheck_by(&mut self, at: Moment) {
+        self.recheck = Some(self.recheck.map_or(at, |earlier| earlier.min(at)));
+    }
+
     pub fn on_message(&mut self, now: Moment, from: HostId, message: ToManager) {
         match message {
-            ToManager::Bounced { attempt, fetched } => {
-                if let Some(live) = self.live.get(&attempt).filter(|live| !live.started) {
+            ToManager::Bounced { attempt, fetched, recalled } => {
+                if let Some(live) = self.live.get(&attempt).filter(|live| live.started.is_none()) {
                     if fetched {
                         self.catalog.on_fetched(&self.plan.input_files(live.ready.task), live.host);
                     }
-                    self.progress.corrections.bounced += u64::from(self.stop.is_none());
+                    self.bounces_in_a_row = self.bounces_in_a_row.saturating_add(1);
+                    let corrections = &mut self.progress.corrections;
+                    *if recalled { &mut corrections.recalled } else { &mut corrections.bounced } +=
+                        u64::from(self.stop.is_none());
                     self.on_bounced(attempt);
                 }
             }
             ToManager::Started { attempt, wait, transfer, requeued } => {
                 if let Some(live) = self.live.get(&attempt) {
                     self.catalog.on_fetched(&self.plan.input_files(live.ready.task), live.host);
+                    self.bounces_in_a_row = 0;
                     self.progress.corrections.requeued += u64::from(requeued);
                     self.on_started(now, attempt, Timing { wait, transfer, runtime: Micros::ZERO });
                 }
@@ -214,14 +246,10 @@ impl Manager {
 
     /// The host has forgotten all that this manager told it, and stops what it was running for it.
     pub fn on_host_lost(&mut self, now: Moment, host: HostId) {
-        let lost: Vec<_> =
-            self.live.iter().filter(|(_, live)| live.host == host).map(|(&id, &live)| (id, live)).collect();
-        for (attempt, live) in lost {
-            match self.journal.get(live.ready.task).and_then(|record| record.attempts.last()).filter(|_| live.started) {
-                Some(last) => {
-                    let actual = Timing { runtime: now - last.started, ..last.actual };
-                    self.on_finished(now, attempt, actual, Ending::Lost.into());
-                }
+        let lost: Vec<_> = self.live.iter().filter(|(_, live)| live.host == host).map(|(&id, _)| id).collect();
+        for attempt in lost {
+            match self.time_so_far(now, attempt) {
+                Some(actual) => self.on_finished(now, attempt, actual, Ending::Lost.into()),
                 None => self.on_bounced(attempt),
             }
         }
@@ -234,10 +262,11 @@ impl Manager {
 
     /// Dispatches, answers offers, and moves the job towards its end.
     pub fn act(&mut self, cx: &mut Context) {
-        if self.estimator.has_drifted() && cx.now >= self.next_reorder {
-            self.backlog.reorder(&self.estimator.longest_paths(&self.plan));
-            self.next_reorder = cx.now + REORDER_GAP_PER_STEP * self.plan.spec().steps.len() as u64;
+        self.recheck = None;
+        for (host, message) in std::mem::take(&mut self.unsent) {
+            self.send(cx, host, message);
         }
+        self.agenda.reorder(cx.now);
         self.place(cx);
         if self.stop.as_mut().is_some_and(|stop| !std::mem::replace(&mut stop.hosts_told, true)) {
             let busy: BTreeSet<_> = self.live.values().map(|live| live.host).collect();
@@ -267,27 +296,35 @@ impl Manager {
     /// The caller offers it to the ledger until it is taken, and takes no other from this manager meanwhile.
     pub fn take_batch(&mut self, now: Moment, view: &dyn ClusterView) -> Batch {
         let tasks = self.journal.take(now);
-        let end = (self.phase == Phase::Ending && self.journal.is_empty()).then(|| match &self.stop {
-            Some(stop) => JobEnd { state: stop.state, cause: stop.cause.clone(), at: now },
-            None if self.progress.tasks.failed > 0 => JobEnd { state: JobState::Failed, cause: None, at: now },
-            None => JobEnd { state: JobState::Succeeded, cause: None, at: now },
+        let end = (self.phase == Phase::Ending && self.journal.is_empty()).then(|| {
+            let (state, cause) = match &self.stop {
+                Some(stop) => (stop.state, stop.cause.clone()),
+                None if self.progress.tasks.failed > 0 => (JobState::Failed, None),
+                None => (JobState::Succeeded, None),
+            };
+            JobEnd { state, cause, at: now, learnt: self.agenda.estimator().learnt(&self.plan) }
         });
-        self.progress.expected_end = self.estimator.is_informed().then(|| now + self.time_left(now, view));
+        let is_informed = self.plan.steps().any(|(step, _)| self.agenda.estimator().is_informed(step));
+        self.progress.expected_end = is_informed.then(|| now + self.time_left(now, view));
         self.next_batch += 1;
         Batch { job: self.job, epoch: self.epoch, number: self.next_batch - 1, tasks, progress: self.progress, end }
     }
 
-    /// The longer of the longest path, and the work left over all the cluster's CPUs.
     fn time_left(&self, now: Moment, view: &dyn ClusterView) -> Micros {
-        let (mut path, mut work) = (self.backlog.longest_path(), self.estimator.work());
-        for live in self.live.values() {
-            let step = live.ready.step;
-            let spent = (now - live.dispatched - live.predicted.wait - live.predicted.transfer)
-                .min(self.estimator.runtime(step));
-            path = path.max(self.backlog.path(step) - spent);
-            work = work - self.plan.step(step).cpus.work(spent);
+        // Of two attempts of one task, the later should end first.
+        let placed = self.live.iter().filter(|&(&attempt, live)| live.twin < Some(attempt));
+        let placed = placed.map(|(_, live)| (live.ready.step, self.remaining(now, live, view))).collect();
+        self.agenda.time_left(placed, view.cpus_up(), |step| view.slots(step.declared_need(), &step.on))
+    }
+
+    /// Until the attempt should end, by what is known now of its step and its host.
+    fn remaining(&self, now: Moment, live: &Live, view: &dyn ClusterView) -> Micros {
+        let slowness = view.report(live.host).map_or(live.slowness, |(report, _)| report.load.slowness);
+        let runtime = self.agenda.estimator().runtime(live.ready.step, Some(live.input)).on(slowness);
+        match live.started {
+            Some(started) => runtime.remaining(now - started),
+            None => live.due_to_start() - now + runtime.mean,
         }
-        path.max(view.cpus_up().time_for(work))
     }
 
     /// The ledger has the batch. True if that was the manager's last act.

@@ -25,6 +25,7 @@ use apollo_shared::resources::{Bytes, MilliCpus};
 use apollo_shared::rpc::Identity;
 use apollo_shared::spec::Labels;
 use apollo_shared::transport::{Endpoint, Token, random_u64};
+use apollo_shared::tuning::Tuning;
 use rustix::fs::Mode;
 use rustix::process::{Resource, Rlimit, Signal};
 use tokio::sync::{Notify, mpsc, watch};
@@ -127,7 +128,7 @@ impl Daemon {
         let store = Arc::new(Store::open(home.store(), home.work()).context("cannot open the file store")?);
         let (clock, (handle, inbox), (dialled, connections)) = (Clock::start(), NodeHandle::new(), mpsc::channel(64));
         let peers = Arc::new(Peers::new(&record, endpoint.clone(), dialled.clone()));
-        let mut node = Node::new(clock.now(), record.clone(), random_u64()?);
+        let mut node = Node::new(clock.now(), record.clone(), random_u64()?, Tuning::default());
         for other in roster.hosts {
             peers.on_host(&other);
             node.handle(clock.now(), Input::Host(other));

@@ -10,22 +10,24 @@ mod link;
 mod managers;
 mod queue;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use apollo_job_manager::manager::{Assignment, Context};
 use apollo_resource_monitor::{Broadcast, View};
 use apollo_shared::files::Pin;
 use apollo_shared::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey};
-use apollo_shared::matrix::{Load, Report};
+use apollo_shared::matrix::Report;
 use apollo_shared::message::{Body, Dispatch, Exit, LOOKAHEAD, Message, Packet, ToHost, ToManager};
 use apollo_shared::record::{Batch, HostRecord};
 use apollo_shared::resources::Bytes;
 use apollo_shared::spec::JobSpec;
-use apollo_shared::time::{Micros, Moment};
+use apollo_shared::time::Moment;
 use apollo_shared::timeline::SHORTEST;
+use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
 use fastrand::Rng;
+use rustc_hash::FxHashMap;
 
 use self::admission::Picks;
 use self::link::Link;
@@ -35,8 +37,8 @@ pub use self::queue::Sender;
 
 /// The queue and the managers of one host answer each other this many times in a flush, at most.
 const MOST_ROUNDS: usize = 16;
-/// Flushes are a heartbeat apart at most, so a gap this long means that this host stood still.
-const PAUSE: Micros = Micros::from_secs(3);
+/// Flushes are a heartbeat apart at most, so a gap of this many means that this host stood still.
+const PAUSE: u64 = 3;
 
 #[derive(Debug)]
 pub enum Input {
@@ -85,37 +87,41 @@ struct Output {
 pub struct Node {
     here: HostId,
     boot: Boot,
+    tuning: Tuning,
     rng: Rng,
     view: View,
     broadcast: Broadcast,
     queue: Queue,
     managers: Managers,
     picks: Picks,
-    links: BTreeMap<HostId, Link>,
+    links: FxHashMap<HostId, Link>,
     /// The links that have something to send, now or later.
     busy_links: BTreeSet<HostId>,
     out: Output,
     last_flush: Moment,
+    managers_reported: usize,
 }
 
 impl Node {
-    pub fn new(now: Moment, host: HostRecord, seed: u64) -> Self {
+    pub fn new(now: Moment, host: HostRecord, seed: u64, tuning: Tuning) -> Self {
         let (here, boot, capacity) = (host.id, host.boot, host.profile.capacity);
-        let mut view = View::default();
+        let mut view = View::new(tuning.heartbeat);
         view.on_host(host);
         Self {
             here,
             boot,
+            tuning,
             rng: Rng::with_seed(seed),
             view,
-            broadcast: Broadcast::new(boot, capacity),
-            queue: Queue::new(here, capacity),
+            broadcast: Broadcast::new(boot, capacity, tuning),
+            queue: Queue::new(here, capacity, tuning),
             managers: Managers::default(),
             picks: Picks::default(),
-            links: BTreeMap::new(),
+            links: FxHashMap::default(),
             busy_links: BTreeSet::new(),
             out: Output::default(),
             last_flush: now,
+            managers_reported: 0,
         }
     }
 
@@ -133,7 +139,6 @@ impl Node {
             Input::Manage(assignment) => {
                 self.with_managers(now, |managers, cx| managers.on_assignment(cx, *assignment));
                 self.picks.on_counted(self.here);
-                self.broadcast.on_change();
             }
             Input::Cancel(job) => self.managers.on_cancel(now, job),
             Input::Recorded(deposed) => self.with_managers(now, |managers, cx| managers.on_recorded(cx, deposed)),
@@ -145,15 +150,18 @@ impl Node {
     }
 
     fn with_managers(&mut self, now: Moment, action: impl FnOnce(&mut Managers, &mut Context)) {
-        let Self { here, view, rng, out, managers, .. } = self;
-        action(managers, &mut Context { now, here: *here, view, rng, outbox: &mut out.messages });
+        let Self { here, tuning, view, rng, out, managers, .. } = self;
+        action(managers, &mut Context { now, here: *here, tuning: *tuning, view, rng, outbox: &mut out.messages });
     }
 
     fn on_packet(&mut self, now: Moment, mut packet: Packet) {
         let from = packet.from;
         // A host that the ledger has not named to us yet will say it all again.
-        let Some(received) = self.links.get_mut(&from).and_then(|link| link.receive(now, &mut packet)) else { return };
-        self.busy_links.insert(from);
+        let Some(link) = self.links.get_mut(&from) else { return };
+        let Some(received) = link.receive(now, &mut packet) else { return };
+        if link.due().is_some() {
+            self.busy_links.insert(from);
+        }
         if received.reset {
             self.forget_conversation(now, from);
         }
@@ -212,7 +220,7 @@ impl Node {
                 } else if let Some(link) = self.links.get_mut(&to).filter(|_| self.view.is_up(to)) {
                     let urgent = !matches!(
                         message.body,
-                        Body::ToManager(ToManager::Started { .. }) | Body::ToHost(ToHost::Unpin(_))
+                        Body::ToManager(ToManager::Started { .. }) | Body::ToHost(ToHost::Unpin(_) | ToHost::Pace(_))
                     );
                     count = link.send(now, message, urgent);
                     self.busy_links.insert(to);
@@ -227,7 +235,7 @@ impl Node {
     /// Does all that follows from the inputs so far and from the time.
     pub fn flush(&mut self, now: Moment, effects: &mut Vec<Effect>) {
         let is_due = |at: Option<Moment>| at.is_some_and(|at| at <= now);
-        if now - std::mem::replace(&mut self.last_flush, now) > PAUSE {
+        if now - std::mem::replace(&mut self.last_flush, now) > self.tuning.heartbeat * PAUSE {
             self.view.on_own_pause(now);
         }
         let broadcasting = self.broadcast.due() <= now;
@@ -240,49 +248,53 @@ impl Node {
             }
         }
         for _ in 0..MOST_ROUNDS {
-            if is_due(self.queue.due()) {
+            if is_due(self.queue.due()) || self.managers.count() != self.managers_reported {
                 report = Some(self.settle(now));
-                self.broadcast.on_change();
             }
             if !is_due(self.managers.acts_due()) {
                 break;
             }
+            self.view.refresh();
             self.with_managers(now, Managers::act);
             self.route(now);
         }
         self.out.effects.extend(self.managers.propose(now, &self.view).map(Effect::Record));
 
-        if broadcasting {
-            self.broadcast.on_sent(now);
-            self.links.values_mut().for_each(|link| link.send_by(now));
-            self.busy_links.extend(self.links.keys());
-        }
         // A report must include every message that its packet acknowledges.
-        if self.busy_links.iter().any(|host| is_due(self.links[host].due())) {
+        if broadcasting || self.busy_links.iter().any(|host| is_due(self.links[host].due())) {
             let report = report.filter(|_| !is_due(self.queue.due())).unwrap_or_else(|| self.settle(now));
-            self.send_packets(now, &report);
+            self.send_packets(now, &report, broadcasting);
         }
         effects.append(&mut self.out.effects);
     }
 
     fn settle(&mut self, now: Moment) -> Arc<Report> {
-        let outlook = self.queue.settle(now, &mut self.out);
-        let load = Load { managers: self.managers.count() as u32, ..outlook.load };
-        let report = self.broadcast.report(outlook.timeline, outlook.claim, load);
+        let mut outlook = self.queue.settle(now, &mut self.out);
+        self.managers_reported = self.managers.count();
+        outlook.load.managers = self.managers_reported as u32;
+        let report = self.broadcast.report(now, outlook);
         self.on_report(now, self.here, report.clone(), u64::MAX);
         self.route(now);
         report
     }
 
-    fn send_packets(&mut self, now: Moment, report: &Arc<Report>) {
-        self.busy_links.retain(|&host| {
-            let Some(link) = self.links.get_mut(&host) else { return false };
+    fn send_packets(&mut self, now: Moment, report: &Arc<Report>, to_all: bool) {
+        // True if the link has more to send later.
+        let mut drain = |host: HostId, link: &mut Link| {
             while link.due().is_some_and(|at| at <= now) {
                 let packet = Packet { report: Some(report.clone()), ..link.take_packet(now, self.here) };
                 self.out.effects.push(Effect::Send(host, packet));
             }
             link.due().is_some()
-        });
+        };
+        if to_all {
+            self.broadcast.on_sent(now, report.clone());
+            for (&host, link) in &mut self.links {
+                link.send_by(now);
+                drain(host, link);
+            }
+        }
+        self.busy_links.retain(|&host| self.links.get_mut(&host).is_some_and(|link| drain(host, link)));
     }
 
     /// When to call [`Self::flush`] if no input comes first. It is always after the last flush.

@@ -47,6 +47,8 @@ pub(crate) struct Launch {
     pub argv: Vec<OsString>,
     /// On top of the daemon's own environment. A later value wins.
     pub env: Vec<(String, OsString)>,
+    /// What to leave out of the daemon's.
+    pub unset: Vec<OsString>,
     pub dir: OsString,
     pub timeout: Option<Micros>,
 }

@@ -2,13 +2,16 @@
 //! that anyone can repeat the sums.
 
 use apollo_shared::record::{AttemptRecord, Corrections, Ending};
-use apollo_shared::rpc::{Accuracy, Errors};
+use apollo_shared::rpc::{Accuracy, Backlog, Errors};
 use apollo_shared::time::Timing;
 
 #[derive(Default)]
 pub struct Scorecard {
     /// Wait, transfer, runtime and their sum.
     parts: [Part; 4],
+    waited: Part,
+    waited_sum_ms: f64,
+    backlogs_ms: Vec<u64>,
     corrections: Corrections,
 }
 
@@ -30,45 +33,76 @@ impl Scorecard {
         if !attempt.ending.as_ref().is_some_and(Ending::is_success) {
             return;
         }
-        for ((part, predicted), actual) in
-            self.parts.iter_mut().zip(millis(attempt.predicted)).zip(millis(attempt.actual))
-        {
-            let error = predicted.abs_diff(actual);
-            part.errors_ms.push(error);
-            part.signed_sum_ms += predicted as f64 - actual as f64;
-            part.close += u64::from(error * 4 <= actual);
+        let (predicted, actual) = (millis(attempt.predicted), millis(attempt.actual));
+        for (index, part) in self.parts.iter_mut().enumerate() {
+            part.add(predicted[index], actual[index]);
         }
+        if actual[0] > 0 {
+            self.waited.add(predicted[0], actual[0]);
+            self.waited_sum_ms += actual[0] as f64;
+        }
+        self.backlogs_ms.push(attempt.backlog.millis());
     }
 
     pub fn add_corrections(&mut self, more: Corrections) {
-        self.corrections.bounced = self.corrections.bounced.saturating_add(more.bounced);
-        self.corrections.requeued = self.corrections.requeued.saturating_add(more.requeued);
+        let Corrections { bounced, requeued, recalled, duplicated } = &mut self.corrections;
+        for (sum, more) in [
+            (bounced, more.bounced),
+            (requeued, more.requeued),
+            (recalled, more.recalled),
+            (duplicated, more.duplicated),
+        ] {
+            *sum = sum.saturating_add(more);
+        }
     }
 
     pub fn count(&self) -> usize {
         self.parts[0].errors_ms.len()
     }
 
-    pub fn summary(self) -> Accuracy {
+    pub fn summary(mut self) -> Accuracy {
         let [wait, transfer, runtime, finish] = self.parts.map(Part::summary);
-        Accuracy { wait, transfer, runtime, finish, corrections: self.corrections }
+        let waited = self.waited.summary();
+        Accuracy {
+            wait,
+            transfer,
+            runtime,
+            finish,
+            waited,
+            mean_waited_ms: self.waited_sum_ms / waited.count.max(1) as f64,
+            backlog: spread(&mut self.backlogs_ms),
+            corrections: self.corrections,
+        }
     }
 }
 
+/// Sorts `values`. Percentiles are by nearest rank.
+fn spread(values: &mut [u64]) -> Backlog {
+    values.sort_unstable();
+    let rank = |percent: usize| values.get((values.len() * percent).div_ceil(100).max(1) - 1).copied().unwrap_or(0);
+    let mean_ms = values.iter().map(|&value| value as f64).sum::<f64>() / values.len().max(1) as f64;
+    Backlog { mean_ms, p50_ms: rank(50), p95_ms: rank(95) }
+}
+
 impl Part {
+    fn add(&mut self, predicted: u64, actual: u64) {
+        let error = predicted.abs_diff(actual);
+        self.errors_ms.push(error);
+        self.signed_sum_ms += predicted as f64 - actual as f64;
+        self.close += u64::from(error * 4 <= actual);
+    }
+
     fn summary(mut self) -> Errors {
-        let count = self.errors_ms.len();
-        if count == 0 {
-            return Errors::default();
-        }
-        self.errors_ms.sort_unstable();
-        let nearest_rank = |percent: usize| self.errors_ms[(count * percent).div_ceil(100) - 1];
+        let Backlog { mean_ms, p50_ms, p95_ms } = spread(&mut self.errors_ms);
+        let share = |sum: f64| sum / self.errors_ms.len().max(1) as f64;
         Errors {
-            count: count as u64,
-            p50_ms: nearest_rank(50),
-            p95_ms: nearest_rank(95),
-            bias_ms: self.signed_sum_ms / count as f64,
-            within_25_percent: self.close as f64 / count as f64,
+            count: self.errors_ms.len() as u64,
+            p50_ms,
+            p95_ms,
+            bias_ms: share(self.signed_sum_ms),
+            mean_ms,
+            within_25_percent: share(self.close as f64),
+            within_1_s: share(self.errors_ms.partition_point(|&error| error <= 1_000) as f64),
         }
     }
 }

@@ -7,42 +7,72 @@ use apollo_shared::matrix::{Load, Report, WaitMatrix};
 use apollo_shared::message::Standing;
 use apollo_shared::resources::Resources;
 use apollo_shared::time::{Micros, Moment};
-use apollo_shared::timeline::Timeline;
+use apollo_shared::timeline::{BUSY, Timeline};
+use apollo_shared::tuning::Tuning;
 
-const HEARTBEAT: Micros = Micros::from_secs(1);
 /// Managers with work on a host get a report with every reply, so broadcasts can be this far apart.
-const LEAST_GAP: Micros = Micros::from_millis(100);
+pub(crate) const LEAST_GAP: Micros = Micros::from_millis(100);
 /// Keeps a report within one datagram.
 const REPORTED_LEVELS: usize = 24;
 
+/// What a queue looks like once it has settled.
+pub struct Outlook {
+    pub timeline: Timeline,
+    pub doubt: Micros,
+    pub claim: Option<Standing>,
+    /// Room is on offer to a job, and will most likely be gone within a round trip.
+    pub is_offering: bool,
+    pub load: Load,
+}
+
 pub struct Broadcast {
     capacity: Resources,
+    tuning: Tuning,
     sequence: (Boot, u64),
-    last: Option<Moment>,
-    changed: bool,
+    sent: Option<(Arc<Report>, Moment)>,
+    has_news: bool,
 }
 
 impl Broadcast {
-    pub fn new(boot: Boot, capacity: Resources) -> Self {
-        Self { capacity, sequence: (boot, 0), last: None, changed: false }
+    pub fn new(boot: Boot, capacity: Resources, tuning: Tuning) -> Self {
+        Self { capacity, tuning, sequence: (boot, 0), sent: None, has_news: false }
     }
 
-    pub fn report(&mut self, timeline: Timeline, claim: Option<Standing>, load: Load) -> Arc<Report> {
+    pub fn report(&mut self, now: Moment, outlook: Outlook) -> Arc<Report> {
+        let Outlook { mut timeline, mut doubt, claim, is_offering, load } = outlook;
+        if !self.tuning.matrix {
+            (timeline, doubt) = (timeline.flattened(), BUSY);
+        }
         self.sequence.1 += 1;
-        let matrix = WaitMatrix::new(self.capacity, &timeline);
-        Arc::new(Report { sequence: self.sequence, matrix, timeline: timeline.shortened(REPORTED_LEVELS), claim, load })
-    }
-
-    pub fn on_change(&mut self) {
-        self.changed = true;
+        let (matrix, timeline) = (WaitMatrix::new(self.capacity, &timeline), timeline.shortened(REPORTED_LEVELS));
+        let report = Arc::new(Report { sequence: self.sequence, matrix, timeline, doubt, claim, load });
+        if !is_offering {
+            self.has_news = self.sent.as_ref().is_none_or(|(sent, at)| is_news(&report, sent, now - *at));
+        }
+        report
     }
 
     pub fn due(&self) -> Moment {
-        self.last.map_or(Moment(0), |last| last + if self.changed { LEAST_GAP } else { HEARTBEAT })
+        let gap = if self.has_news { LEAST_GAP } else { self.tuning.heartbeat };
+        self.sent.as_ref().map_or(Moment(0), |(_, at)| *at + gap)
     }
 
-    pub fn on_sent(&mut self, now: Moment) {
-        self.last = Some(now);
-        self.changed = false;
+    pub fn on_sent(&mut self, now: Moment, report: Arc<Report>) {
+        self.sent = Some((report, now));
+        self.has_news = false;
     }
+}
+
+/// Whether `report` says more than others can tell by ageing the one that they have.
+fn is_news(report: &Report, sent: &Report, age: Micros) -> bool {
+    let facts = |report: &Report| {
+        let Load { managers, blame, used, .. } = report.load;
+        let room = report.timeline.free_now().cpus;
+        (room, used.cpus, report.claim.map(|claim| (claim.job, claim.overdue)), managers, blame.is_some())
+    };
+    let has_moved = |(wait, before): (Micros, Micros)| {
+        let error = wait.0.abs_diff((before - age).0);
+        (wait == Micros::ZERO) != (before == Micros::ZERO) || Micros(error) > (LEAST_GAP * 10).max(wait / 4)
+    };
+    facts(report) != facts(sent) || report.matrix.cells().zip(sent.matrix.cells()).any(has_moved)
 }

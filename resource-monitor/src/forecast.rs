@@ -3,14 +3,9 @@
 
 use apollo_shared::resources::Resources;
 use apollo_shared::time::Micros;
-use apollo_shared::timeline::{SHORTEST, Timeline};
+use apollo_shared::timeline::Timeline;
 
-/// How much longer something estimated at `estimate` should take when it is `age` old. Past its estimate it is
-/// expected to overrun by as much again, and never to end at once.
-pub fn remaining(estimate: Micros, age: Micros) -> Micros {
-    if age < estimate { estimate - age } else { (age - estimate).max(estimate / 20) }.max(SHORTEST)
-}
-
+#[derive(Clone)]
 pub struct Forecast {
     timeline: Timeline,
 }

@@ -7,11 +7,13 @@ mod bandwidth;
 mod broadcast;
 mod forecast;
 mod probe;
+mod reputation;
 mod view;
 
 pub use accuracy::Scorecard;
 pub use bandwidth::Bandwidth;
-pub use broadcast::Broadcast;
-pub use forecast::{Forecast, remaining};
+pub use broadcast::{Broadcast, Outlook};
+pub use forecast::Forecast;
 pub use probe::detect_capacity;
+pub use reputation::Reputation;
 pub use view::View;

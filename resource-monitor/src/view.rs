@@ -1,11 +1,12 @@
 //! What this host knows of all hosts: their last reports, how old those are, and what it has sent them since.
 //! All the managers on a host share one view.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use apollo_shared::ids::HostId;
 use apollo_shared::matrix::{CPU_SIZES, MEM_SIZES, Report};
+use apollo_shared::message::LOOKAHEAD;
 use apollo_shared::record::HostRecord;
 use apollo_shared::resources::{MilliCpus, Resources};
 use apollo_shared::spec::Labels;
@@ -14,9 +15,13 @@ use apollo_shared::timeline::Timeline;
 use apollo_shared::view::ClusterView;
 use fastrand::Rng;
 use ndarray::{Array3, s};
+use rustc_hash::FxHashMap;
 
-/// A host that is silent for this long is down.
-const SILENCE_LIMIT: Micros = Micros::from_secs(10);
+use crate::broadcast::LEAST_GAP;
+
+/// After this many heartbeats of silence a host is doubted, and after that many it is down.
+const DOUBTED_AFTER: u64 = 2;
+const DOWN_AFTER: u64 = 10;
 const NEVER: Moment = Moment(u64::MAX);
 
 struct Host {
@@ -27,6 +32,10 @@ struct Host {
     report: Option<(Arc<Report>, Moment)>,
     /// Dispatches that the report does not include yet, oldest first.
     bookings: VecDeque<Booking>,
+    /// It is listed in [`View::stale`].
+    is_stale: bool,
+    /// Its part of [`View::cpus_up`].
+    counted: MilliCpus,
 }
 
 struct Booking {
@@ -39,27 +48,41 @@ struct Booking {
 
 pub struct View {
     hosts: Vec<Host>,
-    positions: BTreeMap<HostId, usize>,
+    positions: FxHashMap<HostId, usize>,
+    heartbeat: Micros,
+    /// The hosts whose cells are behind their reports.
+    stale: Vec<usize>,
     /// When a task could start, by CPU size, memory size and host. One cell across all hosts is contiguous.
     free_at: Array3<Moment>,
     cpus_up: MilliCpus,
 }
 
-impl Default for View {
-    fn default() -> Self {
-        let free_at = Array3::from_elem((CPU_SIZES.len(), MEM_SIZES.len(), 0), NEVER);
-        Self { hosts: Vec::new(), positions: BTreeMap::new(), free_at, cpus_up: MilliCpus(0) }
-    }
-}
-
 impl View {
+    pub fn new(heartbeat: Micros) -> Self {
+        let free_at = Array3::from_elem((CPU_SIZES.len(), MEM_SIZES.len(), 0), NEVER);
+        Self {
+            hosts: Vec::new(),
+            positions: FxHashMap::default(),
+            heartbeat,
+            stale: Vec::new(),
+            free_at,
+            cpus_up: MilliCpus(0),
+        }
+    }
+
     /// False if the record is not news.
     pub fn on_host(&mut self, record: HostRecord) -> bool {
         let position = *self.positions.entry(record.id).or_insert(self.hosts.len());
         match self.hosts.get_mut(position) {
-            None => {
-                self.hosts.push(Host { record, heard: Moment(0), up: false, report: None, bookings: VecDeque::new() })
-            }
+            None => self.hosts.push(Host {
+                record,
+                heard: Moment(0),
+                up: false,
+                report: None,
+                bookings: VecDeque::new(),
+                is_stale: false,
+                counted: MilliCpus(0),
+            }),
             Some(known) if known.record.boot >= record.boot => return false,
             Some(known) => known.record = record,
         }
@@ -83,7 +106,7 @@ impl View {
         (host.report, host.heard) = (Some((report, now)), now);
         while host.bookings.pop_front_if(|booking| booking.included_at.is_some_and(|at| at <= taken)).is_some() {}
         if std::mem::replace(&mut host.up, true) {
-            self.fill_cells(position);
+            self.mark_stale(position);
         } else {
             self.on_membership(position);
         }
@@ -122,7 +145,7 @@ impl View {
     pub fn silent(&self, now: Moment) -> Vec<HostId> {
         self.hosts
             .iter()
-            .filter(|host| host.up && now - host.heard > SILENCE_LIMIT)
+            .filter(|host| host.up && now - host.heard > self.heartbeat * DOWN_AFTER)
             .map(|host| host.record.id)
             .collect()
     }
@@ -139,13 +162,33 @@ impl View {
         self.positions.get(&id).map(|&position| &self.hosts[position])
     }
 
+    fn silence_of(&self, now: Moment, host: &Host) -> Micros {
+        now - host.heard - self.heartbeat * DOUBTED_AFTER
+    }
+
     fn host_mut(&mut self, id: HostId) -> Option<&mut Host> {
         self.positions.get(&id).map(|&position| &mut self.hosts[position])
     }
 
     fn on_membership(&mut self, position: usize) {
-        self.cpus_up = self.records_up().fold(MilliCpus(0), |sum, host| sum + host.profile.capacity.cpus);
-        self.fill_cells(position);
+        let host = &mut self.hosts[position];
+        let cpus = if host.up { host.record.profile.capacity.cpus } else { MilliCpus(0) };
+        self.cpus_up = self.cpus_up - std::mem::replace(&mut host.counted, cpus) + cpus;
+        self.mark_stale(position);
+    }
+
+    fn mark_stale(&mut self, position: usize) {
+        if !std::mem::replace(&mut self.hosts[position].is_stale, true) {
+            self.stale.push(position);
+        }
+    }
+
+    /// Call it before placing tasks. Most reports are replaced before anyone does, and so cost nothing.
+    pub fn refresh(&mut self) {
+        while let Some(position) = self.stale.pop() {
+            self.hosts[position].is_stale = false;
+            self.fill_cells(position);
+        }
     }
 
     fn fill_cells(&mut self, position: usize) {
@@ -185,6 +228,11 @@ impl ClusterView for View {
         self.cpus_up
     }
 
+    fn slots(&self, need: Resources, on: &Labels) -> u64 {
+        let suiting = self.hosts.iter().filter(|host| host.suits(need, on));
+        suiting.map(|host| host.record.profile.capacity.slots(need)).sum()
+    }
+
     fn suits(&self, id: HostId, need: Resources, on: &Labels) -> bool {
         self.host(id).is_some_and(|host| host.suits(need, on))
     }
@@ -196,26 +244,35 @@ impl ClusterView for View {
         let cell = self.free_at.slice(s![row, column, ..self.hosts.len()]);
         let mut found: Vec<_> = (cell.iter().zip(&self.hosts))
             .filter(|&(&free_at, host)| free_at != NEVER && host.suits(need, on))
-            .map(|(&free_at, host)| (free_at.max(now), rng.u32(..), host.record.id))
+            .map(|(&free_at, host)| {
+                // Others may have acted on a report since it was made, though news would have come within a gap.
+                // Chance in that proportion keeps managers with the same reports from all picking the same hosts.
+                let unseen = (now - host.heard).min(LEAST_GAP) + LOOKAHEAD;
+                (free_at.max(now) + self.silence_of(now, host) + Micros(rng.u64(..unseen.0)), host.record.id)
+            })
             .collect();
         if found.len() > count {
             found.select_nth_unstable(count);
             found.truncate(count);
         }
         found.sort_unstable();
-        found.into_iter().map(|(_, _, id)| id).collect()
+        found.into_iter().map(|(_, id)| id).collect()
     }
 
-    fn outlook(&self, now: Moment, id: HostId) -> Option<Timeline> {
+    fn outlook(&self, now: Moment, id: HostId, offered: Option<&Timeline>) -> Option<Timeline> {
         let host = self.host(id).filter(|host| host.up)?;
         let (report, at) = host.report.as_ref()?;
-        let mut timeline = report.timeline.aged(now - *at);
+        let mut timeline = offered.unwrap_or(&report.timeline).aged(now - *at, report.doubt);
         for booking in &host.bookings {
             if let Some(start) = timeline.earliest(booking.need, booking.ready_in, booking.runtime) {
                 timeline.book(booking.need, start, booking.runtime);
             }
         }
         Some(timeline)
+    }
+
+    fn silence(&self, now: Moment, id: HostId) -> Micros {
+        self.host(id).map_or(Micros::ZERO, |host| self.silence_of(now, host))
     }
 
     fn fetching(&self, now: Moment, id: HostId) -> Micros {

@@ -58,6 +58,10 @@ id! {
     StepId(u32)
 }
 id! {
+    /// The same for steps that do the same work, in whatever job.
+    Signature(u64)
+}
+id! {
     /// A position among all the tasks of a job, step after step.
     TaskId(u32)
 }

@@ -3,6 +3,7 @@
 //! This crate is a part of the `apollo` command and has no stable Rust interface.
 
 pub mod codec;
+pub mod estimate;
 pub mod files;
 pub mod ids;
 pub mod matrix;
@@ -14,4 +15,5 @@ pub mod spec;
 pub mod time;
 pub mod timeline;
 pub mod transport;
+pub mod tuning;
 pub mod view;

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::ids::Boot;
+use crate::estimate::Slowness;
+use crate::ids::{Boot, JobId};
 use crate::message::Standing;
 use crate::resources::{Bytes, MilliCpus, Resources};
 use crate::time::Micros;
@@ -50,6 +51,10 @@ impl WaitMatrix {
         sizes(&MEM_SIZES, self.capacity.mem)
     }
 
+    pub fn cells(&self) -> impl Iterator<Item = Micros> {
+        self.wait_ms.iter().map(|&cell| Micros::from_millis(cell.into()))
+    }
+
     /// The smallest cell that holds `need`, or `None` if the host is too small.
     pub fn wait(&self, need: Resources) -> Option<Micros> {
         let row = self.cpu_sizes().position(|cpus| cpus >= need.cpus)?;
@@ -66,6 +71,8 @@ pub struct Report {
     pub sequence: (Boot, u64),
     pub matrix: WaitMatrix,
     pub timeline: Timeline,
+    /// How unsure the time of the timeline's first change is.
+    pub doubt: Micros,
     /// The job that has the first claim on room that frees up.
     pub claim: Option<Standing>,
     pub load: Load,
@@ -81,4 +88,20 @@ pub struct Load {
     pub bandwidth: Bytes,
     /// How long the fetches under way should still take.
     pub fetching: Micros,
+    /// A task that needs half the host or more, and more than one CPU, has come here lately.
+    pub has_wide_work: bool,
+    pub slowness: Slowness,
+    pub blame: Option<Blame>,
+}
+
+/// A job's tasks kept failing on this host while the same work succeeded on others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Blame {
+    pub job: JobId,
+    /// Until the host is forgiven.
+    pub left: Micros,
+}
+
+impl Blame {
+    pub const LASTS: Micros = Micros::from_secs(60);
 }

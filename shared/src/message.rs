@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::estimate::{Estimate, Pace};
 use crate::files::{Blob, Pin};
-use crate::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey};
+use crate::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey, TaskId};
 use crate::matrix::Report;
 use crate::record::{Ending, Usage};
 use crate::resources::Resources;
 use crate::spec::Program;
 use crate::time::{Micros, Timing};
+use crate::timeline::Timeline;
 
 /// Room that frees up within this time counts as free: a task queued for it hides a round trip and gives up little.
 pub const LOOKAHEAD: Micros = Micros::from_millis(5);
@@ -57,6 +59,13 @@ pub enum ToHost {
         standing: Option<Standing>,
         turn: Option<Turn>,
     },
+    /// Give this attempt back, unless it has started.
+    Recall(AttemptId),
+    /// Another attempt of the same task has succeeded. Drop or stop this one.
+    Supersede(AttemptId),
+    Pace(Pace),
+    /// The job's tasks keep failing here, and the same work succeeds elsewhere.
+    Blame,
     /// Stop all the job's attempts. Each is still answered for.
     Stop,
     /// No task will read these files again.
@@ -73,9 +82,11 @@ pub enum ToHost {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToManager {
     /// The attempt has not started and never will. With `fetched`, the host keeps its inputs all the same.
+    /// `recalled` if it had been accepted into the queue.
     Bounced {
         attempt: AttemptId,
         fetched: bool,
+        recalled: bool,
     },
     /// `requeued` if it went ahead of a task that had arrived earlier.
     Started {
@@ -99,27 +110,31 @@ pub enum ToManager {
 pub struct Turn(pub u64);
 
 /// This job has first pick of a host's room until it answers with [`ToHost::Interest`].
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
     pub turn: Turn,
     /// Other jobs use this host, so room that is passed up now will be taken.
     pub contested: bool,
     /// Room kept back from the queue for a finished task's successor. The host's report shows it as taken.
     pub held: Resources,
+    /// If the job outranks some of the queue, the host's timeline without that part.
+    pub timeline: Option<Timeline>,
 }
 
 /// A job's place among jobs. The lesser goes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Standing {
     pub priority: i32,
-    /// The CPU time that the job still needs.
+    /// It has been overtaken for as long as its size allows. Such jobs go before the others, oldest first.
+    pub overdue: bool,
+    /// The CPU time of the tasks that the job has yet to place.
     pub work: Micros,
     pub job: JobId,
 }
 
 impl Ord for Standing {
     fn cmp(&self, other: &Self) -> Ordering {
-        let key = |standing: &Self| (Reverse(standing.priority), standing.work, standing.job);
+        let key = |of: &Self| (Reverse(of.priority), (!of.overdue).then_some(of.work), of.job, of.work);
         key(self).cmp(&key(other))
     }
 }
@@ -134,13 +149,14 @@ impl PartialOrd for Standing {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Dispatch {
     pub attempt: AttemptId,
+    pub task: TaskId,
     pub standing: Standing,
     /// The longest path from this task's start to the job's end.
     pub path: Micros,
     pub need: Resources,
     /// How long it should be until the missing inputs have come.
     pub fetch: Micros,
-    pub runtime: Micros,
+    pub runtime: Estimate,
     /// The longest wait for room that the manager accepts.
     pub patience: Micros,
     /// The longest path of the tasks that wait for this one, if any do.
@@ -164,6 +180,13 @@ pub struct Work {
     /// Absolute inputs, which must be on the host already.
     pub host_inputs: Vec<String>,
     pub outputs: Vec<OutputFile>,
+}
+
+impl Work {
+    /// What a superseded attempt must not leave behind. Its other outputs go when the job ends.
+    pub fn result_pins(&self) -> Vec<Pin> {
+        self.outputs.iter().map(|output| output.pin).filter(|pin| pin.result).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::estimate::Experience;
 use crate::files::Blob;
-use crate::ids::{AttemptId, Boot, Epoch, HostId, HostKey, JobId, JobKey, TaskId};
+use crate::ids::{AttemptId, Boot, Epoch, HostId, HostKey, JobId, JobKey, Signature, TaskId};
 use crate::resources::{Bytes, Resources};
 use crate::spec::{Labels, Submission};
 use crate::time::{Micros, Moment, Timing};
@@ -112,6 +113,8 @@ impl TaskCounts {
 pub struct Corrections {
     pub bounced: u64,
     pub requeued: u64,
+    pub recalled: u64,
+    pub duplicated: u64,
 }
 
 /// A task that never started and was not skipped has no record.
@@ -123,8 +126,19 @@ pub struct TaskRecord {
     pub retries_spent: u32,
     /// It succeeded without something upstream, by way of a `partial` step. A retry of the job runs it again.
     pub incomplete: bool,
-    /// Made by the last attempt, on its host.
+    /// Made by the [deciding](Self::deciding) attempt, on its host.
     pub outputs: Vec<Blob>,
+}
+
+impl TaskRecord {
+    /// The attempt that the task's state rests on. It is the last one, unless the task was duplicated.
+    pub fn deciding(&self) -> Option<&AttemptRecord> {
+        let decides = |attempt: &&AttemptRecord| match self.state {
+            TaskState::Succeeded => attempt.ending.as_ref().is_some_and(Ending::is_success),
+            _ => attempt.ending.is_none(),
+        };
+        self.attempts.iter().rfind(decides).or(self.attempts.last())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -169,6 +183,8 @@ pub enum Ending {
     /// Its host or its manager went away.
     Lost,
     Cancelled,
+    /// Another attempt of the same task succeeded first.
+    Superseded,
 }
 
 impl Ending {
@@ -236,6 +252,8 @@ pub struct JobEnd {
     pub state: JobState,
     pub cause: Option<String>,
     pub at: Moment,
+    /// For later jobs with the same steps.
+    pub learnt: Vec<(Signature, Experience)>,
 }
 
 /// The ledger's answer to a command.

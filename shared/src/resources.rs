@@ -66,6 +66,11 @@ impl Resources {
         self.cpus >= need.cpus && self.mem >= need.mem
     }
 
+    /// How many times `need` fits.
+    pub fn slots(self, need: Self) -> u64 {
+        u64::from(self.cpus.0 / need.cpus.0.max(1)).min(self.mem.0.checked_div(need.mem.0).unwrap_or(u64::MAX))
+    }
+
     /// The smaller amount of each resource.
     pub fn least(self, other: Self) -> Self {
         Self { cpus: self.cpus.min(other.cpus), mem: self.mem.min(other.mem) }

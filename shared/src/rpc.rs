@@ -1,14 +1,16 @@
 //! Requests that a command makes of its daemon, and daemons of each other. Each gets one [`Response`], except where
 //! it says that more follow.
 
+use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::estimate::Experience;
 use crate::files::{Blob, BlobKind, Digest, Pin};
-use crate::ids::{AttemptId, Boot, HostId, JobId, JobKey, TaskId};
+use crate::ids::{AttemptId, Boot, HostId, JobId, JobKey, Signature, TaskId};
 use crate::matrix::Report;
 use crate::record::{Command, Corrections, HostRecord, JobRecord, TaskRecord, Verdict};
 use crate::spec::{JobSpec, Submission};
@@ -47,6 +49,8 @@ pub enum Request {
         blobs: Vec<Blob>,
         after: Vec<JobId>,
     },
+    /// The environment for a job's tasks. Only a private daemon takes it.
+    Environment(JobKey, Vec<(String, OsString)>),
     Cancel(JobId),
     Retry(JobId),
     /// Answered by data, from this host's store or else from one of `holders`.
@@ -78,6 +82,7 @@ pub enum LedgerRequest {
         tasks_from: Option<u64>,
     },
     Accuracy(Option<JobId>),
+    History(Vec<Signature>),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -117,7 +122,8 @@ pub enum Reply {
     /// An empty page is the last.
     Tasks(Vec<TaskRecord>),
     Changes(Changes),
-    Accuracy(Accuracy),
+    Accuracy(Box<Accuracy>),
+    History(Vec<Option<Experience>>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -168,6 +174,11 @@ pub struct Accuracy {
     pub transfer: Errors,
     pub runtime: Errors,
     pub finish: Errors,
+    /// The wait of only those attempts that did wait.
+    pub waited: Errors,
+    /// Their mean wait, which is the mean error of always predicting zero.
+    pub mean_waited_ms: f64,
+    pub backlog: Backlog,
     pub corrections: Corrections,
 }
 
@@ -179,5 +190,15 @@ pub struct Errors {
     pub p95_ms: u64,
     /// The mean of predicted less actual.
     pub bias_ms: f64,
+    pub mean_ms: f64,
     pub within_25_percent: f64,
+    pub within_1_s: f64,
+}
+
+/// The time that ready tasks spent with their managers, which no wait includes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Backlog {
+    pub mean_ms: f64,
+    pub p50_ms: u64,
+    pub p95_ms: u64,
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::estimate::Experience;
 use crate::files::Blob;
-use crate::ids::{AxisId, FileId, HostId, StepId};
+use crate::ids::{AxisId, FileId, HostId, Signature, StepId};
 use crate::resources::{Bytes, MilliCpus, Resources};
 use crate::time::Micros;
 
@@ -21,6 +22,8 @@ pub struct Submission {
     pub blobs: Vec<Blob>,
     /// The host that stores them.
     pub origin: HostId,
+    /// What earlier jobs had shown of each of [`JobSpec::signatures`]. The ledger fills it in.
+    pub history: Vec<Option<Experience>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,6 +37,13 @@ pub struct JobSpec {
     pub steps: Vec<Step>,
     /// The paths of the inputs that no task makes.
     pub files: Vec<String>,
+}
+
+impl JobSpec {
+    /// Of the steps that have a history kept: the first few thousand.
+    pub fn signatures(&self) -> impl Iterator<Item = Signature> {
+        self.steps.iter().take(4_096).map(Step::signature)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -107,6 +117,14 @@ pub struct Step {
 impl Step {
     pub fn declared_need(&self) -> Resources {
         Resources { cpus: self.cpus, mem: self.mem.unwrap_or_default() }
+    }
+
+    /// A changed `estimate` says that the work has changed, so it starts a new history too.
+    pub fn signature(&self) -> Signature {
+        let bytes = crate::codec::STORED.encode(&(&self.name, &self.program, self.cpus, self.estimate));
+        // Without the version byte, so that history outlives a new format.
+        let [a, b, c, d, e, f, g, h, ..] = *blake3::hash(&bytes[1..]).as_bytes();
+        Signature(u64::from_le_bytes([a, b, c, d, e, f, g, h]))
     }
 
     pub fn is_sandboxed(&self) -> bool {

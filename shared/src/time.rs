@@ -33,6 +33,10 @@ impl Micros {
         Self((secs * 1e6).round() as u64)
     }
 
+    pub fn times(self, factor: f64) -> Self {
+        Self((self.0 as f64 * factor) as u64)
+    }
+
     /// To the nearest millisecond.
     pub fn millis(self) -> u64 {
         self.0.saturating_add(500) / 1_000

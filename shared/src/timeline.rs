@@ -8,6 +8,9 @@ use crate::time::Micros;
 /// Nothing is expected to take less, so that whatever holds room is seen to hold it.
 pub const SHORTEST: Micros = Micros::from_millis(1);
 
+/// Stands for a wait of unknown length.
+pub const BUSY: Micros = Micros::from_secs(86_400);
+
 /// Each level lasts from its offset to the next one's; the last lasts for ever. The first starts at zero.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Vec<(Micros, Resources)>")]
@@ -33,6 +36,17 @@ impl Timeline {
 
     pub fn free_now(&self) -> Resources {
         self.0[0].1
+    }
+
+    /// When all that is booked will have ended.
+    pub fn drained_in(&self) -> Micros {
+        self.0.last().map_or(Micros::ZERO, |level| level.0)
+    }
+
+    /// Only what is free now and promised to nothing later. The rest is [`BUSY`].
+    pub fn flattened(&self) -> Self {
+        let free = self.0.iter().fold(self.free_now(), |least, level| least.least(level.1));
+        Self([(Micros::ZERO, free)].into_iter().chain(self.0.last().map(|last| (BUSY, last.1))).collect())
     }
 
     /// The first offset, from `not_before` on, at which `need` is free for all of `span`.
@@ -82,12 +96,13 @@ impl Timeline {
         self.0.iter().take_while(|level| level.0 <= horizon).any(|level| level.1.cpus > MilliCpus(0))
     }
 
-    /// This timeline as seen `age` later. Hosts report every change, so a change that is due and unreported has not
-    /// happened: it and all that follows are put off by half of its lateness.
-    pub fn aged(&self, age: Micros) -> Self {
+    /// This timeline as seen `age` later. Hosts report every change, so the first one comes no nearer than `doubt`,
+    /// and if it is due and unreported it has not happened: it and all that follows are put off by half of its lateness.
+    pub fn aged(&self, age: Micros, doubt: Micros) -> Self {
         let mut aged = self.clone();
         if let Some(&(first_change, _)) = self.0.get(1) {
             let due_in = if first_change > age { first_change - age } else { (age - first_change) / 2 + SHORTEST };
+            let due_in = due_in.max(doubt.min(first_change));
             for (at, _) in &mut aged.0[1..] {
                 *at = *at - first_change + due_in;
             }
@@ -132,7 +147,9 @@ mod tests {
     fn an_overdue_change_is_put_off_and_never_taken_for_done() {
         let mut timeline = Timeline::idle(room(1, 0));
         timeline.book(room(1, 0), Micros::ZERO, Micros::from_secs(10));
-        let wait = |age| timeline.aged(Micros::from_secs(age)).earliest(room(1, 0), Micros::ZERO, SHORTEST).unwrap();
+        let wait = |age| {
+            timeline.aged(Micros::from_secs(age), Micros::ZERO).earliest(room(1, 0), Micros::ZERO, SHORTEST).unwrap()
+        };
         assert_eq!(wait(4), Micros::from_secs(6));
         assert!(Micros::ZERO < wait(10) && wait(10) < wait(20));
     }

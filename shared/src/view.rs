@@ -20,6 +20,9 @@ pub trait ClusterView {
 
     fn cpus_up(&self) -> MilliCpus;
 
+    /// How many tasks of this kind the hosts that are up could run at once.
+    fn slots(&self, need: Resources, on: &Labels) -> u64;
+
     /// Whether the host is up, has these labels and is large enough.
     fn suits(&self, id: HostId, need: Resources, on: &Labels) -> bool;
 
@@ -28,7 +31,11 @@ pub trait ClusterView {
     fn best(&self, now: Moment, need: Resources, on: &Labels, count: usize, rng: &mut Rng) -> Vec<HostId>;
 
     /// The best guess at a host's free resources from now on: its report, aged, less our dispatches since.
-    fn outlook(&self, now: Moment, id: HostId) -> Option<Timeline>;
+    /// An `offered` timeline takes the place of the report's.
+    fn outlook(&self, now: Moment, id: HostId, offered: Option<&Timeline>) -> Option<Timeline>;
+
+    /// How long overdue the host's next report is.
+    fn silence(&self, now: Moment, id: HostId) -> Micros;
 
     /// How long the host's link should still be busy with fetches, ours included.
     fn fetching(&self, now: Moment, id: HostId) -> Micros;

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use apollo_process_node::daemon::Home;
-use apollo_shared::rpc::{Errors, LedgerRequest};
+use apollo_shared::record::Corrections;
+use apollo_shared::rpc::{Accuracy, Backlog, Errors, LedgerRequest};
 use apollo_shared::time::Micros;
-use serde_json::{Map, json};
+use serde_json::{Value, json};
 
 use super::{note, print, print_json, print_table, table};
 use crate::args::JobRef;
@@ -14,23 +15,51 @@ pub async fn accuracy(home: &Home, job: Option<JobRef>, json: bool) -> Result<()
     let mut client = Client::connect(home).await?;
     let job = job.map(|job| client.resolve(job)).transpose()?;
     let found = take_reply!(client.ledger(LedgerRequest::Accuracy(job)).await?, Accuracy);
-    let parts =
-        [("wait", found.wait), ("transfer", found.transfer), ("runtime", found.runtime), ("finish", found.finish)];
-    let (bounced, requeued) = (found.corrections.bounced, found.corrections.requeued);
     if json {
-        let part = |Errors { count, p50_ms, p95_ms, bias_ms, within_25_percent }| json!({ "count": count, "p50_error_ms": p50_ms, "p95_error_ms": p95_ms, "bias_ms": bias_ms, "within_25_percent": within_25_percent });
-        let mut all: Map<_, _> = parts.into_iter().map(|(name, errors)| (name.to_owned(), part(errors))).collect();
-        // This version makes only the first two corrections.
-        let corrections = json!({ "bounced": bounced, "requeued": requeued, "recalled": 0, "duplicated": 0, "preempted": 0, "upgraded": 0 });
-        all.insert("corrections".into(), corrections);
-        return print_json(&all);
+        return print_json(&accuracy_json(&found));
     }
     if found.finish.count == 0 {
         note("No attempt has succeeded yet, so there is nothing to compare.");
         return Ok(());
     }
+    print_accuracy(&found)
+}
+
+fn parts(found: &Accuracy) -> [(&str, Errors); 4] {
+    [("wait", found.wait), ("transfer", found.transfer), ("runtime", found.runtime), ("finish", found.finish)]
+}
+
+fn errors_json(errors: Errors) -> Value {
+    json!({
+        "count": errors.count,
+        "p50_error_ms": errors.p50_ms,
+        "p95_error_ms": errors.p95_ms,
+        "mean_error_ms": errors.mean_ms,
+        "bias_ms": errors.bias_ms,
+        "within_25_percent": errors.within_25_percent,
+        "within_1_s": errors.within_1_s,
+    })
+}
+
+pub(super) fn accuracy_json(found: &Accuracy) -> Value {
+    let mut all: Value = parts(found).into_iter().map(|(name, errors)| (name, errors_json(errors))).collect();
+    all["waited"] = errors_json(found.waited);
+    all["waited"]["mean_wait_ms"] = found.mean_waited_ms.into();
+    let (Backlog { mean_ms, p50_ms, p95_ms }, Corrections { bounced, requeued, recalled, duplicated }) =
+        (found.backlog, found.corrections);
+    all["backlog"] = json!({ "mean_ms": mean_ms, "p50_ms": p50_ms, "p95_ms": p95_ms });
+    // This version has no opportunistic tasks to preempt or upgrade.
+    all["corrections"] = json!({
+        "bounced": bounced, "requeued": requeued, "recalled": recalled, "duplicated": duplicated,
+        "preempted": 0, "upgraded": 0,
+    });
+    all
+}
+
+pub(super) fn print_accuracy(found: &Accuracy) -> Result<()> {
     let mut rows = table(&["ESTIMATE", ">ATTEMPTS", ">MEDIAN ERROR", ">P95 ERROR", ">BIAS", ">WITHIN 25%"]);
-    for (name, errors) in parts {
+    let waited = Some(("wait, if any", found.waited)).filter(|(_, errors)| errors.count > 0);
+    for (name, errors) in parts(found).into_iter().chain(waited) {
         let bias = Micros::from_secs_f64(errors.bias_ms.abs() / 1e3);
         let sign = if bias.millis() == 0 {
             ""
@@ -49,5 +78,11 @@ pub async fn accuracy(home: &Home, job: Option<JobRef>, json: bool) -> Result<()
         ]);
     }
     print_table(&rows)?;
-    print(format_args!("\nBias is predicted less actual. Corrections: {bounced} bounced, {requeued} requeued."))
+    let [median, p95] = [found.backlog.p50_ms, found.backlog.p95_ms].map(Micros::from_millis);
+    let Corrections { bounced, requeued, recalled, duplicated } = found.corrections;
+    print("\nBias is predicted less actual.")?;
+    print(format_args!("Backlog, with the manager before any wait: median {median}, p95 {p95}."))?;
+    print(format_args!(
+        "Corrections: {bounced} bounced, {requeued} requeued, {recalled} recalled, {duplicated} duplicated."
+    ))
 }

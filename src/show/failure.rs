@@ -23,7 +23,7 @@ pub fn exit_code(ending: &Ending) -> Option<i32> {
         Ending::Exited(code) | Ending::Unstartable { code, .. } => Some(*code),
         Ending::Signalled(signal) => Some(signal.saturating_add(128)),
         Ending::BadOutputs(_) => Some(0),
-        Ending::TimedOut | Ending::Broken(_) | Ending::Lost | Ending::Cancelled => None,
+        Ending::TimedOut | Ending::Broken(_) | Ending::Lost | Ending::Cancelled | Ending::Superseded => None,
     }
 }
 
@@ -46,6 +46,7 @@ pub(super) fn cause(ending: &Ending, step: &Step) -> String {
         Ending::Unstartable { reason, .. } | Ending::BadOutputs(reason) | Ending::Broken(reason) => reason.clone(),
         Ending::Lost => "its host or its manager went away".into(),
         Ending::Cancelled => "cancelled".into(),
+        Ending::Superseded => "another attempt succeeded first".into(),
     }
 }
 

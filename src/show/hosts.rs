@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use apollo_process_node::daemon::Home;
-use apollo_shared::matrix::WaitMatrix;
+use apollo_shared::matrix::{Blame, WaitMatrix};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::rpc::HostStatus;
 use apollo_shared::time::Micros;
@@ -39,6 +39,24 @@ pub(super) fn cpus_json(cpus: MilliCpus) -> Value {
     if cpus.0.is_multiple_of(1_000) { json!(cpus.0 / 1_000) } else { json!(cpus.as_f64()) }
 }
 
+fn blame(status: &HostStatus) -> Option<Blame> {
+    let (report, age) = status.report.as_ref().filter(|_| status.up)?;
+    report.load.blame.filter(|blame| blame.left > *age).map(|blame| Blame { left: blame.left - *age, ..blame })
+}
+
+/// What is out of the ordinary about a host.
+fn remarks(status: &HostStatus) -> impl Iterator<Item = String> {
+    let name = safe(&status.host.profile.name);
+    let blamed = blame(status).map(|Blame { job, left }| {
+        format!("{name} is blamed, and avoided for {left} more: tasks of job {job} fail there and succeed elsewhere.")
+    });
+    let slowness =
+        status.report.as_ref().filter(|_| status.up).map_or(1.0, |(report, _)| report.load.slowness.factor());
+    blamed
+        .into_iter()
+        .chain((slowness != 1.0).then(|| format!("{name} takes {slowness:.1} times as long as usual over a task.")))
+}
+
 fn host_json(status: &HostStatus) -> Value {
     let (host, report) = (&status.host.profile, status.report.as_ref().filter(|_| status.up));
     let load = report.map(|(report, _)| report.load).unwrap_or_default();
@@ -65,6 +83,8 @@ fn host_json(status: &HostStatus) -> Value {
         "queued": load.queued,
         "managers": load.managers,
         "bandwidth_bytes_per_s": load.bandwidth.0,
+        "slowness": load.slowness.factor(),
+        "blamed": blame(status).map(|blame| json!({ "job": blame.job.0, "left_ms": blame.left.millis() })),
         "report_age_ms": status.report.as_ref().map(|(_, age)| age.millis()),
         "matrix": matrix,
     })
@@ -80,18 +100,8 @@ pub async fn hosts(home: &Home, matrix: bool, json: bool) -> Result<()> {
         print("How long a new task would wait, by its CPUs (down) and memory (across).")?;
         return hosts.iter().try_for_each(|status| print(format_args!("\n{}", heat_map(status))));
     }
-    let mut rows = table(&[
-        "NAME",
-        "ADDRESS",
-        "STATE",
-        ">CPUS",
-        ">MEMORY",
-        ">RUNNING",
-        ">QUEUED",
-        ">MANAGERS",
-        "LEDGER",
-        "LABELS",
-    ]);
+    let mut rows =
+        table(&["NAME", "ADDRESS", "STATE", ">CPUS", ">MEMORY", ">RUN", ">QUEUE", ">JOBS", "LEDGER", "LABELS"]);
     for status in &hosts {
         let host = &status.host.profile;
         let load = status.report.as_ref().filter(|_| status.up).map(|(report, _)| report.load).unwrap_or_default();
@@ -108,7 +118,8 @@ pub async fn hosts(home: &Home, matrix: bool, json: bool) -> Result<()> {
             safe(&host.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")),
         ]);
     }
-    print_table(&rows)
+    print_table(&rows)?;
+    hosts.iter().flat_map(remarks).try_for_each(print)
 }
 
 fn heat_map(status: &HostStatus) -> String {

@@ -69,6 +69,7 @@ pub async fn job_json(client: &mut Client, job: &JobRecord) -> Result<Value> {
         "submitted_at": timestamp(job.submitted).to_string(),
         "ended_at": job.ended.map(|at| timestamp(at).to_string()),
         "elapsed_ms": elapsed(job).millis(),
+        "predicted_end_at": time_left(job).and(job.progress.expected_end).map(|at| timestamp(at).to_string()),
         "time_left_ms": time_left(job).map(Micros::millis),
     }))
 }
@@ -155,11 +156,14 @@ pub async fn status(home: &Home, job: JobRef, json: bool) -> Result<()> {
     if !job.settled && client.hosts().await?.iter().any(|host| host.host.id == job.manager && !host.up) {
         manager += ", which is down: the job goes on when it is back, or after `cancel` and `retry`";
     }
-    let left = time_left(&job).map_or(String::new(), |left| format!(", about {left} left"));
+
     print(format_args!("Job {} ({}): {}", job.id, safe(&job.name), coloured(job_state(job.state))))?;
     print(format_args!("  tasks      {} in all: {}", job.progress.tasks.total, tally(job.progress.tasks)))?;
     print(format_args!("  submitted  {}", local_time(job.submitted)))?;
-    print(format_args!("  time       {}{left}", elapsed(&job)))?;
+    print(format_args!("  time       {}", elapsed(&job)))?;
+    if let Some(left) = time_left(&job) {
+        print(format_args!("  finish     predicted at {}, in about {left}", local_time(now() + left)))?;
+    }
     print(format_args!("  manager    {manager}"))?;
     if !job.after.is_empty() && !job.state.has_ended() {
         print(format_args!(

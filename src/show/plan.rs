@@ -1,42 +1,74 @@
 //! `plan`.
 
-use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::Result;
-use apollo_job_manager::manager::DEFAULT_ESTIMATE;
+use apollo_job_manager::agenda::{Agenda, Estimator};
+use apollo_job_manager::jobfile;
 use apollo_job_manager::plan::Plan;
+use apollo_process_node::daemon::Home;
+use apollo_shared::estimate::Experience;
 use apollo_shared::ids::StepId;
-use apollo_shared::resources::Bytes;
-use apollo_shared::time::Micros;
+use apollo_shared::record::HostProfile;
+use apollo_shared::resources::{Bytes, MilliCpus};
+use apollo_shared::rpc::LedgerRequest;
+use apollo_shared::spec::Step;
+use apollo_shared::time::{Micros, Moment};
 use serde_json::json;
-use walkdir::WalkDir;
 
 use super::hosts::cpus_json;
-use super::{count, print, print_json, print_table, safe, table};
+use super::{count, note, print, print_json, print_table, safe, table};
 use crate::args::JobArgs;
+use crate::client::{Client, take_reply};
 use crate::flags;
 
-/// The steps along the longest path, and its length.
-fn critical_path(plan: &Plan) -> (Vec<StepId>, Micros) {
-    let paths = plan.longest_paths(|step| plan.step(step).estimate.unwrap_or(DEFAULT_ESTIMATE));
+/// The steps along the longest path.
+fn critical_path(plan: &Plan, estimator: &Estimator) -> Vec<StepId> {
     let longest =
-        |steps: &mut dyn Iterator<Item = StepId>| steps.min_by_key(|step| std::cmp::Reverse(paths[step.index()]));
+        |steps: &mut dyn Iterator<Item = StepId>| steps.min_by_key(|&step| std::cmp::Reverse(estimator.path(step)));
     let first = longest(&mut plan.steps().map(|(id, _)| id).filter(|&id| plan.upstream_of(id).is_empty()));
-    let steps = std::iter::successors(first, |&step| longest(&mut plan.downstream_of(step).iter().copied()));
-    (steps.collect(), first.map_or(Micros::ZERO, |first| paths[first.index()]))
+    std::iter::successors(first, |&step| longest(&mut plan.downstream_of(step).iter().copied())).collect()
 }
 
-fn input_bytes(plan: &Plan) -> Bytes {
-    let spec = plan.spec();
-    let entries =
-        spec.files.iter().flat_map(|file| WalkDir::new(Path::new(&*spec.dir).join(file)).follow_links(true)).flatten();
-    Bytes(entries.filter_map(|entry| entry.metadata().ok()).filter(|meta| meta.is_file()).map(|meta| meta.len()).sum())
+/// The hosts that are up, and what earlier jobs showed of each step. A home that was never used has neither.
+async fn ask_cluster(home: Option<Home>, plan: &Plan) -> Result<(Vec<HostProfile>, Vec<Option<Experience>>)> {
+    let Some(home) = home.filter(|home| !matches!(home.membership(), Ok(None))) else { return Ok(Default::default()) };
+    let mut client = Client::connect(&home).await?;
+    let history =
+        take_reply!(client.ledger(LedgerRequest::History(plan.spec().signatures().collect())).await?, History);
+    Ok((
+        client.hosts().await?.into_iter().filter(|status| status.up).map(|status| status.host.profile).collect(),
+        history,
+    ))
 }
 
-pub fn plan(args: &JobArgs, json: bool) -> Result<()> {
-    let plan = flags::compile(args)?;
-    let (spec, bytes, (path, length)) = (plan.spec(), input_bytes(&plan), critical_path(&plan));
-    let is_estimated = path.iter().all(|&step| plan.step(step).estimate.is_some());
+/// On `hosts`, or with none on this machine. `None` if some step fits nowhere.
+fn predict(agenda: &Agenda, hosts: &[HostProfile]) -> Result<(MilliCpus, Option<Micros>)> {
+    let here = hosts.is_empty().then(apollo_resource_monitor::detect_capacity).transpose()?;
+    let cpus =
+        hosts.iter().map(|host| host.capacity).chain(here).fold(MilliCpus(0), |sum, capacity| sum + capacity.cpus);
+    let slots = |step: &Step| -> u64 {
+        let suiting = hosts.iter().filter(|host| host.matches(&step.on)).map(|host| host.capacity);
+        suiting.chain(here).map(|capacity| capacity.slots(step.declared_need())).sum()
+    };
+    let all_fit = agenda.plan().steps().all(|(_, step)| slots(step) > 0);
+    Ok((cpus, all_fit.then(|| agenda.time_left(Vec::new(), cpus, slots))))
+}
+
+pub async fn plan(home: Option<Home>, args: &JobArgs, json: bool) -> Result<()> {
+    let plan = Arc::new(flags::compile(args)?);
+    let (hosts, history) = ask_cluster(home, &plan).await.unwrap_or_else(|error| {
+        note(format_args!("warning: predicting for this machine alone, with no history: {error:#}"));
+        Default::default()
+    });
+    let agenda = Agenda::new(Moment(0), plan.clone(), &history);
+    let (spec, estimator) = (plan.spec(), agenda.estimator());
+    let bytes = jobfile::input_sizes(spec).into_iter().fold(Bytes::ZERO, |sum, size| sum + size);
+    let runtime = |step| estimator.is_informed(step).then(|| estimator.runtime(step, None).mean);
+    let unknown = plan.steps().filter(|&(step, _)| !estimator.is_informed(step)).count();
+    let (path, (cpus, finish)) = (critical_path(&plan, estimator), predict(&agenda, &hosts)?);
+    let length = path.iter().all(|&step| estimator.is_informed(step)).then(|| estimator.critical_path());
+    let is_guess = unknown == spec.steps.len();
     let names = |steps: &[StepId]| steps.iter().map(|&step| plan.step(step).name.as_str()).collect::<Vec<_>>();
     if json {
         let steps = plan.steps().map(|(id, step)| {
@@ -46,6 +78,7 @@ pub fn plan(args: &JobArgs, json: bool) -> Result<()> {
                 "cpus": cpus_json(step.cpus),
                 "mem_bytes": step.mem.map(|mem| mem.0),
                 "estimate_ms": step.estimate.map(Micros::millis),
+                "predicted_ms": runtime(id).map(Micros::millis),
                 "sandboxed": step.is_sandboxed(),
                 "needs": names(plan.upstream_of(id)),
             })
@@ -57,7 +90,8 @@ pub fn plan(args: &JobArgs, json: bool) -> Result<()> {
             "input_bytes": bytes.0,
             "steps": steps.collect::<Vec<_>>(),
             "critical_path": names(&path),
-            "critical_path_ms": is_estimated.then(|| length.millis()),
+            "critical_path_ms": length.map(Micros::millis),
+            "predicted_ms": finish.filter(|_| !is_guess).map(Micros::millis),
         }));
     }
     let (steps, tasks) = (count(spec.steps.len() as u32, "step"), count(plan.task_count(), "task"));
@@ -66,20 +100,36 @@ pub fn plan(args: &JobArgs, json: bool) -> Result<()> {
         safe(&spec.name),
         count(spec.files.len() as u32, "input")
     ))?;
-    let mut rows = table(&["STEP", ">TASKS", ">CPUS", ">MEMORY", ">ESTIMATE", "RUNS", "NEEDS"]);
+    let mut rows = table(&["STEP", ">TASKS", ">CPUS", ">MEMORY", ">TASK TIME", "RUNS", "NEEDS"]);
     for (id, step) in plan.steps() {
         rows.add_row([
             safe(&step.name),
             plan.step_size(id).to_string(),
             step.cpus.to_string(),
             step.mem.map_or("-".into(), |mem| mem.to_string()),
-            step.estimate.map_or("-".into(), |estimate| estimate.to_string()),
+            runtime(id).map_or("-".into(), |runtime| runtime.to_string()),
             if step.is_sandboxed() { "in a sandbox" } else { "in place" }.into(),
             console::truncate_str(&safe(&names(plan.upstream_of(id)).join(", ")), 60, "…").into_owned(),
         ]);
     }
     print_table(&rows)?;
-    let length =
-        if is_estimated { format!("about {length}") } else { "give each step an `estimate` to see its length".into() };
-    print(format_args!("\nCritical path: {} ({length})", safe(&names(&path).join(" → "))))
+    let length = length.map_or(String::new(), |length| format!(" (about {length})"));
+    print(format_args!("\nCritical path: {}{length}", safe(&names(&path).join(" → "))))?;
+    let place = if hosts.is_empty() { "this machine".into() } else { count(hosts.len() as u32, "host") };
+    match finish {
+        None => {
+            print(format_args!("Predicted finish: none, as some step is too large for {place}, or lacks its labels"))
+        }
+        Some(_) if is_guess => {
+            print("Predicted finish: unknown until the job has run once, or its steps have an `estimate`")
+        }
+        Some(finish) => {
+            let guessed = if unknown > 0 {
+                format!(", guessing 1s for {}", count(unknown as u32, "step"))
+            } else {
+                String::new()
+            };
+            print(format_args!("Predicted finish: after about {finish}, alone on {place} ({cpus} CPUs){guessed}"))
+        }
+    }
 }

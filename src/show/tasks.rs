@@ -35,6 +35,7 @@ fn outcome(ending: &Ending) -> &'static str {
         Ending::TimedOut => "timeout",
         Ending::Broken(_) | Ending::Lost => "lost",
         Ending::Cancelled => "cancelled",
+        Ending::Superseded => "superseded",
     }
 }
 
@@ -97,7 +98,7 @@ pub async fn tasks(home: &Home, job: JobRef, filter: Option<TaskFilter>, json: b
             break;
         }
         let mut row = vec![safe(&name), coloured(state)];
-        if let Some(last) = record.attempts.last() {
+        if let Some(last) = record.deciding() {
             let (actual, predicted) = (actual(last), last.predicted);
             let both = |actual: Micros, predicted: Micros| {
                 format!("{actual} {}", console::style(format!("{:>7}", format!("({predicted})"))).dim())

@@ -140,6 +140,11 @@ pub(super) fn check_step(step: &Step, axes: &[Axis], place: &Place, run: Span, p
     };
     for axis in step.each.iter().map(|axis| &axes[axis.index()]) {
         claim(axis.name.clone(), "an axis".into(), &place.step, problems);
+        if matches!(&step.program.run, Run::Script(script) if only_templates(script, &axis.name)) {
+            let message =
+                format!("a script is never templated, so `{{{}}}` in step `{}` stays as it is", axis.name, step.name);
+            problems.warn(run.clone(), message).help(format!("write \"${}\"", axis.name));
+        }
         for (column, _) in &axis.columns {
             claim(column.clone(), format!("a column of `{}`", axis.name), &place.step, problems);
         }
@@ -167,6 +172,10 @@ pub(super) fn check_step(step: &Step, axes: &[Axis], place: &Place, run: Span, p
     for (name, _) in &step.program.env {
         claim(name.clone(), "set by `env`".into(), &place.step, problems);
     }
+}
+
+fn only_templates(script: &str, name: &str) -> bool {
+    script.contains(&format!("{{{name}}}")) && !script.starts_with("#!") && !uses_bare(script, name)
 }
 
 fn uses_bare(script: &str, name: &str) -> bool {

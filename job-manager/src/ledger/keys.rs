@@ -1,6 +1,6 @@
 //! The layout of the ledger's keys: a tag, then big-endian numbers. It is part of the stored format.
 
-use apollo_shared::ids::{HostId, HostKey, JobId, JobKey, TaskId};
+use apollo_shared::ids::{HostId, HostKey, JobId, JobKey, Signature, TaskId};
 
 fn key(tag: u8, numbers: &[u64]) -> Vec<u8> {
     [tag].into_iter().chain(numbers.iter().flat_map(|number| number.to_be_bytes())).collect()
@@ -59,4 +59,9 @@ pub fn managed(host: HostId, job: JobId) -> Vec<u8> {
 /// The `JobId` of a job that waits for another.
 pub fn dependant(awaited: JobId, waiting: JobId) -> Vec<u8> {
     key(b'd', &[awaited.0, waiting.0])
+}
+
+/// An `Experience`.
+pub fn history(step: Signature) -> Vec<u8> {
+    key(b'e', &[step.0])
 }

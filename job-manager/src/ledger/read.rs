@@ -3,7 +3,8 @@
 use std::ops::ControlFlow;
 
 use apollo_shared::codec::STORED;
-use apollo_shared::ids::{HostId, JobId, TaskId};
+use apollo_shared::estimate::Experience;
+use apollo_shared::ids::{HostId, JobId, Signature, TaskId};
 use apollo_shared::record::{HostRecord, JobRecord, TaskRecord};
 use apollo_shared::spec::Submission;
 use serde::de::DeserializeOwned;
@@ -55,6 +56,10 @@ impl Reader<'_> {
     pub fn managed_by(self, host: HostId) -> Result<Vec<JobRecord>> {
         let ids = self.values(&keys::managed(host, JobId(0)), &keys::managed(host, JobId(u64::MAX)), usize::MAX)?;
         ids.into_iter().filter_map(|id| self.job(id).transpose()).collect()
+    }
+
+    pub fn history(self, steps: impl IntoIterator<Item = Signature>) -> Result<Vec<Option<Experience>>> {
+        steps.into_iter().map(|step| self.value(&keys::history(step))).collect()
     }
 
     pub fn submission(self, job: JobId) -> Result<Option<Submission>> {

@@ -16,14 +16,14 @@ fn join(host: u64, start: u64) -> Command {
 }
 
 fn submit(key: u64, after: Option<u64>) -> Command {
-    let submission = Submission { spec: Arc::default(), blobs: Vec::new(), origin: HostId(1) };
+    let submission = Submission { spec: Arc::default(), blobs: Vec::new(), origin: HostId(1), history: Vec::new() };
     let after = after.map(JobId).into_iter().collect();
     Command::Submit { key: JobKey(key), submission, tasks: 1, after, manager: HostId(1), at: Moment(0) }
 }
 
 fn record(job: u64, epoch: u32, number: u64, end: Option<JobState>) -> Command {
     let (job, epoch, tasks) = (JobId(job), Epoch(epoch), vec![TaskRecord::default()]);
-    let end = end.map(|state| JobEnd { state, cause: None, at: Moment(0) });
+    let end = end.map(|state| JobEnd { state, cause: None, at: Moment(0), learnt: Vec::new() });
     Command::Record(vec![Batch { job, epoch, number, tasks, progress: Default::default(), end }])
 }
 

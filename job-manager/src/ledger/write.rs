@@ -23,7 +23,7 @@ pub fn apply(records: &mut dyn RecordsMut, command: Command, changes: &mut Vec<C
     let mut ledger = Writer { records, changes };
     match command {
         Command::Join { profile, start, rename } => ledger.join(profile, start, rename),
-        Command::Submit { key, submission, tasks, after, manager, at } => {
+        Command::Submit { key, mut submission, tasks, after, manager, at } => {
             if let Some(id) = ledger.read().value(&keys::job_by_key(key))? {
                 return ledger.with_job(id, |_, job| Ok(Verdict::Job(job)));
             }
@@ -49,6 +49,7 @@ pub fn apply(records: &mut dyn RecordsMut, command: Command, changes: &mut Vec<C
             if let Some(refusal) = ledger.await_others(&mut job)? {
                 return Ok(refusal);
             }
+            submission.history = ledger.read().history(submission.spec.signatures())?;
             ledger.put(keys::LAST_JOB, &id)?;
             ledger.put(&keys::job_by_key(key), &id)?;
             ledger.put(&keys::submission(id), &submission)?;
@@ -176,6 +177,9 @@ impl Writer<'_> {
             self.put(&keys::task(job.id, task.task), task)?;
         }
         self.put(&keys::batch(job.id, job.batches), &batch.tasks.iter().map(|task| task.task).collect::<Vec<_>>())?;
+        for (step, experience) in batch.end.iter().flat_map(|end| &end.learnt) {
+            self.put(&keys::history(*step), experience)?;
+        }
         job.batches += 1;
         job.progress = batch.progress;
         job.settled = batch.end.is_some();
@@ -193,7 +197,7 @@ impl Writer<'_> {
         if !job.state.has_ended() {
             // A job that waits for others has no manager yet.
             job.settled = !job.after.is_empty();
-            job = self.end(job, JobEnd { state: JobState::Cancelled, cause: None, at })?;
+            job = self.end(job, JobEnd { state: JobState::Cancelled, cause: None, at, learnt: Vec::new() })?;
             self.changes.push(Change::Duty(job.clone()));
         }
         Ok(Verdict::Job(job))
@@ -217,7 +221,8 @@ impl Writer<'_> {
                 } else {
                     let cause = Some(format!("it was to run after job {id}, which did not succeed"));
                     waiting.settled = true;
-                    let waiting = self.mark_ended(waiting, JobEnd { state: JobState::Cancelled, cause, at })?;
+                    let waiting =
+                        self.mark_ended(waiting, JobEnd { state: JobState::Cancelled, cause, at, learnt: Vec::new() })?;
                     ended.push((waiting.id, waiting.state));
                 }
             }

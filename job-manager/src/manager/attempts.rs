@@ -2,39 +2,53 @@
 
 use std::collections::BTreeMap;
 
+use apollo_shared::estimate::{Pace, Slowness};
 use apollo_shared::files::Pin;
 use apollo_shared::ids::{AttemptId, FileId, HostId, TaskId};
-use apollo_shared::message::Exit;
+use apollo_shared::message::{Exit, ToHost};
 use apollo_shared::record::{AttemptRecord, Ending, JobState, TaskRecord, TaskState, Usage};
-use apollo_shared::time::{Moment, Timing};
+use apollo_shared::time::{Micros, Moment, Timing};
 
-use super::Manager;
-use super::backlog::Ready;
-use super::dag::{Legacy, Released};
+use super::{Live, Manager};
+use crate::agenda::{Legacy, Ready};
 
+/// Shorter tasks measure a host's load more than its speed, and those that vary more measure nothing.
+const SHORTEST_PACED: Micros = Micros::from_millis(250);
+const NOISIEST_PACED: f64 = 0.5;
 /// Endings that are not the command's fault spend no retry, but this many in a row fail the task.
 const MOST_MISHAPS: usize = 5;
 
 impl Manager {
     /// The attempt is gone without having started, so it leaves no record.
     pub(super) fn on_bounced(&mut self, attempt: AttemptId) {
-        if let Some(live) = self.live.remove(&attempt) {
-            self.catalog.on_not_fetched(&self.plan.input_files(live.ready.task), live.host);
-            self.backlog.put_back(live.ready);
+        if let Some(live) = self.remove_live(attempt).filter(|live| live.twin.is_none()) {
+            self.agenda.put_back(live.ready);
         }
+    }
+
+    fn remove_live(&mut self, attempt: AttemptId) -> Option<Live> {
+        let live = self.live.remove(&attempt)?;
+        if live.started.is_none() {
+            self.catalog.on_not_fetched(&self.plan.input_files(live.ready.task), live.host);
+        }
+        if let Some(twin) = live.twin.and_then(|twin| self.live.get_mut(&twin)) {
+            twin.twin = None;
+        }
+        Some(live)
     }
 
     /// `actual` has the wait and the transfer.
     pub(super) fn on_started(&mut self, now: Moment, attempt: AttemptId, actual: Timing) {
-        let Some(live) = self.live.get_mut(&attempt).filter(|live| !live.started) else { return };
-        live.started = true;
-        self.progress.tasks.running += 1;
+        let Some(live) = self.live.get_mut(&attempt).filter(|live| live.started.is_none()) else { return };
+        let started = *live.started.insert(live.dispatched + actual.wait + actual.transfer);
+        self.progress.corrections.duplicated += u64::from(live.twin.is_some_and(|twin| twin < attempt));
         let record = self.journal.edit(now, live.ready.task);
+        self.progress.tasks.running += u32::from(record.state != TaskState::Running);
         record.state = TaskState::Running;
         record.attempts.push(AttemptRecord {
             id: attempt,
             host: live.host,
-            started: live.dispatched + actual.wait + actual.transfer,
+            started,
             backlog: live.dispatched - live.ready.since,
             predicted: live.predicted,
             actual,
@@ -43,23 +57,47 @@ impl Manager {
         });
     }
 
+    /// `None` if the attempt has not started.
+    pub(super) fn time_so_far(&self, now: Moment, attempt: AttemptId) -> Option<Timing> {
+        let record =
+            self.journal.get(self.live.get(&attempt)?.ready.task)?.attempts.iter().rfind(|past| past.id == attempt)?;
+        Some(Timing { runtime: now - record.started, ..record.actual })
+    }
+
+    fn record_ending(&mut self, now: Moment, task: TaskId, attempt: AttemptId, actual: Timing, exit: &Exit) {
+        if let Some(record) = self.journal.edit(now, task).attempts.iter_mut().rfind(|past| past.id == attempt) {
+            (record.actual, record.usage, record.ending) = (actual, exit.usage, Some(exit.ending.clone()));
+        }
+    }
+
     pub(super) fn on_finished(&mut self, now: Moment, attempt: AttemptId, actual: Timing, mut exit: Exit) {
-        let Some(live) = self.live.get(&attempt).copied() else { return };
-        let Ready { task, step, .. } = live.ready;
-        if !live.started {
-            self.catalog.on_not_fetched(&self.plan.input_files(task), live.host);
+        if let Some(live) = self.live.get(&attempt).filter(|live| live.started.is_none()) {
+            self.catalog.on_not_fetched(&self.plan.input_files(live.ready.task), live.host);
             self.on_started(now, attempt, actual);
         }
-        self.live.remove(&attempt);
-        self.progress.tasks.running -= 1;
+        let Some(live) = self.remove_live(attempt) else { return };
+        let Ready { task, step, .. } = live.ready;
         if exit.ending.is_success() && exit.outputs.len() != self.plan.output_count(task) {
             exit.ending = Ending::Broken("its host reported the wrong number of outputs".into());
         }
+        self.record_ending(now, task, attempt, actual, &exit);
+        if !matches!(exit.ending, Ending::Lost | Ending::Cancelled) {
+            let blamed = self.health.on_ended(now, step, live.host, exit.ending.is_success());
+            self.unsent.extend(blamed.into_iter().map(|host| (host, ToHost::Blame)));
+        }
+        match live.twin {
+            Some(twin) if exit.ending.is_success() => self.supersede(now, twin),
+            // The task's fate is its twin's now.
+            Some(twin) if self.live.get(&twin).is_some_and(|twin| twin.started.is_some()) => return,
+            Some(_) => {
+                self.progress.tasks.running -= 1;
+                return self.journal.edit(now, task).state = TaskState::Waiting;
+            }
+            None => {}
+        }
+        self.progress.tasks.running -= 1;
 
         let record = self.journal.edit(now, task);
-        if let Some(last) = record.attempts.last_mut() {
-            (last.actual, last.usage, last.ending) = (actual, exit.usage, Some(exit.ending.clone()));
-        }
         let is_mishap = |ending: &Ending| matches!(ending, Ending::Lost | Ending::Broken(_) | Ending::Cancelled);
         let attempts = record.attempts.iter().rev().take_while(|past| past.id.epoch == attempt.epoch);
         let mishaps = attempts.take_while(|past| past.ending.as_ref().is_some_and(is_mishap)).count();
@@ -76,17 +114,50 @@ impl Manager {
         match record.state {
             TaskState::Waiting => {
                 record.retries_spent += u32::from(mishaps == 0);
-                return self.backlog.put_back(Ready { since: now, ..live.ready });
+                return self.agenda.put_back(Ready { since: now, ..live.ready });
             }
             TaskState::Succeeded => {
-                (record.incomplete, record.outputs) = (self.dag.is_incomplete(task), exit.outputs);
+                (record.incomplete, record.outputs) = (self.agenda.is_incomplete(task), exit.outputs);
                 let record = record.clone();
+                self.tell_pace(&live, actual.runtime);
+                self.agenda.observe(
+                    step,
+                    live.input,
+                    actual.runtime.times(1.0 / live.slowness.factor()),
+                    exit.usage.peak_mem,
+                );
                 self.on_succeeded(now, &record, live.host);
             }
             TaskState::Failed => self.on_failed(now, task),
             _ => {}
         }
-        self.backlog.retire(step);
+        self.agenda.retire(step);
+    }
+
+    /// The job does not wait to hear that the attempt has stopped, since its host may be the trouble.
+    fn supersede(&mut self, now: Moment, attempt: AttemptId) {
+        let so_far = self.time_so_far(now, attempt);
+        let Some(live) = self.remove_live(attempt) else { return };
+        let task = live.ready.task;
+        if let Some(actual) = so_far {
+            self.record_ending(now, task, attempt, actual, &Ending::Superseded.into());
+            if actual.runtime > live.predicted.runtime * 2 {
+                self.tell_pace(&live, actual.runtime);
+            }
+        }
+        // It may have ended already, with that news on its way.
+        let results = self.plan.work(self.key, task, 0, |_| None).result_pins();
+        self.unsent.extend([(live.host, ToHost::Supersede(attempt)), (live.host, ToHost::Unpin(results))]);
+    }
+
+    fn tell_pace(&mut self, live: &Live, runtime: Micros) {
+        let estimator = self.agenda.estimator();
+        let usual = estimator.runtime(live.ready.step, Some(live.input));
+        let noise = usual.spread.secs_f64() / usual.mean.secs_f64();
+        if estimator.is_trusted(live.ready.step) && usual.mean >= SHORTEST_PACED && noise <= NOISIEST_PACED {
+            let slowness = Slowness::new(runtime.secs_f64() / usual.mean.secs_f64());
+            self.unsent.push((live.host, ToHost::Pace(Pace { slowness, noise_percent: (noise * 100.0) as u8 })));
+        }
     }
 
     fn on_succeeded(&mut self, now: Moment, record: &TaskRecord, host: HostId) {
@@ -96,9 +167,6 @@ impl Manager {
             if self.plan.is_result(file) {
                 self.unsynced.insert(host);
             }
-        }
-        if let Some(last) = record.attempts.last() {
-            self.estimator.observe(self.plan.step_of(record.task), last.actual.runtime, last.usage.peak_mem);
         }
         let legacy = if record.incomplete { Legacy::Incomplete } else { Legacy::Whole };
         self.progress.tasks.succeeded += u32::from(self.settle(now, record.task, legacy));
@@ -112,21 +180,16 @@ impl Manager {
     }
 
     fn settle(&mut self, now: Moment, task: TaskId, legacy: Legacy) -> bool {
-        let mut released = Released::default();
-        let is_new = self.dag.settle(&self.plan, task, legacy, &mut released);
-        for step in released.skipped.iter().chain([&task]).map(|&task| self.plan.step_of(task)) {
-            self.estimator.set_unsettled(step, self.dag.unsettled(step));
-        }
-        self.on_released(now, released);
+        let is_new = self.agenda.settle(now, task, legacy);
+        self.record_skipped(now);
         is_new
     }
 
-    pub(super) fn on_released(&mut self, now: Moment, released: Released) {
-        for task in released.ready {
-            self.backlog.push(self.plan.step_of(task), task.0..task.0 + 1, now);
+    pub(super) fn record_skipped(&mut self, now: Moment) {
+        for task in self.agenda.take_skipped() {
+            self.progress.tasks.skipped += 1;
+            self.journal.skip(now, task);
         }
-        self.progress.tasks.skipped += released.skipped.len() as u32;
-        released.skipped.into_iter().for_each(|task| self.journal.skip(now, task));
     }
 
     /// Takes up what earlier managers recorded, so that no finished task runs again.
@@ -152,8 +215,15 @@ impl Manager {
             }
         }
         for record in &ended {
-            match record.attempts.last().filter(|_| record.state == TaskState::Succeeded) {
-                Some(last) => self.on_succeeded(now, record, last.host),
+            match record.deciding().filter(|_| record.state == TaskState::Succeeded) {
+                Some(accepted) => {
+                    let (step, input) = (
+                        self.plan.step_of(record.task),
+                        self.catalog.locality(&self.plan.input_files(record.task)).bytes(),
+                    );
+                    self.agenda.observe(step, input, accepted.actual.runtime, accepted.usage.peak_mem);
+                    self.on_succeeded(now, record, accepted.host);
+                }
                 None => self.on_failed(now, record.task),
             }
         }

@@ -44,6 +44,15 @@ impl Locality {
         self.all.files
     }
 
+    pub fn bytes(&self) -> Bytes {
+        self.all.bytes
+    }
+
+    /// What a host with none of them would have to fetch.
+    pub fn all(&self) -> Share {
+        self.all
+    }
+
     /// What `host` would have to fetch, and whether it must also wait for fetches under way.
     pub fn missing_on(&self, host: HostId) -> Share {
         let held = self.held.get(&host).copied().unwrap_or_default();

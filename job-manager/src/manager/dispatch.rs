@@ -8,111 +8,187 @@ use std::sync::Arc;
 
 use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
 use apollo_shared::ids::{AttemptId, HostId, TaskId};
-use apollo_shared::message::{Dispatch, Offer, Standing, ToHost};
+use apollo_shared::message::{Dispatch, Offer, ToHost};
 use apollo_shared::record::Ending;
-use apollo_shared::time::{Micros, Timing};
+use apollo_shared::time::{Micros, Moment, Timing};
+use apollo_shared::tuning::Locality as Policy;
 
-use super::backlog::{Ready, Shape};
 use super::catalog::Locality;
-use super::placement::{Decision, Pass, Want};
+use super::interest::{MOST_INTERESTS, interest_limit};
+use super::matching::Batch;
+use super::placement::{Choice, Decision, Pass, SUSPECT_PENALTY, Want};
 use super::{Context, Live, Manager};
+use crate::agenda::{Ready, Shape};
+use crate::plan::Plan;
 
 /// How deep into the backlog a pass looks for a task that suits room which better tasks passed up.
 const MOST_HELD: usize = 256;
 /// With no room anywhere, how many tasks of a shape are looked at for a fetch that could start early.
 const MOST_MISSES: usize = 8;
-const MOST_INTERESTS: usize = 64;
 const LARGEST_POOL: usize = 1_024;
+/// Matching takes time too, so a batch has one task for each this much of a fetch that it might save.
+const FETCH_PER_MATCHED: Micros = Micros::from_millis(2);
 /// Scheduling noise alone should not bounce a task.
 const LEAST_TOLERANCE: Micros = Micros::from_millis(25);
 const MOST_TOLERANCE: Micros = Micros::from_secs(1);
+const BOUNCES_PER_DOUBLING: u32 = 64;
 const LEAST_RECHECK: Micros = Micros::from_millis(20);
 /// Finding where more inputs than this are costs too much to repeat in every pass.
 const MANY_INPUTS: u64 = 64;
+/// With two run times, what it is worth waiting to try a task on a host that has not failed it.
+const RETRY_PENALTY: Micros = Micros::from_secs(5);
 
 /// What a pass decided.
 #[derive(Default)]
-struct Outcome {
-    send: Vec<(Ready, Decision)>,
-    /// Where the tasks that stay would like to run, the most important first.
+struct Outcome<'a> {
+    send: Vec<(Want<'a>, Decision)>,
+    held: Vec<Ready>,
+    /// Where the held tasks would like to run, the most important first.
     wanted: Vec<HostId>,
+    /// What the first of them expects.
+    first_wait: Option<Micros>,
+    /// For each shape, how many of its tasks found no room.
+    misses: BTreeMap<Shape, usize>,
+    blocked: BTreeSet<Shape>,
 }
 
 impl Manager {
     pub(super) fn place(&mut self, cx: &mut Context) {
-        let offers = std::mem::take(&mut self.offers);
-        self.recheck = None;
-        let can_place = self.stop.is_none() && !self.journal.is_full() && self.backlog.len() > 0;
-        let Outcome { send, wanted } = if can_place { self.pass(cx, &offers) } else { Outcome::default() };
-        for (ready, decision) in send {
-            self.dispatch(cx, ready, &decision);
+        let (mut offers, plan) = (std::mem::take(&mut self.offers), self.plan.clone());
+        let can_place = self.has_backlog() && !self.journal.is_full();
+        let mut outcome = if can_place { self.pass(cx, &plan, &offers) } else { Outcome::default() };
+        for (want, decision) in &outcome.send {
+            self.dispatch(cx, want, decision, None);
         }
-        self.declare_interest(cx, &offers, wanted);
+        self.correct(cx, &mut offers);
+        outcome.wanted.extend(&self.review.wanted);
+        self.declare_interest(cx, &offers, &outcome.wanted);
+        let overdue_at = self.agenda.overdue_at(cx.view.cpus_up());
+        if self.has_backlog() && overdue_at > cx.now {
+            self.recheck_by(overdue_at);
+        }
     }
 
-    pub fn standing(&self) -> Standing {
-        Standing { priority: self.plan.spec().priority, work: self.estimator.work(), job: self.job }
-    }
-
-    fn pass(&mut self, cx: &mut Context, offers: &BTreeMap<HostId, Offer>) -> Outcome {
-        let (plan, pool_size) = (self.plan.clone(), LARGEST_POOL.min(self.backlog.len() + 8));
-        let mut pass = Pass::new(cx.now, cx.here, cx.view, self.standing(), offers, pool_size);
-        let (mut outcome, mut held) = (Outcome::default(), Vec::new());
-        let (mut blocked, mut misses) = (BTreeSet::new(), BTreeMap::<Shape, usize>::new());
-        while held.len() < MOST_HELD
-            && let Some(ready) = self.backlog.take(&blocked)
+    fn pass<'a>(&mut self, cx: &mut Context, plan: &'a Plan, offers: &BTreeMap<HostId, Offer>) -> Outcome<'a> {
+        let (standing, pool_size) =
+            (self.standing(cx.now, cx.view), LARGEST_POOL.min(self.agenda.backlog() + MOST_INTERESTS));
+        let horizon = cx.view.cpus_up().time_for(standing.work);
+        let mut pass = Pass::new(cx.now, cx.here, cx.tuning, cx.view, standing, offers, pool_size);
+        let mut outcome = Outcome::default();
+        while outcome.held.len() < MOST_HELD
+            && let Some(ready) = self.agenda.take(&outcome.blocked)
         {
-            if self.dag.is_settled(ready.task) || !plan.contains(ready.task) {
-                self.backlog.retire(ready.step);
-                continue;
+            let first = self.want(cx.now, plan, ready, horizon);
+            let is_matched = cx.tuning.regret && cx.tuning.locality == Policy::Weighed;
+            let stake = if is_matched { pass.fetch_time(&first) } else { Micros::ZERO };
+            let mut batch = self.batch(cx.now, plan, first, stake, horizon, &outcome.blocked);
+            let most_misses = MOST_MISSES.max(batch.len() / 8);
+            while !outcome.blocked.contains(&ready.shape)
+                && let Some(want) = batch.next(&mut pass, cx.rng)
+            {
+                let Some(decision) = pass.consider(&want, cx.rng) else {
+                    outcome.blocked.insert(ready.shape);
+                    outcome.held.push(want.ready);
+                    break;
+                };
+                let best = decision.best;
+                pass.book(&best);
+                batch.on_booked(best.host);
+                if best.is_due() || self.should_reserve(&best, standing.overdue, offers, &outcome) {
+                    self.catalog.on_dispatched(&plan.input_files(want.ready.task), best.host);
+                    outcome.send.push((want, decision));
+                } else {
+                    self.hold(cx.now, &want, &decision, most_misses, &mut outcome);
+                }
             }
-            let locality = self.locality(ready.task);
-            let want = Want {
-                shape: ready.shape,
-                step: plan.step(ready.step),
-                learnt_mem: self.estimator.peak_mem(ready.step),
-                runtime: self.estimator.runtime(ready.step),
-                locality: &locality,
-            };
-            let Some(decision) = pass.decide(&want, cx.rng) else {
-                blocked.insert(ready.shape);
-                held.push(ready);
-                continue;
-            };
-            let best = decision.best;
-            if !best.claimed && (best.slack == Micros::ZERO || self.should_reserve(best.host, offers, &outcome)) {
-                self.catalog.on_dispatched(&plan.input_files(ready.task), best.host);
-                outcome.send.push((ready, decision));
-                continue;
-            }
-
-            held.push(ready);
-            outcome.wanted.push(best.host);
-            // Hosts say when room frees up, but not when a fetch should start or when waiting has stopped paying.
-            if decision.room_somewhere || best.fetch > Micros::ZERO {
-                let recheck = cx.now + best.slack.max(LEAST_RECHECK);
-                self.recheck = Some(self.recheck.map_or(recheck, |earlier| earlier.min(recheck)));
-            }
-            let missed = misses.entry(ready.shape).or_default();
-            if !decision.room_somewhere {
-                *missed += if locality.files() == 0 { MOST_MISSES } else { 1 };
-            }
-            if *missed >= MOST_MISSES {
-                blocked.insert(ready.shape);
-            }
+            outcome.held.extend(batch.into_rest().map(|want| want.ready));
         }
-        held.into_iter().rev().for_each(|ready| self.backlog.put_back(ready));
-        let share = self.interest_limit().div_ceil(misses.len().max(1));
-        outcome.wanted.extend(misses.keys().flat_map(|&shape| pass.pool_hosts(shape).iter().take(share)));
+        outcome.held.sort_unstable_by_key(|ready| (ready.since, ready.task));
+        outcome.held.drain(..).rev().for_each(|ready| self.agenda.put_back(ready));
+        let share = interest_limit(self.agenda.backlog(), outcome.first_wait.unwrap_or_default())
+            .div_ceil(outcome.misses.len().max(1));
+        outcome.wanted.extend(outcome.misses.keys().flat_map(|&shape| pass.pool_hosts(shape).iter().take(share)));
         outcome
     }
 
-    /// A task that does not fit the room on offer is queued there all the same if other jobs would otherwise take that
-    /// room bit by bit. One such task to a host is enough.
-    fn should_reserve(&self, host: HostId, offers: &BTreeMap<HostId, Offer>, outcome: &Outcome) -> bool {
-        offers.get(&host).is_some_and(|offer| offer.contested)
-            && outcome.send.iter().all(|(_, decision)| decision.best.host != host)
-            && self.live.values().all(|live| live.host != host || live.started)
+    /// `first`, and the tasks whose rank is behind its by less than a good match could save.
+    fn batch<'a>(
+        &mut self,
+        now: Moment,
+        plan: &'a Plan,
+        first: Want<'a>,
+        stake: Micros,
+        horizon: Micros,
+        blocked: &BTreeSet<Shape>,
+    ) -> Batch<'a> {
+        let (shape, least_rank) = (first.ready.shape, self.agenda.rank(first.ready.step) - stake);
+        let mut wants = vec![first];
+        while wants.len() < MOST_HELD.min((stake.0 / FETCH_PER_MATCHED.0) as usize)
+            && let Some(ready) = self.agenda.take(blocked)
+        {
+            if ready.shape != shape || self.agenda.rank(ready.step) < least_rank {
+                self.agenda.put_back(ready);
+                break;
+            }
+            wants.push(self.want(now, plan, ready, horizon));
+        }
+        Batch::new(wants)
+    }
+
+    fn hold(&mut self, now: Moment, want: &Want, decision: &Decision, most_misses: usize, outcome: &mut Outcome) {
+        let Ready { step, shape, .. } = want.ready;
+        outcome.held.push(want.ready);
+        outcome.wanted.push(decision.best.host);
+        outcome.first_wait.get_or_insert(decision.best.timing.wait);
+        // Hosts say when room frees up, but not when a fetch should start or when waiting has stopped paying.
+        if decision.room_somewhere || decision.best.fetch > Micros::ZERO {
+            self.recheck_by(now + decision.best.slack.max(LEAST_RECHECK));
+        }
+        if let Some(forgiven) = self.health.suspects(now, step).map(|(_, until)| until).min() {
+            self.recheck_by(forgiven);
+        }
+        let missed = outcome.misses.entry(shape).or_default();
+        if !decision.room_somewhere {
+            *missed += if want.locality.files() == 0 { most_misses } else { 1 };
+        }
+        if *missed >= most_misses {
+            outcome.blocked.insert(shape);
+        }
+    }
+
+    /// A wide task that does not fit yet is queued all the same if other jobs would otherwise take its room bit by bit.
+    /// One such task to a host is enough.
+    fn should_reserve(
+        &self,
+        choice: &Choice,
+        overdue: bool,
+        offers: &BTreeMap<HostId, Offer>,
+        outcome: &Outcome,
+    ) -> bool {
+        choice.is_wide
+            && !choice.claimed
+            && (overdue || offers.get(&choice.host).is_some_and(|offer| offer.contested))
+            && outcome.send.iter().all(|(_, decision)| decision.best.host != choice.host)
+            && self.live.values().all(|live| live.host != choice.host || live.started.is_some())
+    }
+
+    /// `horizon` is how long the job would keep the whole cluster busy.
+    pub(super) fn want<'a>(&mut self, now: Moment, plan: &'a Plan, ready: Ready, horizon: Micros) -> Want<'a> {
+        let locality = self.locality(ready.task);
+        let estimator = self.agenda.estimator();
+        let runtime = estimator.runtime(ready.step, Some(locality.bytes()));
+        let failed_on =
+            self.journal.get(ready.task).into_iter().flat_map(|record| &record.attempts).map(|past| past.host);
+        let suspects = self.health.suspects(now, ready.step).map(|(host, _)| (host, SUSPECT_PENALTY));
+        Want {
+            ready,
+            step: plan.step(ready.step),
+            learnt_mem: estimator.peak_mem(ready.step),
+            runtime,
+            spare: horizon - estimator.path(ready.step),
+            shunned: suspects.chain(failed_on.map(|host| (host, RETRY_PENALTY + runtime.mean * 2))).collect(),
+            locality,
+        }
     }
 
     fn locality(&mut self, task: TaskId) -> Locality {
@@ -126,31 +202,55 @@ impl Manager {
         locality
     }
 
-    fn dispatch(&mut self, cx: &mut Context, ready: Ready, decision: &Decision) {
-        let (Ready { task, step, .. }, choice) = (ready, decision.best);
+    /// With `twin`, this is a second copy of that attempt.
+    pub(super) fn dispatch(&mut self, cx: &mut Context, want: &Want, decision: &Decision, twin: Option<AttemptId>) {
+        let (Ready { task, step, .. }, choice) = (want.ready, decision.best);
         let Timing { wait, transfer, runtime } = choice.timing;
         self.localities.remove(&task);
         self.serial += 1;
+
         let attempt = AttemptId { job: self.job, epoch: self.epoch, serial: self.serial };
         let number = self.journal.get(task).map_or(0, |record| record.attempts.len() as u32) + 1;
         let find = |file| self.catalog.input(file, self.plan.file_path(file), choice.host);
         // The longer the second-best host would take, the less a bounce can gain.
         let tolerance =
             (runtime / 4).clamp(LEAST_TOLERANCE, MOST_TOLERANCE) + decision.regret.min(runtime + choice.fetch);
-        let successors = self.plan.downstream_of(step).iter().map(|&next| self.backlog.path(next));
+        // Whatever makes hosts refuse task after task, it cannot go on for ever.
+        let tolerance = tolerance * (1 << (self.bounces_in_a_row / BOUNCES_PER_DOUBLING).min(32));
+        let standing = self.standing(cx.now, cx.view);
+        // A reservation that is given back loses all that it has gathered.
+        let reserving = match choice.is_due() {
+            true => Micros::ZERO,
+            false if standing.overdue => Micros::MAX,
+            false => wait,
+        };
         let dispatch = Dispatch {
             attempt,
-            standing: self.standing(),
-            path: self.backlog.path(step),
+            task,
+            standing,
+            path: self.agenda.rank(step),
             need: choice.need,
             fetch: choice.fetch,
-            runtime,
-            patience: wait + transfer + tolerance,
-            successor_path: successors.max(),
+            runtime: want.runtime.on(choice.slowness),
+            patience: wait + transfer + tolerance + reserving,
+            successor_path: self.plan.downstream_of(step).iter().map(|&next| self.agenda.rank(next)).max(),
             work: self.plan.work(self.key, task, number, find),
         };
-        let live = Live { ready, host: choice.host, dispatched: cx.now, predicted: choice.timing, started: false };
+        let live = Live {
+            ready: Ready { since: if twin.is_some() { cx.now } else { want.ready.since }, ..want.ready },
+            host: choice.host,
+            dispatched: cx.now,
+            predicted: choice.timing,
+            input: want.locality.bytes(),
+            slowness: choice.slowness,
+            started: None,
+
+            twin,
+        };
         self.live.insert(attempt, live);
+        if let Some(twin) = twin.and_then(|twin| self.live.get_mut(&twin)) {
+            twin.twin = Some(attempt);
+        }
         if encoded_size(&dispatch) > MAX_PAYLOAD {
             let reason = format!("its script and paths are over the limit of {} MiB for a task", MAX_PAYLOAD >> 20);
             return self.on_finished(cx.now, attempt, Timing::default(), Ending::Broken(reason).into());
@@ -158,27 +258,5 @@ impl Manager {
         self.hosts_used.insert(choice.host);
         cx.view.book(choice.host, choice.need, choice.fetch, runtime);
         self.send(cx, choice.host, ToHost::Dispatch(Arc::new(dispatch)));
-    }
-
-    fn interest_limit(&self) -> usize {
-        MOST_INTERESTS.min(2 + 2 * self.backlog.len())
-    }
-
-    /// Answers every offer, and moves the job's interest to the `wanted` hosts with as few messages as it can.
-    fn declare_interest(&mut self, cx: &mut Context, offers: &BTreeMap<HostId, Offer>, wanted: Vec<HostId>) {
-        let mut keep = BTreeSet::new();
-        let still_useful =
-            self.interests.iter().copied().filter(|host| !wanted.is_empty() && !offers.contains_key(host));
-        for host in wanted.iter().copied().chain(still_useful) {
-            if keep.len() < self.interest_limit() {
-                keep.insert(host);
-            }
-        }
-        let before = std::mem::replace(&mut self.interests, keep);
-        let changed = before.symmetric_difference(&self.interests).filter(|host| !offers.contains_key(host));
-        for &host in changed.chain(offers.keys()) {
-            let standing = self.interests.contains(&host).then(|| self.standing());
-            self.send(cx, host, ToHost::Interest { standing, turn: offers.get(&host).map(|offer| offer.turn) });
-        }
     }
 }

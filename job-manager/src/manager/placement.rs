@@ -6,18 +6,21 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
+use apollo_shared::estimate::{Estimate, Slowness};
 use apollo_shared::ids::HostId;
+use apollo_shared::matrix::Blame;
 use apollo_shared::message::{LOOKAHEAD, Offer, Standing};
 use apollo_shared::resources::{Bytes, Resources};
 use apollo_shared::spec::Step;
 use apollo_shared::time::{Micros, Moment, Timing};
 use apollo_shared::timeline::Timeline;
+use apollo_shared::tuning::{Locality as Policy, Tuning};
 use apollo_shared::view::ClusterView;
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
 
-use super::backlog::Shape;
-use super::catalog::Locality;
+use super::catalog::{Locality, Share};
+use crate::agenda::{Ready, Shape};
 
 /// A decision scores the holders of its inputs, this host, and hosts from the pool: until this many were as good as
 /// they were thought to be, and never more than `MOST_DRAWN`.
@@ -26,17 +29,25 @@ const MOST_DRAWN: usize = 16;
 /// What any fetch costs, and what each file adds.
 const FETCH_LATENCY: Micros = Micros(500);
 const FILE_LATENCY: Micros = Micros(100);
-/// A host may be this far behind with its fetches and still be given more.
+/// A host may be this far behind with its fetches and still be given more, or as far as one task takes.
 const FETCH_BACKLOG: Micros = Micros::from_millis(100);
+
+/// What it is worth waiting to keep a task from a host that fails its step.
+pub(super) const SUSPECT_PENALTY: Micros = Micros::from_secs(365 * 86_400);
 
 /// One task, as placement sees it.
 pub(super) struct Want<'a> {
-    pub shape: Shape,
+    pub ready: Ready,
     pub step: &'a Step,
     /// Reserved where the step declares no memory, but never a reason to rule a host out.
     pub learnt_mem: Bytes,
-    pub runtime: Micros,
-    pub locality: &'a Locality,
+    /// On a usual host.
+    pub runtime: Estimate,
+    /// How much longer it could take without putting off the job's end.
+    pub spare: Micros,
+    /// Hosts to keep from, each with how long it is worth waiting for another.
+    pub shunned: Vec<(HostId, Micros)>,
+    pub locality: Locality,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -44,12 +55,49 @@ pub(super) struct Choice {
     pub host: HostId,
     pub need: Resources,
     pub timing: Timing,
+    pub slowness: Slowness,
+    /// Its total time, less what the job can spare of a slow host's extra, plus any penalty. The least wins.
+    pub cost: Micros,
+    /// The part of the cost that any task like it would have here.
+    delay: Micros,
     /// Until all its inputs are there.
     pub fetch: Micros,
     /// How long the dispatch can be put off without delaying the task. Zero means that it should go now.
     pub slack: Micros,
     /// A better-placed job has first claim on the host.
     pub claimed: bool,
+    /// Some room will be free before there is enough for it.
+    pub is_wide: bool,
+}
+
+impl Choice {
+    pub fn is_due(&self) -> bool {
+        !self.claimed && self.slack == Micros::ZERO
+    }
+}
+
+/// The best of the hosts that hold none of a task's input.
+pub(super) struct Elsewhere {
+    delay: Micros,
+    behind: Micros,
+    bandwidth: Bytes,
+}
+
+impl Elsewhere {
+    pub fn cost(&self, want: &Want) -> Micros {
+        self.delay.max(self.behind + fetch_time(want.locality.all(), self.bandwidth)) + want.runtime.mean
+    }
+}
+
+fn fetch_time(missing: Share, bandwidth: Bytes) -> Micros {
+    match missing.files {
+        0 => Micros::ZERO,
+        files => {
+            FETCH_LATENCY
+                + FILE_LATENCY * files
+                + Micros::from_secs_f64(missing.bytes.0 as f64 / bandwidth.0.max(1) as f64)
+        }
+    }
 }
 
 pub(super) struct Decision {
@@ -64,8 +112,16 @@ pub(super) struct Decision {
 struct Outlook {
     timeline: Timeline,
     capacity: Resources,
+    /// How long its link is busy, with this pass's fetches and without.
     fetching: Micros,
+    fetching_before: Micros,
     bandwidth: Bytes,
+    has_wide_work: bool,
+    slowness: Slowness,
+    /// The share of a task's run time that a recent blame adds to its cost.
+    risk: f64,
+    /// An overdue report is believed no sooner than it is overdue.
+    silence: Micros,
     /// How long a better-placed job will keep the host to itself.
     claimed_for: Option<Micros>,
 }
@@ -73,7 +129,7 @@ struct Outlook {
 /// The hosts with the least matrix wait for one shape.
 struct Pool {
     hosts: Vec<HostId>,
-    /// By the wait last seen, then by turn, so that equal hosts are drawn in rotation.
+    /// By the delay last seen, then by turn, so that equal hosts are drawn in rotation.
     queue: BinaryHeap<Reverse<(Micros, usize, HostId)>>,
     turns: usize,
 }
@@ -81,6 +137,7 @@ struct Pool {
 pub(super) struct Pass<'a> {
     now: Moment,
     here: HostId,
+    tuning: Tuning,
     view: &'a dyn ClusterView,
     standing: Standing,
     offers: &'a BTreeMap<HostId, Offer>,
@@ -93,6 +150,7 @@ impl<'a> Pass<'a> {
     pub fn new(
         now: Moment,
         here: HostId,
+        tuning: Tuning,
         view: &'a dyn ClusterView,
         standing: Standing,
         offers: &'a BTreeMap<HostId, Offer>,
@@ -101,6 +159,7 @@ impl<'a> Pass<'a> {
         Self {
             now,
             here,
+            tuning,
             view,
             standing,
             offers,
@@ -110,44 +169,86 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Chooses a host and books the task there. `None` if no host that is up could ever run it.
-    pub fn decide(&mut self, want: &Want, rng: &mut Rng) -> Option<Decision> {
-        let mut pool = self.pools.remove(&want.shape).unwrap_or_else(|| self.pool(want.step, rng));
+    /// `None` if no host that is up could ever run the task.
+    pub fn consider(&mut self, want: &Want, rng: &mut Rng) -> Option<Decision> {
+        let mut choices = self.draw(want, rng);
+        let is_local = self.tuning.locality != Policy::Ignored;
+        for host in want.locality.best_holders().filter(|_| is_local).chain([self.here]) {
+            if choices.iter().all(|choice| choice.host != host) {
+                choices.extend(self.score(host, want));
+            }
+        }
+        let is_held =
+            |host| want.shunned.iter().any(|&(shunned, penalty)| shunned == host && penalty >= SUSPECT_PENALTY);
+        let room_somewhere = choices.iter().any(|choice| choice.timing.wait <= LOOKAHEAD && !is_held(choice.host));
+        if self.tuning.locality == Policy::Always {
+            let missing = |choice: &Choice| want.locality.missing_on(choice.host).bytes;
+            let least = choices.iter().map(missing).min();
+            choices.retain(|choice| Some(missing(choice)) == least);
+        }
+        // Among equals: the faster host, the one that fetches less, the emptier, and this one, which needs no round trip.
+        // But where there is wide work, first the host that will be busy for as long anyway, so that others empty.
+        let packs = choices.iter().any(|choice| self.outlooks[&choice.host].has_wide_work);
+        choices.sort_by_key(|choice| {
+            let timeline = &self.outlooks[&choice.host].timeline;
+            let (free, outlasts) =
+                (timeline.free_now().cpus, packs.then(|| choice.timing.total() - timeline.drained_in()));
+            let fetch = if is_local { choice.fetch } else { Micros::ZERO };
+            (choice.cost, choice.slowness, fetch, outlasts, Reverse(free), choice.host != self.here)
+        });
+        let best = *choices.first()?;
+        Some(Decision {
+            best,
+            regret: choices.get(1).map_or(Micros::MAX, |second| second.cost - best.cost),
+            room_somewhere,
+        })
+    }
+
+    pub fn book(&mut self, choice: &Choice) {
+        if let Some(outlook) = self.outlooks.get_mut(&choice.host) {
+            let Timing { wait, transfer, runtime } = choice.timing;
+            outlook.timeline.book(choice.need, wait + transfer, runtime);
+            outlook.fetching = outlook.fetching.max(choice.fetch);
+        }
+    }
+
+    /// Scores the pool's best hosts.
+    fn draw(&mut self, want: &Want, rng: &mut Rng) -> Vec<Choice> {
+        let mut pool = self.pools.remove(&want.ready.shape).unwrap_or_else(|| self.pool(want.step, rng));
         let (mut choices, mut confirmed) = (Vec::new(), 0);
         while confirmed < CONFIRMED
             && choices.len() < MOST_DRAWN
             && let Some(Reverse((thought, _, host))) = pool.queue.pop()
         {
             if let Some(choice) = self.score(host, want) {
-                confirmed += usize::from(choice.timing.wait <= thought);
+                confirmed += usize::from(choice.delay <= thought);
                 choices.push(choice);
             }
         }
         for choice in &choices {
             pool.turns += 1;
-            pool.queue.push(Reverse((choice.timing.wait, pool.turns, choice.host)));
+            pool.queue.push(Reverse((choice.delay, pool.turns, choice.host)));
         }
-        self.pools.insert(want.shape, pool);
-        for host in want.locality.best_holders().chain([self.here]) {
-            if choices.iter().all(|choice| choice.host != host) {
-                choices.extend(self.score(host, want));
-            }
-        }
+        self.pools.insert(want.ready.shape, pool);
+        choices
+    }
 
-        // Among equals: the emptier host, and then this one, which needs no round trip.
-        choices.sort_by_key(|choice| {
-            let free = self.outlooks[&choice.host].timeline.free_now().cpus;
-            (choice.timing.total(), Reverse(free), choice.host != self.here)
-        });
-        let best = *choices.first()?;
-        let outlook = self.outlooks.get_mut(&best.host)?;
-        outlook.timeline.book(best.need, best.timing.wait + best.timing.transfer, best.timing.runtime);
-        outlook.fetching = outlook.fetching.max(best.fetch);
-        Some(Decision {
-            best,
-            regret: choices.get(1).map_or(Micros::MAX, |second| second.timing.total() - best.timing.total()),
-            room_somewhere: choices.iter().any(|choice| choice.timing.wait <= LOOKAHEAD),
-        })
+    pub fn cost(&mut self, host: HostId, want: &Want) -> Micros {
+        self.score(host, want).map_or(Micros::MAX, |choice| choice.cost)
+    }
+
+    pub fn elsewhere(&mut self, want: &Want, rng: &mut Rng) -> Option<Elsewhere> {
+        let drawn = self.draw(want, rng);
+        let behind = |choice: &Choice| self.outlooks[&choice.host].fetching_before;
+        let best = *drawn.iter().min_by_key(|choice| choice.delay.max(behind(choice)))?;
+        Some(Elsewhere { delay: best.delay, behind: behind(&best), bandwidth: self.outlooks[&best.host].bandwidth })
+    }
+
+    /// About how long all of the task's input takes to move.
+    pub fn fetch_time(&self, want: &Want) -> Micros {
+        self.view
+            .report(self.here)
+            .map_or(Micros::ZERO, |(report, _)| fetch_time(want.locality.all(), report.load.bandwidth))
     }
 
     /// The hosts that were considered for a shape, the best first.
@@ -176,43 +277,66 @@ impl<'a> Pass<'a> {
         let need =
             Resources { cpus: want.step.cpus, mem: want.step.mem.unwrap_or(want.learnt_mem.min(outlook.capacity.mem)) };
         let missing = want.locality.missing_on(host);
-        let own_fetch = match missing.files {
-            0 => Micros::ZERO,
-            files => {
-                let moving = Micros::from_secs_f64(missing.bytes.0 as f64 / outlook.bandwidth.0.max(1) as f64);
-                FETCH_LATENCY + FILE_LATENCY * files + moving
-            }
-        };
+        let own_fetch = fetch_time(missing, outlook.bandwidth);
         let behind = if missing.files > 0 || missing.in_transit { outlook.fetching } else { Micros::ZERO };
         let fetch = behind + own_fetch;
 
-        let not_before = outlook.claimed_for.unwrap_or_default();
-        let wait = outlook.timeline.earliest(need, not_before, want.runtime)?;
-        let start = if fetch > wait { outlook.timeline.earliest(need, fetch, want.runtime)? } else { wait };
-        let link_slack = if missing.files > 0 { behind - FETCH_BACKLOG.max(own_fetch) } else { Micros::ZERO };
+        let not_before = outlook.claimed_for.unwrap_or_default() + outlook.silence;
+        let runtime = want.runtime.on(outlook.slowness).mean;
+        let wait = outlook.timeline.earliest(need, not_before, runtime)?;
+        let start = if fetch > wait { outlook.timeline.earliest(need, fetch, runtime)? } else { wait };
+        let link_slack =
+            if missing.files > 0 { behind - FETCH_BACKLOG.max(own_fetch).max(runtime) } else { Micros::ZERO };
+
+        // While the job has other work for longer than this, a slow host's help is better than none.
+        let extra = runtime.times(1.0 + outlook.risk) - want.runtime.mean;
+        let penalties = want.shunned.iter().filter(|(shunned, _)| *shunned == host).map(|&(_, penalty)| penalty);
+        let handicap = (extra - want.spare) + penalties.max().unwrap_or_default();
+        // Fetches that this pass has booked are left out of the cost. Counted, they would scatter a batch away from its
+        // data, and their sources, which are as likely to be the narrow link, would only have more to send.
+        let counted_start = if self.tuning.locality == Policy::Ignored {
+            wait
+        } else {
+            start - (start - wait).min(behind - outlook.fetching_before)
+        };
         Some(Choice {
             host,
             need,
-            timing: Timing { wait, transfer: start - wait, runtime: want.runtime },
+            timing: Timing { wait, transfer: start - wait, runtime },
+            slowness: outlook.slowness,
+            cost: counted_start + runtime.min(want.runtime.mean) + handicap,
+            delay: wait + handicap,
             fetch,
             slack: (wait - own_fetch - LOOKAHEAD).max(link_slack),
             claimed: outlook.claimed_for.is_some(),
+            is_wide: wait > LOOKAHEAD
+                && !outlook.timeline.free_now().covers(need)
+                && outlook.timeline.has_room_within(wait - LOOKAHEAD),
         })
     }
 
     fn outlook(&self, host: HostId) -> Option<Outlook> {
-        let mut timeline = self.view.outlook(self.now, host)?;
-        let report = self.view.report(host)?.0;
+        let offer = self.offers.get(&host);
+        let mut timeline = self.view.outlook(self.now, host, offer.and_then(|offer| offer.timeline.as_ref()))?;
+        let (report, fetching) = (self.view.report(host)?.0, self.view.fetching(self.now, host));
         let mut claim = report.claim.filter(|claim| claim.job != self.standing.job && *claim < self.standing);
-        if let Some(offer) = self.offers.get(&host) {
+        if let Some(offer) = offer {
             timeline.widen(offer.held);
             claim = None;
         }
         Some(Outlook {
             timeline,
             capacity: self.view.record(host)?.profile.capacity,
-            fetching: self.view.fetching(self.now, host),
+            fetching,
+            fetching_before: fetching,
             bandwidth: report.load.bandwidth,
+            has_wide_work: report.load.has_wide_work,
+            slowness: report.load.slowness,
+            risk: report
+                .load
+                .blame
+                .map_or(0.0, |blame| blame.left.min(Blame::LASTS).secs_f64() / Blame::LASTS.secs_f64()),
+            silence: self.view.silence(self.now, host),
             claimed_for: claim.map(|claim| self.view.cpus_up().time_for(claim.work).max(LOOKAHEAD * 2)),
         })
     }

@@ -33,7 +33,7 @@ impl Plan {
     }
 
     /// A file appears as often as [`Self::readers`] counts this task for it.
-    pub(crate) fn input_files(&self, task: TaskId) -> Vec<FileId> {
+    pub fn input_files(&self, task: TaskId) -> Vec<FileId> {
         let mut all = Vec::new();
         if !self.step(self.step_of(task)).inputs.is_empty() {
             let (step, point) = self.locate(task);

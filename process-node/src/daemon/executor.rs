@@ -1,6 +1,7 @@
 //! Carries an attempt from the queue's "start" to its exit: sandbox, reaper, outputs.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
@@ -22,7 +23,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::handle::NodeHandle;
 use super::home::Home;
-use crate::files::command;
+use crate::files::command::{self, Environment};
 use crate::files::sandbox::{Sandbox, remove_tree};
 use crate::files::store::Store;
 use crate::node::Input;
@@ -49,6 +50,8 @@ pub(super) struct Executor {
     active: Mutex<HashMap<AttemptId, Active>>,
     /// The jobs whose submit directory this host is known to have.
     have_dir: Mutex<HashSet<JobKey>>,
+    /// A private daemon stands in for whoever submits. This is never stored, as it may hold secrets.
+    environments: Mutex<HashMap<JobKey, Environment>>,
 }
 
 /// What an attempt has on disk.
@@ -99,8 +102,8 @@ impl Executor {
         let (events, line) = reaper.socket.into_split();
         let (orders, queued) = mpsc::channel(ORDER_QUEUE);
         tokio::spawn(write_orders(line, queued));
-        let (active, have_dir) = Default::default();
-        let executor = Arc::new(Self { host, work: home.work(), store, node, orders, active, have_dir });
+        let (active, have_dir, environments) = Default::default();
+        let executor = Arc::new(Self { host, work: home.work(), store, node, orders, active, have_dir, environments });
         (executor.clone(), tokio::spawn(executor.read_events(events, reaper.process)))
     }
 
@@ -138,6 +141,32 @@ impl Executor {
 
     pub fn forget(&self, job: JobKey) {
         self.have_dir.lock().remove(&job);
+        self.environments.lock().remove(&job);
+    }
+
+    pub fn set_environment(&self, job: JobKey, variables: Vec<(String, OsString)>) {
+        let mut set: HashMap<_, _> =
+            variables.into_iter().filter(|(name, _)| !WITHHELD.contains(&name.as_str())).collect();
+        let mut unset = Vec::new();
+        for (name, value) in std::env::vars_os() {
+            let text = name.to_string_lossy();
+            match set.get(&*text) {
+                Some(wanted) if *wanted == value => _ = set.remove(&*text),
+                Some(_) => {}
+                None => unset.push(name),
+            }
+        }
+        self.environments.lock().insert(job, Environment { set: set.into_iter().collect(), unset });
+    }
+
+    fn command(&self, dispatch: &Dispatch, dir: &Path) -> command::Command {
+        command::build(
+            dispatch,
+            &self.host,
+            dir,
+            &self.stem(dispatch.attempt),
+            self.environments.lock().get(&dispatch.work.key),
+        )
     }
 
     /// Resolves when the attempt next writes, or ends. `None` if it is not running here.
@@ -217,7 +246,7 @@ impl Executor {
     /// A plain command that runs in place needs no disk, and so no other thread.
     fn bare_launch(&self, dispatch: &Dispatch) -> Option<Launch> {
         let dir = dispatch.work.in_place.as_deref().filter(|_| self.have_dir.lock().contains(&dispatch.work.key))?;
-        let command = command::build(dispatch, &self.host, Path::new(dir), &self.stem(dispatch.attempt));
+        let command = self.command(dispatch, Path::new(dir));
         command.files.is_empty().then_some(command.launch)
     }
 
@@ -234,12 +263,12 @@ impl Executor {
                 dir
             }
             None => {
-                let sandbox = footprint.sandbox.insert(Sandbox::new(stem.clone(), work));
+                let sandbox = footprint.sandbox.insert(Sandbox::new(stem, work));
                 sandbox.fill(work, &self.store)?;
                 sandbox.dir()
             }
         };
-        let command = command::build(dispatch, &self.host, dir, &stem);
+        let command = self.command(dispatch, dir);
         for (path, contents) in command.files {
             let path = footprint.files.push_mut(path);
             fs::write(&*path, contents)

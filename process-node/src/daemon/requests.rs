@@ -74,6 +74,11 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, unclaimed:
             unclaimed.take_if(|_| !matches!(submitted, Err(Refusal::Invalid(_) | Refusal::Failed(_))));
             submitted
         }
+        Request::Environment(job, variables) if host.identity.private => {
+            host.executor.set_environment(job, variables);
+            Ok(Reply::End)
+        }
+        Request::Environment(..) => Err(Refusal::Invalid("only a private daemon takes an environment".into())),
         Request::Cancel(job) => job_of(host.ledger.propose(Command::Cancel { job, at: host.clock.now() }).await?),
         Request::Retry(job) => {
             let Reply::Job(record) = host.ledger.call(LedgerRequest::Job(job)).await? else {
@@ -116,7 +121,7 @@ async fn submit(host: &Host, key: JobKey, spec: Arc<JobSpec>, blobs: Vec<Blob>, 
     });
     let tasks = tasks.await?.ok_or_else(|| Refusal::Invalid("the job is malformed".into()))?;
     let manager = host.node.ask(|node, now| node.pick_manager(now)).await?;
-    let submission = Submission { spec, blobs, origin: host.identity.host.id };
+    let submission = Submission { spec, blobs, origin: host.identity.host.id, history: Vec::new() };
     job_of(host.ledger.propose(Command::Submit { key, submission, tasks, after, manager, at: host.clock.now() }).await?)
 }
 

@@ -21,18 +21,25 @@ const THREAD_COUNTS: [&str; 7] = [
     "JULIA_NUM_THREADS",
 ];
 
+/// How an environment differs from the daemon's.
+#[derive(Clone, Default)]
+pub struct Environment {
+    pub set: Vec<(String, OsString)>,
+    pub unset: Vec<OsString>,
+}
+
 pub struct Command {
     pub launch: Launch,
     /// To write before the launch, and to remove after it.
     pub files: Vec<(PathBuf, Vec<u8>)>,
 }
 
-/// `dir` is where it runs. Its files are named `stem` with an extension.
-pub fn build(dispatch: &Dispatch, host: &str, dir: &Path, stem: &Path) -> Command {
+/// `dir` is where it runs. Its files are named `stem` with an extension. `own` is its submitter's environment.
+pub fn build(dispatch: &Dispatch, host: &str, dir: &Path, stem: &Path, own: Option<&Environment>) -> Command {
     let (work, program) = (&dispatch.work, &dispatch.work.program);
     let threads = dispatch.need.cpus.0.div_ceil(1_000).to_string();
-    let mut env: Vec<(String, OsString)> =
-        THREAD_COUNTS.iter().map(|&name| (name.into(), threads.as_str().into())).collect();
+    let Environment { set: mut env, unset } = own.cloned().unwrap_or_default();
+    env.extend(THREAD_COUNTS.iter().map(|&name| (name.into(), threads.as_str().into())));
     env.extend([
         ("APOLLO_JOB".into(), dispatch.attempt.job.to_string().into()),
         ("APOLLO_TASK".into(), work.task.as_str().into()),
@@ -68,7 +75,7 @@ pub fn build(dispatch: &Dispatch, host: &str, dir: &Path, stem: &Path) -> Comman
     let (script, prelude_file) = (stem.with_extension("sh"), stem.with_extension("setup.sh"));
     let strict = |options: &str| ["bash", options, "pipefail"].map(OsString::from).to_vec();
     let source = |options: &str, prelude: &mut Vec<u8>| {
-        prelude.extend(format!("{options}source").bytes());
+        prelude.extend(format!("{options}set --\nsource").bytes());
         quote(script.as_os_str(), prelude);
     };
     // The command, and whether it is a bash that can read the prelude itself.
@@ -95,7 +102,8 @@ pub fn build(dispatch: &Dispatch, host: &str, dir: &Path, stem: &Path) -> Comman
     if is_bash && prelude.is_empty() {
         argv.push(script.into());
     } else if is_bash {
-        argv.push(prelude_file.clone().into());
+        // With the script as `$0`, it cannot tell that it was sourced.
+        argv.extend(["-c".into(), r#"source "$1""#.into(), script.into(), prelude_file.clone().into()]);
         files.push((prelude_file, prelude));
     } else if program.setup.is_some() {
         prelude.extend(b"exec --");
@@ -103,7 +111,7 @@ pub fn build(dispatch: &Dispatch, host: &str, dir: &Path, stem: &Path) -> Comman
         argv = [strict("-eo"), vec![prelude_file.clone().into()]].concat();
         files.push((prelude_file, prelude));
     }
-    Command { launch: Launch { argv, env, dir: dir.into(), timeout: work.timeout }, files }
+    Command { launch: Launch { argv, env, unset, dir: dir.into(), timeout: work.timeout }, files }
 }
 
 /// Appends a space and `text` as one word of bash.
@@ -115,10 +123,18 @@ fn quote(text: &OsStr, script: &mut Vec<u8>) {
     script.push(b'\'');
 }
 
-/// The program of a `#!` line and, as the kernel would have it, at most one argument.
+/// The program of a `#!` line and, as the kernel would have it, at most one argument. Plain words after
+/// `env -S` are split here, so that a bash among them is seen.
 fn interpreter(script: &str) -> Option<Vec<OsString>> {
     let line = script.trim_start().strip_prefix("#!")?.lines().next()?.trim();
     Some(match line.split_once([' ', '\t']) {
+        Some((program, argument))
+            if program.ends_with("/env")
+                && argument.trim().starts_with("-S ")
+                && !argument.contains(['"', '\'', '$', '\\']) =>
+        {
+            [program].into_iter().chain(argument.split_whitespace().skip(1)).map(OsString::from).collect()
+        }
         Some((program, argument)) => vec![program.into(), argument.trim().into()],
         None => vec![line.into()],
     })

@@ -67,9 +67,12 @@ impl Sandbox {
             self.lent
                 .extend(meta.filter(|_| input.blob.size >= WORTH_REUSING).map(|meta| (position, fingerprint(&meta))));
         }
-        let mut last = None;
+        let (mut last, has_folder) = (None, work.inputs.iter().any(|input| input.blob.kind == BlobKind::Directory));
         for output in &work.outputs {
             let path = Path::new(&output.path);
+            if has_folder {
+                self.clear_for(path, work);
+            }
             let folder =
                 if output.directory { Some(path) } else { path.parent().filter(|parent| *parent != Path::new("")) };
             if let Some(folder) = folder.filter(|&folder| last.replace(folder) != Some(folder)) {
@@ -77,6 +80,17 @@ impl Sandbox {
             }
         }
         Ok(())
+    }
+
+    /// An input folder may hold an earlier run's output, which must not pass for this one's.
+    fn clear_for(&self, output: &Path, work: &Work) {
+        let path = self.dir.join(output);
+        let is_inside = || Some(path.parent()?.canonicalize().ok()?.starts_with(self.root.canonicalize().ok()?));
+        let is_stale = path.symlink_metadata().is_ok()
+            && work.inputs.iter().all(|input| !Path::new(&input.path).starts_with(output));
+        if is_stale && is_inside() == Some(true) && fs::remove_file(&path).is_err() {
+            remove_tree(&path);
+        }
     }
 
     fn copy_in(&self, input: &InputFile, modified: SystemTime, store: &Store) -> io::Result<Option<Metadata>> {

@@ -4,9 +4,9 @@
 //! names are the whole index, so no database has to agree with the disk. Tasks never see these files, only copies.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, Seek, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use apollo_shared::files::{Blob, BlobKind, Digest, Pin};
@@ -18,9 +18,18 @@ use tempfile::{NamedTempFile, TempPath};
 /// Beyond this many files, one `syncfs` is cheaper than an `fsync` for each.
 const MOST_FSYNCS: usize = 64;
 
+/// A file's length and time of last write when its contents were known to be right. One that differs from that, or
+/// that an earlier daemon left, perhaps in a power cut, is hashed again before it is used.
+type Stamp = (u64, i64, i64);
+
+fn stamp(meta: &Metadata) -> Stamp {
+    (meta.len(), meta.mtime(), meta.mtime_nsec())
+}
+
 #[derive(Default)]
 struct Index {
-    by_pin: BTreeMap<Pin, Digest>,
+    /// A pin has two contents where this host both ran a duplicate and fetched what its twin made.
+    by_pin: BTreeMap<(Pin, Digest), Option<Stamp>>,
     by_digest: BTreeSet<(Digest, Pin)>,
     /// Copies that a task has had and left unchanged, for the next task to have.
     spares: BTreeMap<Digest, Vec<TempPath>>,
@@ -34,13 +43,18 @@ impl Index {
             .map(|&(_, pin)| pin)
     }
 
-    fn of_job(&self, job: JobKey) -> Vec<(Pin, Digest)> {
-        let from = self.by_pin.range(Pin { job, ..Pin::default() }..);
-        from.take_while(|(pin, _)| pin.job == job).map(|(&pin, &digest)| (pin, digest)).collect()
+    fn digests_of(&self, pin: Pin) -> Vec<Digest> {
+        let from = self.by_pin.range((pin, Digest::default())..);
+        from.take_while(|((other, _), _)| *other == pin).map(|(&(_, digest), _)| digest).collect()
     }
 
-    fn insert(&mut self, pin: Pin, digest: Digest) {
-        self.by_pin.insert(pin, digest);
+    fn of_job(&self, job: JobKey) -> Vec<(Pin, Digest)> {
+        let from = self.by_pin.range((Pin { job, ..Pin::default() }, Digest::default())..);
+        from.map(|(&key, _)| key).take_while(|(pin, _)| pin.job == job).collect()
+    }
+
+    fn insert(&mut self, pin: Pin, digest: Digest, stamp: Option<Stamp>) {
+        self.by_pin.insert((pin, digest), stamp);
         self.by_digest.insert((digest, pin));
     }
 }
@@ -87,7 +101,7 @@ impl Store {
             };
             for file in fs::read_dir(folder.path())? {
                 if let Some((pin, digest)) = file?.file_name().to_str().and_then(|name| parse_name(JobKey(job), name)) {
-                    index.insert(pin, digest);
+                    index.insert(pin, digest, None);
                 }
             }
         }
@@ -103,9 +117,37 @@ impl Store {
     }
 
     pub fn read(&self, digest: Digest) -> io::Result<File> {
-        let index = self.index.lock();
-        let found = index.pins_of(digest).find_map(|pin| File::open(self.path(pin, digest)).ok());
-        found.ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, "it is not in the host's store"))
+        self.open_sound(digest).map(|(file, ..)| file)
+    }
+
+    /// Drops any damaged copy that it comes across.
+    fn open_sound(&self, digest: Digest) -> io::Result<(File, Pin, Stamp)> {
+        let mut failure = "it is not in the host's store";
+        loop {
+            let (pin, known, opened) = {
+                let index = self.index.lock();
+                let pin =
+                    index.pins_of(digest).next().ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, failure))?;
+                (pin, index.by_pin.get(&(pin, digest)).copied().flatten(), File::open(self.path(pin, digest)))
+            };
+            match opened {
+                Ok(mut file) => {
+                    let found = stamp(&file.metadata()?);
+                    if known == Some(found) {
+                        return Ok((file, pin, found));
+                    }
+                    if Digest::from(blake3::Hasher::new().update_reader(&file)?.finalize()) == digest {
+                        self.index.lock().by_pin.entry((pin, digest)).and_modify(|known| *known = Some(found));
+                        return file.rewind().map(|()| (file, pin, found));
+                    }
+                    tracing::warn!(%digest, "dropped a damaged file from the store");
+                    failure = "the stored copy is damaged: it has the wrong hash";
+                }
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+            self.remove(&mut self.index.lock(), pin, digest);
+        }
     }
 
     pub fn incoming(&self) -> io::Result<Incoming> {
@@ -119,38 +161,29 @@ impl Store {
 
     /// Takes over a file that nothing else links to or writes to. It may be left where it is, as a duplicate.
     pub fn adopt(&self, from: &Path, pin: Pin, digest: Digest) -> io::Result<()> {
-        let mut index = self.index.lock();
-        if !self.share_locked(&mut index, pin, digest) {
-            fs::set_permissions(from, Permissions::from_mode(0o600))?;
-            self.place(&mut index, pin, digest, |to| fs::rename(from, to))?;
+        if self.share(pin, digest) {
+            return Ok(());
         }
-        Ok(())
+        fs::set_permissions(from, Permissions::from_mode(0o600))?;
+        self.place(pin, digest, stamp(&from.metadata()?), |to| fs::rename(from, to))
     }
 
     /// Pins contents that are already here. False if they are not.
     pub fn share(&self, pin: Pin, digest: Digest) -> bool {
-        self.share_locked(&mut self.index.lock(), pin, digest)
+        let Ok((_, other, stamp)) = self.open_sound(digest) else { return false };
+        let is_pinned = self.index.lock().by_pin.contains_key(&(pin, digest));
+        is_pinned || self.place(pin, digest, stamp, |to| fs::hard_link(self.path(other, digest), to)).is_ok()
     }
 
-    fn share_locked(&self, index: &mut Index, pin: Pin, digest: Digest) -> bool {
-        if index.by_pin.get(&pin) == Some(&digest) {
-            return self.path(pin, digest).exists();
+    fn place(&self, pin: Pin, digest: Digest, stamp: Stamp, put: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
+        let mut index = self.index.lock();
+        // Only the newest result can be the accepted one, and nothing later would remove another.
+        if pin.result {
+            self.unpin_locked(&mut index, pin);
         }
-        let Some(from) = index.pins_of(digest).next().map(|other| self.path(other, digest)) else { return false };
-        self.place(index, pin, digest, |to| fs::hard_link(&from, to)).is_ok()
-    }
-
-    fn place(
-        &self,
-        index: &mut Index,
-        pin: Pin,
-        digest: Digest,
-        put: impl Fn(&Path) -> io::Result<()>,
-    ) -> io::Result<()> {
-        self.unpin_locked(index, pin);
         let to = self.path(pin, digest);
         put(&to).or_else(|_| fs::create_dir_all(self.folder(pin.job)).and_then(|()| put(&to)))?;
-        index.insert(pin, digest);
+        index.insert(pin, digest, Some(stamp));
         Ok(())
     }
 
@@ -159,11 +192,14 @@ impl Store {
     }
 
     fn unpin_locked(&self, index: &mut Index, pin: Pin) {
-        if let Some(digest) = index.by_pin.remove(&pin) {
-            index.by_digest.remove(&(digest, pin));
-            index.spares.remove(&digest);
-            let _ = fs::remove_file(self.path(pin, digest));
-        }
+        index.digests_of(pin).into_iter().for_each(|digest| self.remove(index, pin, digest));
+    }
+
+    fn remove(&self, index: &mut Index, pin: Pin, digest: Digest) {
+        index.by_pin.remove(&(pin, digest));
+        index.by_digest.remove(&(digest, pin));
+        index.spares.remove(&digest);
+        let _ = fs::remove_file(self.path(pin, digest));
     }
 
     /// A job is over. With `purge`, only its results stay.
@@ -204,7 +240,7 @@ impl Store {
         let spare = tempfile::Builder::new().rand_bytes(16).make_in(&self.scratch, |to| fs::rename(from, to))?;
         let spare = spare.into_temp_path();
         let mut index = self.index.lock();
-        if [false, true].iter().any(|&result| index.by_pin.contains_key(&Pin { result, ..pin })) {
+        if [false, true].iter().any(|&result| index.by_pin.contains_key(&(Pin { result, ..pin }, digest))) {
             index.spares.entry(digest).or_default().push(spare);
         }
         Ok(())

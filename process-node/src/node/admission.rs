@@ -29,6 +29,13 @@ pub(super) fn check(view: &View, spec: &JobSpec) -> Result<(), String> {
     };
     let nearest = hosts()
         .min_by(|a, b| wrong_labels(a).len().cmp(&wrong_labels(b).len()).then(shortfall(a).total_cmp(&shortfall(b))));
+    let would_fit = |host: &&HostProfile| host.capacity.covers(need) && host.matches(&step.on);
+    if let Some(down) = view.records().map(|host| &host.profile).find(would_fit) {
+        return Err(format!(
+            "no host that is up fits step `{}`; `{}` would, but it is down. Pass --wait-for-hosts to queue it anyway",
+            step.name, down.name
+        ));
+    }
     let labels: String = step.on.iter().map(|(key, value)| format!(", {key}={value}")).collect();
     let nearest = nearest.map_or(String::new(), |host| {
         let labels: String = wrong_labels(host).iter().map(|label| format!(", {label}")).collect();

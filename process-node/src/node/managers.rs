@@ -54,7 +54,8 @@ pub(super) struct Managers {
     fences: Fences,
     acts: Timers,
     batches: Timers,
-    backlogged: BTreeSet<JobId>,
+    /// Those that could use more room.
+    hungry: BTreeSet<JobId>,
     /// Offered to the ledger, or about to be again.
     proposal: Vec<Batch>,
     propose_at: Option<Moment>,
@@ -95,7 +96,7 @@ impl Managers {
     fn remove(&mut self, job: JobId) -> Option<Manager> {
         self.acts.set(job, None);
         self.batches.set(job, None);
-        self.backlogged.remove(&job);
+        self.hungry.remove(&job);
         self.managers.remove(&job)
     }
 
@@ -135,7 +136,7 @@ impl Managers {
 
     /// With `all`, a host has come up, and it may be the only one that suits some job.
     pub fn on_unclaimed_room(&mut self, now: Moment, all: bool) {
-        for &job in self.backlogged.iter().take(if all { usize::MAX } else { MOST_WOKEN }) {
+        for &job in self.hungry.iter().take(if all { usize::MAX } else { MOST_WOKEN }) {
             self.acts.set(job, Some(now));
         }
     }
@@ -143,17 +144,18 @@ impl Managers {
     /// Lets every manager that is due act, best standing first, so that they do not bounce each other.
     pub fn act(&mut self, cx: &mut Context) {
         let due = std::iter::from_fn(|| self.acts.pop_due(cx.now));
-        let mut due: Vec<_> = due.filter_map(|job| self.managers.get(&job)).map(Manager::standing).collect();
+        let mut due: Vec<_> =
+            due.filter_map(|job| self.managers.get(&job)).map(|manager| manager.standing(cx.now, cx.view)).collect();
         due.sort_unstable();
         for job in due.into_iter().map(|standing| standing.job) {
             let Some(manager) = self.managers.get_mut(&job) else { continue };
             manager.act(cx);
             self.acts.set(job, manager.wake_at());
             self.batches.set(job, manager.batch_due());
-            if manager.has_backlog() {
-                self.backlogged.insert(job);
+            if manager.wants_room() {
+                self.hungry.insert(job);
             } else {
-                self.backlogged.remove(&job);
+                self.hungry.remove(&job);
             }
         }
     }

@@ -3,25 +3,30 @@
 
 #[cfg(test)]
 mod tests;
+mod waiting;
 
 use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use apollo_resource_monitor::{Bandwidth, Forecast, remaining};
+use apollo_resource_monitor::{Bandwidth, Forecast, Outlook, Reputation};
 use apollo_shared::ids::{AttemptId, Epoch, HostId, JobId};
 use apollo_shared::matrix::Load;
 use apollo_shared::message::{Body, Dispatch, Exit, LOOKAHEAD, Message, Offer, Standing, ToHost, ToManager};
 use apollo_shared::record::Ending;
-use apollo_shared::resources::{Bytes, Resources};
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::time::{Micros, Moment, Timing};
 use apollo_shared::timeline::{SHORTEST, Timeline};
+use apollo_shared::tuning::Tuning;
 
+use self::waiting::{Inputs, Rank, Waiting};
 use super::claims::Claims;
 use super::fences::Fences;
 use super::{Effect, Output};
 
 const LONGEST_QUEUE: usize = 4_096;
+/// For this long after a wide task, more are expected.
+const WIDE_MEMORY: Micros = Micros::from_secs(600);
 
 /// A job's manager, as its messages name it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,71 +42,18 @@ impl Sender {
     }
 }
 
-/// The lesser starts first.
-type Rank = (Standing, Reverse<Micros>);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Inputs {
-    Missing,
-    Coming,
-    /// Here since this time.
-    Here(Moment),
-}
-
-struct Waiting {
-    dispatch: Arc<Dispatch>,
-    sender: Sender,
-    /// The job's latest standing, so that its tasks keep their order among themselves.
-    standing: Standing,
-    arrived: Moment,
-    inputs: Inputs,
-    fetched: Bytes,
-    /// When it could first have started, had its inputs been here.
-    room_at: Option<Moment>,
-}
-
-impl Waiting {
-    fn rank(&self) -> Rank {
-        (self.standing, Reverse(self.dispatch.path))
-    }
-
-    fn bounce(&self, out: &mut Output) {
-        let fetched = matches!(self.inputs, Inputs::Here(_));
-        self.sender.tell(out, ToManager::Bounced { attempt: self.dispatch.attempt, fetched });
-    }
-
-    /// A slow fetch does not use up the time allowed for waiting.
-    fn deadline(&self) -> Moment {
-        let overrun = match self.inputs {
-            Inputs::Here(since) => since - self.arrived - self.dispatch.fetch,
-            Inputs::Missing | Inputs::Coming => Micros::ZERO,
-        };
-        self.arrived + self.dispatch.patience + overrun
-    }
-
-    /// Its wait and its transfer, if it leaves the queue now.
-    fn timing(&self, now: Moment) -> Timing {
-        let inputs_at = if let Inputs::Here(since) = self.inputs { since } else { now };
-        let transfer = self.room_at.map_or(Micros::ZERO, |room_at| inputs_at - room_at);
-        Timing { wait: now - self.arrived - transfer, transfer, runtime: Micros::ZERO }
-    }
-}
-
 struct Running {
     task: Waiting,
     started: Moment,
-}
-
-/// What the queue looks like once it has settled.
-pub(super) struct Outlook {
-    pub timeline: Timeline,
-    pub claim: Option<Standing>,
-    pub load: Load,
+    /// Its manager has accepted another attempt's result.
+    superseded: bool,
 }
 
 pub(super) struct Queue {
     here: HostId,
     capacity: Resources,
+    tuning: Tuning,
+    reputation: Reputation,
     waiting: Vec<Waiting>,
     running: BTreeMap<AttemptId, Running>,
     fences: Fences,
@@ -111,6 +63,7 @@ pub(super) struct Queue {
     /// Kept back for as long as the present offer is out.
     held: Resources,
     bandwidth: Bandwidth,
+    wide_until: Moment,
     fetches: u32,
     /// The link has been busy, and that time not yet counted, since then.
     fetching_since: Moment,
@@ -118,10 +71,12 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(here: HostId, capacity: Resources) -> Self {
+    pub fn new(here: HostId, capacity: Resources, tuning: Tuning) -> Self {
         Self {
             here,
             capacity,
+            tuning,
+            reputation: Reputation::default(),
             waiting: Vec::new(),
             running: BTreeMap::new(),
             fences: Fences::default(),
@@ -129,6 +84,7 @@ impl Queue {
             vacated: Vec::new(),
             held: Resources::default(),
             bandwidth: Bandwidth::default(),
+            wide_until: Moment(0),
             fetches: 0,
             fetching_since: Moment(0),
             due: None,
@@ -154,8 +110,21 @@ impl Queue {
         }
         match message {
             ToHost::Dispatch(dispatch) => self.on_dispatch(now, sender, dispatch, out),
-            ToHost::Interest { standing: Some(standing), turn } => self.claims.set(sender, standing, turn),
+            ToHost::Interest { standing: Some(standing), turn } => {
+                self.rerank(sender, standing);
+                self.claims.set(sender, standing, turn);
+            }
             ToHost::Interest { standing: None, .. } => self.claims.remove(sender.job),
+            ToHost::Recall(attempt) => self.recall(attempt, out),
+            ToHost::Supersede(attempt) => {
+                self.recall(attempt, out);
+                if let Some(running) = self.running.get_mut(&attempt) {
+                    running.superseded = true;
+                    out.effects.push(Effect::Stop(attempt));
+                }
+            }
+            ToHost::Pace(pace) => self.reputation.on_pace(now, pace),
+            ToHost::Blame => self.reputation.on_blame(now, sender.job),
             ToHost::Stop => self.evict(now, |other| other == sender, out),
             ToHost::Unpin(pins) => out.effects.push(Effect::Unpin(pins)),
             ToHost::Sync(key) => out.effects.push(Effect::Sync(key, sender)),
@@ -170,28 +139,35 @@ impl Queue {
         let standing = dispatch.standing;
         let out_of_turn = self.claims.offered_to() != Some(sender.job)
             && self.claims.front().is_some_and(|front| front.job != sender.job && front < standing);
-        if out_of_turn || self.waiting.len() >= LONGEST_QUEUE {
-            return sender.tell(out, ToManager::Bounced { attempt: dispatch.attempt, fetched: false });
-        }
-        self.waiting.iter_mut().filter(|task| task.sender == sender).for_each(|task| task.standing = standing);
         let all_here = dispatch.work.inputs.iter().all(|input| input.holders.contains(&self.here));
-        let inputs = if all_here { Inputs::Here(now) } else { Inputs::Missing };
-        self.waiting.push(Waiting {
-            dispatch,
-            sender,
-            standing,
-            arrived: now,
-            inputs,
-            fetched: Bytes::ZERO,
-            room_at: None,
-        });
+        let task = Waiting::new(now, sender, dispatch, if all_here { Inputs::Here(now) } else { Inputs::Missing });
+        if (out_of_turn && self.tuning.bounce) || self.waiting.len() >= LONGEST_QUEUE {
+            return task.give_back(out);
+        }
+        let need = task.dispatch.need;
+        if need.cpus > MilliCpus::whole(1) && need.cpus + need.cpus >= self.capacity.cpus {
+            self.wide_until = now + WIDE_MEMORY + task.dispatch.runtime.mean;
+        }
+        self.rerank(sender, standing);
+        self.waiting.push(task);
+    }
+
+    fn rerank(&mut self, sender: Sender, standing: Standing) {
+        self.waiting.iter_mut().filter(|task| task.sender == sender).for_each(|task| task.standing = standing);
+    }
+
+    fn recall(&mut self, attempt: AttemptId, out: &mut Output) {
+        for task in self.waiting.extract_if(.., |task| task.dispatch.attempt == attempt) {
+            task.give_back(out);
+            self.claims.on_room_freed();
+        }
     }
 
     /// Gives back these managers' queued tasks, stops their running ones, and forgets their interest.
     pub fn evict(&mut self, now: Moment, gone: impl Fn(Sender) -> bool, out: &mut Output) {
         self.due = Some(now);
         for task in self.waiting.extract_if(.., |task| gone(task.sender)) {
-            task.bounce(out);
+            task.give_back(out);
         }
         let stopping = self.running.iter().filter(|(_, running)| gone(running.task.sender));
         out.effects.extend(stopping.map(|(&attempt, _)| Effect::Stop(attempt)));
@@ -220,9 +196,12 @@ impl Queue {
     }
 
     pub fn on_exit(&mut self, now: Moment, attempt: AttemptId, mut exit: Box<Exit>, out: &mut Output) {
-        let Some(Running { task, started }) = self.running.remove(&attempt) else { return };
+        let Some(Running { task, started, superseded }) = self.running.remove(&attempt) else { return };
         self.due = Some(now);
         self.claims.on_room_freed();
+        if superseded {
+            return out.effects.push(Effect::Unpin(task.dispatch.work.result_pins()));
+        }
         if let Some(path) = task.dispatch.successor_path.filter(|_| exit.ending.is_success()) {
             // The manager cannot have asked for room for a task that only now becomes ready.
             let (rank, job) = ((task.standing, Reverse(path)), task.sender.job);
@@ -246,36 +225,54 @@ impl Queue {
     pub fn settle(&mut self, now: Moment, out: &mut Output) -> Outlook {
         self.claims.expire(now);
         self.hold_for_successors(now, out);
-        let running = self
-            .running
-            .values()
-            .map(|Running { task, started }| (task.dispatch.need, remaining(task.dispatch.runtime, now - *started)));
+        let (mut first_end, mut doubt) = (Micros::MAX, Micros::ZERO);
+        let running = self.running.values().map(|Running { task, started, .. }| {
+            let left = task.dispatch.runtime.remaining(now - *started);
+            if left < first_end {
+                (first_end, doubt) = (left, task.dispatch.runtime.doubt());
+            }
+            (task.dispatch.need, left)
+        });
         let held = (self.held != Resources::default()).then_some((self.held, SHORTEST));
         let mut forecast = Forecast::new(self.capacity, running.chain(held));
         let mut queue = std::mem::take(&mut self.waiting);
-        queue.sort_by_key(|task| (task.rank(), task.dispatch.attempt));
+        if self.tuning.requeue {
+            queue.sort_by_key(|task| (task.rank(), task.dispatch.attempt));
+        }
         let mut arrivals: Vec<_> = queue.iter().map(|task| (task.arrived, task.dispatch.attempt)).collect();
-        let mut fetching = Micros::ZERO;
-
+        let (mut fetching, mut last_start) = (Micros::ZERO, Micros::ZERO);
+        // The job whose turn it is would go ahead of the tasks that it outranks, so it is shown the room without them.
+        let (front, mut for_front) = (self.claims.front().filter(|_| self.tuning.requeue), None);
         for mut task in queue {
-            let Dispatch { attempt, need, runtime, fetch, .. } = *task.dispatch;
-            let ready_in =
-                if let Inputs::Here(_) = task.inputs { Micros::ZERO } else { remaining(fetch, now - task.arrived) };
-            let start = forecast.start(need, ready_in, runtime);
-            let Some(start) = start.filter(|&start| start == ready_in || now + start <= task.deadline()) else {
-                task.bounce(out);
+            if for_front.is_none() && front.is_some_and(|front| front.job != task.sender.job && front < task.standing) {
+                for_front = Some(forecast.clone());
+            }
+            let Dispatch { attempt, need, runtime, .. } = *task.dispatch;
+            let (runtime, ready_in) = (runtime.mean, task.ready_in(now));
+            let start =
+                forecast.start(need, if self.tuning.requeue { ready_in } else { ready_in.max(last_start) }, runtime);
+            // Too long a wait bounces a new task, and recalls one whose forecast has broken since.
+            let may_stay = !if task.accepted { self.tuning.recall } else { self.tuning.bounce };
+            let is_in_time = |start| start == ready_in || now + start <= task.deadline();
+            let Some(start) = start.filter(|&start| is_in_time(start) || may_stay) else {
+                task.give_back(out);
                 arrivals.retain(|&(_, other)| other != attempt);
-                if task.arrived < now {
+                if task.accepted {
                     self.claims.on_room_freed();
                 }
                 continue;
             };
+            if !is_in_time(start) {
+                task.patience += start;
+            }
+            (task.accepted, last_start) = (true, start);
             if task.room_at.is_none() && forecast.start(need, Micros::ZERO, runtime) == Some(Micros::ZERO) {
                 task.room_at = Some(now);
             }
             forecast.admit(need, start, runtime);
             if start == Micros::ZERO {
                 arrivals.retain(|&(_, other)| other != attempt);
+                for_front.iter_mut().for_each(|forecast| forecast.admit(need, start, runtime));
                 let requeued = arrivals.iter().any(|&(arrived, _)| arrived < task.arrived);
                 self.start(now, task, requeued, out);
             } else {
@@ -285,10 +282,16 @@ impl Queue {
             }
         }
 
+        if !self.tuning.requeue && last_start > Micros::ZERO {
+            forecast.admit(self.capacity, Micros::ZERO, last_start);
+        }
         let timeline = forecast.into_timeline();
         let has_room = timeline.has_room_within(LOOKAHEAD);
         if has_room {
-            self.offer(now, Resources::default(), out);
+            let timeline = for_front
+                .map(Forecast::into_timeline)
+                .map(|timeline| if self.tuning.matrix { timeline } else { timeline.flattened() });
+            self.offer(now, Resources::default(), timeline, out);
         }
         let deadlines = self.waiting.iter().map(Waiting::deadline).filter(|&deadline| deadline > now);
         self.due = deadlines.chain(self.claims.deadline()).min();
@@ -299,8 +302,12 @@ impl Queue {
             managers: 0,
             bandwidth: self.bandwidth.per_second(),
             fetching,
+            has_wide_work: now < self.wide_until,
+            slowness: self.reputation.slowness(now),
+            blame: self.reputation.blame(now),
         };
-        Outlook { timeline, claim: if has_room { self.claims.front() } else { self.claims.best() }, load }
+        let claim = if has_room { self.claims.front() } else { self.claims.best() };
+        Outlook { timeline, doubt, claim, is_offering: self.claims.offered_to().is_some(), load }
     }
 
     /// A finished task whose successor outranks the queue keeps its room for the round trip to its manager.
@@ -313,15 +320,15 @@ impl Queue {
         let own = vacated.iter().filter(|((standing, _), _)| Some(standing.job) == front);
         self.held = own.fold(Resources::default(), |held, &(_, need)| held + need);
         if self.held != Resources::default() {
-            self.offer(now, self.held, out);
+            self.offer(now, self.held, None, out);
         }
     }
 
-    fn offer(&mut self, now: Moment, held: Resources, out: &mut Output) {
+    fn offer(&mut self, now: Moment, held: Resources, timeline: Option<Timeline>, out: &mut Output) {
         if let Some((sender, turn)) = self.claims.offer(now) {
             let mut tenants = self.waiting.iter().chain(self.running.values().map(|running| &running.task));
             let contested = self.claims.has_other_than(sender.job) || tenants.any(|task| task.sender.job != sender.job);
-            sender.tell(out, ToManager::Offer(Offer { turn, contested, held }));
+            sender.tell(out, ToManager::Offer(Offer { turn, contested, held, timeline }));
         }
     }
 
@@ -340,6 +347,6 @@ impl Queue {
         let (attempt, Timing { wait, transfer, .. }) = (task.dispatch.attempt, task.timing(now));
         task.sender.tell(out, ToManager::Started { attempt, wait, transfer, requeued });
         out.effects.push(Effect::Start(task.dispatch.clone()));
-        self.running.insert(attempt, Running { task, started: now });
+        self.running.insert(attempt, Running { task, started: now, superseded: false });
     }
 }

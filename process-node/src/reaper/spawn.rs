@@ -60,6 +60,7 @@ impl Spawner {
         let mut set = FxHashSet::default();
         let own = launch.env.iter().rev().filter(|(name, _)| set.insert(OsStr::new(name)));
         let own = own.map(|(name, value)| assignment(name.as_ref(), value)).collect::<io::Result<Vec<_>>>()?;
+        set.extend(launch.unset.iter().map(OsString::as_os_str));
         let inherited = self.inherited.iter().filter(|(name, _)| !set.contains(name.as_os_str())).map(|(_, both)| both);
         let env = pointers(inherited.chain(&own));
 

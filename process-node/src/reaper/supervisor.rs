@@ -265,11 +265,8 @@ impl Supervisor {
     }
 
     fn on_signals(&mut self, signals: &mut File) {
-        let read = signals.read(&mut self.buffer).unwrap_or(0);
-        let mut infos = self.buffer[..read].chunks(size_of::<libc::signalfd_siginfo>());
-        if infos.any(|info| !info.starts_with(&libc::SIGCHLD.to_ne_bytes())) {
-            self.on_daemon_gone();
-        }
+        // Only SIGCHLD matters. The others are caught so that no task can stop its host by signalling its parent.
+        let _ = signals.read(&mut self.buffer);
         while let Some((pid, ending, cpu, peak_mem)) = reap() {
             self.needs_sweep = true;
             if let Some(task) = self.tasks.values_mut().find(|task| task.main == pid && !task.main_ended) {

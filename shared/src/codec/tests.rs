@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::*;
+use crate::estimate::{Estimate, Experience};
 use crate::files::{Blob, BlobKind, Digest, Pin};
 use crate::ids::*;
 use crate::matrix::{Load, Report, WaitMatrix};
@@ -31,8 +32,14 @@ fn packet() -> Packet {
         outputs: vec![OutputFile { path: "o".into(), pin, directory: true }],
         ..Work::default()
     };
-    let dispatch =
-        Dispatch { attempt: ATTEMPT, need: ROOM, path: Micros(10), runtime: Micros(11), work, ..Dispatch::default() };
+    let dispatch = Dispatch {
+        attempt: ATTEMPT,
+        need: ROOM,
+        path: Micros(10),
+        runtime: Estimate { mean: Micros(11), spread: Micros(12) },
+        work,
+        ..Dispatch::default()
+    };
     let exit = Box::new(Exit { outputs: vec![BLOB], ..Ending::Exited(0).into() });
     let bodies = [
         Body::ToHost(ToHost::Dispatch(Arc::new(dispatch))),
@@ -50,7 +57,14 @@ fn packet() -> Packet {
         ack: 6,
         offset: 7,
         messages: bodies.map(|body| Message { job: JobId(4), epoch: Epoch(5), body }).into(),
-        report: Some(Arc::new(Report { sequence: (Boot(2), 8), matrix, timeline, claim: None, load: Load::default() })),
+        report: Some(Arc::new(Report {
+            sequence: (Boot(2), 8),
+            matrix,
+            timeline,
+            doubt: Micros(9),
+            claim: None,
+            load: Load::default(),
+        })),
         leaving: false,
     }
 }
@@ -83,10 +97,12 @@ fn commands() -> Vec<Command> {
     };
     let tasks = vec![TaskRecord { state: TaskState::Cancelled, attempts: vec![attempt], ..TaskRecord::default() }];
     let (job, epoch, manager, at) = (JobId(4), Epoch(5), HostId(1), Moment(7));
-    let end = Some(JobEnd { state: JobState::Cancelled, cause: Some("c".into()), at });
+    let experience = Experience { samples: 3, secs: 1.5, peak_mem: Bytes(4), ..Experience::default() };
+    let learnt = spec.signatures().map(|signature| (signature, experience)).collect();
+    let end = Some(JobEnd { state: JobState::Cancelled, cause: Some("c".into()), at, learnt });
     let (address, labels) = (([127, 0, 0, 1], 7_477).into(), [("k".into(), "v".into())].into());
     let profile = HostProfile { key: HostKey(1), name: "h".into(), address, capacity: ROOM, labels };
-    let submission = Submission { spec, blobs: vec![BLOB], origin: manager };
+    let submission = Submission { spec, blobs: vec![BLOB], origin: manager, history: vec![Some(experience)] };
     vec![
         Command::Join { profile, start: 2, rename: true },
         Command::Submit { key: JobKey(8), submission, tasks: 3, after: vec![job], manager, at },

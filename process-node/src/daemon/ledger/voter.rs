@@ -120,6 +120,7 @@ impl Voter {
             LedgerRequest::Changes { job, seen, tasks_from } => {
                 Reply::Changes(self.changes(job, seen, tasks_from).await?)
             }
+            LedgerRequest::History(steps) => Reply::History(self.read(move |reader| reader.history(steps)).await?),
             LedgerRequest::Accuracy(Some(job)) => Reply::Accuracy(
                 self.read_job(job, move |reader, _| accuracy(reader, [job].into_iter()).map(Some)).await?,
             ),
@@ -201,7 +202,7 @@ async fn commit_in_groups(raft: Raft<Types>, mut queued: mpsc::Receiver<Proposal
     }
 }
 
-fn accuracy(reader: Reader, jobs: impl Iterator<Item = JobId>) -> ledger::Result<Accuracy> {
+fn accuracy(reader: Reader, jobs: impl Iterator<Item = JobId>) -> ledger::Result<Box<Accuracy>> {
     let mut card = Scorecard::default();
     for job in jobs.take(ACCURACY_JOBS) {
         if card.count() >= ACCURACY_ATTEMPTS {
@@ -210,5 +211,5 @@ fn accuracy(reader: Reader, jobs: impl Iterator<Item = JobId>) -> ledger::Result
         card.add_corrections(reader.job(job)?.map(|record| record.progress.corrections).unwrap_or_default());
         reader.visit_tasks(job, |task| task.attempts.iter().for_each(|attempt| card.add(attempt)))?;
     }
-    Ok(card.summary())
+    Ok(Box::new(card.summary()))
 }

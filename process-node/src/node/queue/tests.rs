@@ -1,4 +1,5 @@
-use apollo_shared::resources::MilliCpus;
+use apollo_shared::estimate::Estimate;
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -26,7 +27,7 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let (running, started, bounced, stopped, offers) = Default::default();
-        let queue = Queue::new(HostId(1), cpus(4));
+        let queue = Queue::new(HostId(1), cpus(4), Tuning::default());
         Self { now: Moment(0), queue, epoch: Epoch(1), serial: 0, running, started, bounced, stopped, offers }
     }
 
@@ -52,7 +53,7 @@ impl Bench {
             attempt: AttemptId { job: JobId(job), epoch: self.epoch, serial: self.serial },
             standing: Self::standing(job),
             need: cpus(width),
-            runtime: Micros::from_secs(secs),
+            runtime: Estimate::exactly(Micros::from_secs(secs)),
             patience: Micros::from_secs(patience),
             ..Dispatch::default()
         };
@@ -64,7 +65,7 @@ impl Bench {
         for effect in out.effects {
             match effect {
                 Effect::Start(task) => {
-                    self.running.push((self.now + task.runtime, task.attempt, task.need));
+                    self.running.push((self.now + task.runtime.mean, task.attempt, task.need));
                     self.started.push((task.attempt.serial, self.now.0 / 1_000_000));
                 }
                 Effect::Stop(attempt) => self.stopped.push(attempt.serial),
@@ -113,6 +114,27 @@ fn only_a_task_that_delays_no_reservation_is_backfilled() {
     }
     bench.run_to_the_end();
     assert_eq!(bench.started, [(1, 0), (4, 0), (2, 10), (3, 20)]);
+}
+
+#[test]
+fn a_recall_takes_back_a_queued_task_but_not_one_that_has_started() {
+    let mut bench = Bench::new();
+    (0..3).for_each(|_| _ = bench.dispatch(1, 4, 10, HOUR));
+    for serial in [1, 2] {
+        bench.tell(1, ToHost::Recall(AttemptId { job: JobId(1), epoch: Epoch(1), serial }));
+    }
+    bench.run_to_the_end();
+    assert_eq!((bench.bounced, bench.stopped, bench.started), (vec![2], vec![], vec![(1, 0), (3, 10)]));
+}
+
+#[test]
+fn a_queued_task_is_given_back_when_its_forecast_breaks() {
+    let mut bench = Bench::new();
+    bench.dispatch(2, 4, 10, 0);
+    bench.dispatch(2, 4, 10, 15);
+    assert!(bench.bounced.is_empty());
+    bench.dispatch(1, 4, 10, HOUR);
+    assert_eq!(bench.bounced, [2]);
 }
 
 #[test]

@@ -12,10 +12,10 @@ use crate::plan::Plan;
 
 /// Steps that ask the same of a host have the same shape: if one finds no room, neither will the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Shape(usize);
+pub struct Shape(usize);
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ready {
+pub struct Ready {
     pub task: TaskId,
     pub step: StepId,
     pub shape: Shape,
@@ -24,10 +24,11 @@ pub(super) struct Ready {
 
 struct Line {
     shape: Shape,
-    path: Micros,
+    rank: Micros,
     runs: VecDeque<(Range<u32>, Moment)>,
-    /// How many more tasks `max_parallel` lets out.
-    allowance: u32,
+    /// How many tasks have been taken, and how many `max_parallel` allows.
+    out: u32,
+    most_out: u32,
 }
 
 pub(super) struct Backlog {
@@ -38,12 +39,12 @@ pub(super) struct Backlog {
 }
 
 impl Backlog {
-    pub fn new(plan: &Plan, paths: &[Micros]) -> Self {
+    pub fn new(plan: &Plan, ranks: impl Iterator<Item = Micros>) -> Self {
         let mut shapes = BTreeMap::new();
-        let lines = plan.steps().zip(paths).map(|((_, step), &path)| {
+        let lines = plan.steps().zip(ranks).map(|((_, step), rank)| {
             let next = Shape(shapes.len());
             let shape = *shapes.entry((step.cpus, step.mem, &step.on)).or_insert(next);
-            Line { shape, path, runs: VecDeque::new(), allowance: step.max_parallel.unwrap_or(u32::MAX) }
+            Line { shape, rank, runs: VecDeque::new(), out: 0, most_out: step.max_parallel.unwrap_or(u32::MAX) }
         });
         Self { lines: lines.collect(), open: BTreeMap::new(), len: 0 }
     }
@@ -52,12 +53,16 @@ impl Backlog {
         self.len
     }
 
-    pub fn path(&self, step: StepId) -> Micros {
-        self.lines[step.index()].path
+    pub fn rank(&self, step: StepId) -> Micros {
+        self.lines[step.index()].rank
     }
 
-    pub fn longest_path(&self) -> Micros {
-        self.open.values().filter_map(BTreeSet::first).map(|(path, _)| path.0).max().unwrap_or_default()
+    pub fn shape(&self, step: StepId) -> Shape {
+        self.lines[step.index()].shape
+    }
+
+    pub fn out(&self, step: StepId) -> u32 {
+        self.lines[step.index()].out
     }
 
     pub fn push(&mut self, step: StepId, tasks: Range<u32>, since: Moment) {
@@ -80,7 +85,7 @@ impl Backlog {
         let (tasks, since) = line.runs.front_mut()?;
         let ready = Ready { task: TaskId(tasks.next()?), step, shape: line.shape, since: *since };
         line.runs.pop_front_if(|(tasks, _)| Range::is_empty(tasks));
-        line.allowance -= 1;
+        line.out += 1;
         self.len -= 1;
         self.relist(step);
         Some(ready)
@@ -99,22 +104,22 @@ impl Backlog {
 
     /// A task that was taken is out no longer.
     pub fn retire(&mut self, step: StepId) {
-        self.lines[step.index()].allowance += 1;
+        self.lines[step.index()].out -= 1;
         self.relist(step);
     }
 
-    pub fn reorder(&mut self, paths: &[Micros]) {
+    pub fn reorder(&mut self, ranks: impl Iterator<Item = Micros>) {
         self.open.clear();
-        for (step, &path) in (0..).map(StepId).zip(paths) {
-            self.lines[step.index()].path = path;
+        for (step, rank) in (0..).map(StepId).zip(ranks) {
+            self.lines[step.index()].rank = rank;
             self.relist(step);
         }
     }
 
     fn relist(&mut self, step: StepId) {
         let line = &self.lines[step.index()];
-        let key = (Reverse(line.path), step);
-        if line.allowance > 0 && !line.runs.is_empty() {
+        let key = (Reverse(line.rank), step);
+        if line.out < line.most_out && !line.runs.is_empty() {
             self.open.entry(line.shape).or_default().insert(key);
         } else if let Some(steps) = self.open.get_mut(&line.shape)
             && steps.remove(&key)

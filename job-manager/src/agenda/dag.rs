@@ -11,7 +11,7 @@ use crate::plan::{Plan, Point, Space, path};
 
 /// What a task that has ended leaves to those that wait for it. A gate keeps the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Legacy {
+pub enum Legacy {
     Whole,
     /// It succeeded, but without something upstream.
     Incomplete,

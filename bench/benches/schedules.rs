@@ -1,0 +1,109 @@
+//! `cargo bench -p apollo-bench --bench schedules`: how good the schedules are. Every figure here is simulated.
+
+#[path = "schedules/heft.rs"]
+mod heft;
+#[path = "schedules/parts.rs"]
+mod parts;
+#[path = "schedules/plot.rs"]
+mod plot;
+#[path = "schedules/policies.rs"]
+mod policies;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow};
+use apollo_bench::sim::{self, Options, Outcome};
+use clap::{Parser, ValueEnum};
+
+/// Figures of made-up workloads are means over these.
+const SEEDS: [u64; 5] = [1, 2, 3, 4, 5];
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Experiment {
+    Policies,
+    Heft,
+    Parts,
+    Regret,
+    Forecasts,
+    Starvation,
+    Stragglers,
+}
+
+#[derive(Parser)]
+struct Args {
+    /// Run only these
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Experiment>,
+    /// The Google trace, as a .tr or .tr.xz file
+    #[arg(long)]
+    trace: Option<PathBuf>,
+    /// A folder with the eight WfInstances workflows of the HEFT table
+    #[arg(long, required_if_eq("only", "heft"))]
+    workflows: Option<PathBuf>,
+    /// Draw the comparison of policies into this SVG file
+    #[arg(long)]
+    plot: Option<PathBuf>,
+    /// Cargo passes this when it means to benchmark, and not to test.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    if !args.bench {
+        return Ok(());
+    }
+    // Cargo starts a benchmark in its package's folder; paths are meant from the workspace's.
+    std::env::set_current_dir("..")?;
+    println!("Every figure is simulated.");
+    for &experiment in if args.only.is_empty() { Experiment::value_variants() } else { &args.only } {
+        match (experiment, &args.workflows) {
+            (Experiment::Policies, _) => {
+                let comparisons = policies::compare(args.trace.as_deref())?;
+                args.plot.iter().try_for_each(|path| plot::draw(&comparisons, path))?;
+            }
+            (Experiment::Heft, Some(folder)) => heft::compare(folder)?,
+            (Experiment::Heft, None) => println!("\nTo compare with HEFT too, pass --workflows DIR."),
+            (Experiment::Parts, _) => parts::switch_off()?,
+            (Experiment::Regret, _) => parts::regret()?,
+            (Experiment::Forecasts, _) => parts::forecasts()?,
+            (Experiment::Starvation, _) => parts::starvation()?,
+            (Experiment::Stragglers, _) => parts::stragglers()?,
+        }
+    }
+    Ok(())
+}
+
+/// What `apollo simulate` would make of these flags.
+fn options<'a>(flags: impl IntoIterator<Item = &'a str>) -> Result<Options> {
+    #[derive(Parser)]
+    struct Simulate {
+        #[command(flatten)]
+        options: Options,
+    }
+    Ok(Simulate::try_parse_from(["simulate"].into_iter().chain(flags))?.options)
+}
+
+fn simulate(options: &Options) -> Result<Outcome> {
+    sim::simulate(&options.setup(), &options.jobs(&mut drop)?, None)
+}
+
+/// Does the work on all cores, and gives the results in order.
+fn on_all_cores<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
+    let (queue, queued) = crossbeam::channel::bounded(items.len());
+    items.iter().enumerate().for_each(|item| _ = queue.send(item));
+    drop(queue);
+    let worker = || queued.iter().map(|(position, item)| (position, work(item))).collect::<Vec<_>>();
+    let cores = std::thread::available_parallelism()?.get();
+    let mut results = std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(worker)).collect();
+        let results = workers.into_iter().map(|worker| worker.join().map_err(|_| anyhow!("a simulation panicked")));
+        results.collect::<Result<Vec<_>>>().map(|results| results.into_iter().flatten().collect::<Vec<_>>())
+    })?;
+    results.sort_by_key(|(position, _)| *position);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
+fn mean<T>(items: &[T], figure: impl Fn(&T) -> f64) -> f64 {
+    items.iter().map(figure).sum::<f64>() / items.len() as f64
+}

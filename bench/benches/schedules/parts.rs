@@ -1,0 +1,136 @@
+//! What each part of Apollo's scheduling is worth.
+
+use anyhow::Result;
+use apollo_bench::sim::{self, Job, Outcome, Setup, scenarios};
+use apollo_shared::resources::Bytes;
+use pathfinding::kuhn_munkres::kuhn_munkres_min;
+use pathfinding::matrix::Matrix;
+
+use crate::{SEEDS, mean, on_all_cores, options, simulate};
+
+const WIDTHS: &str = "--mix=widths --jobs=600 --cpus=8 --load=0.8";
+const UNSTEADY: &str = "--mix=widths --jobs=600 --cpus=8 --load=0.8 --vary=0.9";
+const DATA: &str = "--mix=data --jobs=150 --load=0.7";
+const SLOW_HOSTS: &str = "--hosts=20 --slow-hosts=0.1 --slowdown=5";
+
+type Scenario = fn(&Setup) -> Result<Vec<Job>>;
+
+/// One outcome for each seed. A scenario's jobs take the place of a mix.
+fn run(flags: &str, scenario: Option<Scenario>) -> Result<Vec<Outcome>> {
+    on_all_cores(&SEEDS, |seed| {
+        let seed = format!("--seed={seed}");
+        let options = options(flags.split_whitespace().chain([&*seed]).chain(scenario.map(|_| "--mix=short")))?;
+        let setup = options.setup();
+        scenario.map_or_else(|| simulate(&options), |jobs| sim::simulate(&setup, &jobs(&setup)?, None))
+    })
+}
+
+fn job_time(outcomes: &[Outcome]) -> f64 {
+    mean(outcomes, |outcome| outcome.mean_job_time().secs_f64())
+}
+
+pub fn switch_off() -> Result<()> {
+    const PARTS: [&str; 8] = ["bounce", "requeue", "recall", "duplicate", "matrix", "regret", "locality", "moving"];
+    let workloads: [(_, _, Option<Scenario>); 5] = [
+        ("Bursts", "--hosts=16", Some(|setup| scenarios::bursts(setup, 20))),
+        ("Mixed widths", WIDTHS, None),
+        ("Mixed widths, unsteady", UNSTEADY, None),
+        ("Data-heavy", DATA, None),
+        ("Slow hosts", SLOW_HOSTS, Some(|setup| scenarios::array(300, true, setup.seed))),
+    ];
+    println!("\nMean job time, and how it changes without each part\n\n| Workload | Apollo | {} |", PARTS.join(" | "));
+    for (name, flags, scenario) in workloads {
+        let whole = job_time(&run(flags, scenario)?);
+        print!("| {name} | {whole:.1} s |");
+        for part in PARTS {
+            print!(
+                " {:+.1}% |",
+                100.0 * (job_time(&run(&format!("{flags} --without={part}"), scenario)?) / whole - 1.0)
+            );
+        }
+        println!();
+    }
+    Ok(())
+}
+
+/// The cost of a placement is the bytes that it moves. Run times would add the same to all, and hide the difference.
+pub fn regret() -> Result<()> {
+    println!(
+        "\nBytes moved for one batch, over the least that any assignment moves\n\n| Cluster | By regret | One at a time |"
+    );
+    for (hosts, cpus) in [(8, 4), (16, 4), (32, 1), (16, 8)] {
+        let ratios = on_all_cores(&Vec::from_iter(1..=20), |&seed| {
+            let mut setup = Setup { seed, ..Setup::new(hosts, cpus) };
+            let scenarios::Assignment { job, missing } = scenarios::assignment(&setup)?;
+            let slots =
+                |row: &Vec<Bytes>| row.iter().flat_map(|bytes| vec![bytes.0 as i64; cpus as usize]).collect::<Vec<_>>();
+            let (least, _) = kuhn_munkres_min(&Matrix::from_rows(missing.iter().map(slots))?);
+            let by_regret = sim::simulate(&setup, std::slice::from_ref(&job), None)?;
+            setup.tuning.regret = false;
+            let in_order = sim::simulate(&setup, &[job], None)?;
+            Ok([by_regret, in_order].map(|outcome| outcome.moved.0 as f64 / least as f64))
+        })?;
+        println!(
+            "| {hosts} × {cpus} | {:.3} | {:.3} |",
+            mean(&ratios, |ratio| ratio[0]),
+            mean(&ratios, |ratio| ratio[1])
+        );
+    }
+    Ok(())
+}
+
+pub fn forecasts() -> Result<()> {
+    println!("\nWait forecasts\n");
+    println!(
+        "| Workload | All: within 1 s | All: mean error | Waited | Their mean error | Predicting zero | Backlog: mean | p95 |"
+    );
+    let short = "--mix=short --jobs=2000 --load=0.9";
+    for (name, flags) in
+        [("Mixed widths", WIDTHS), ("Mixed widths, unsteady", UNSTEADY), ("Data-heavy", DATA), ("Short tasks", short)]
+    {
+        let found: Vec<_> = run(flags, None)?.into_iter().map(|outcome| outcome.accuracy).collect();
+        println!(
+            "| {name} | {:.1}% | {:.0} ms | {:.1}% | {:.0} ms | {:.0} ms | {:.1} s | {:.1} s |",
+            mean(&found, |found| 100.0 * found.wait.within_1_s),
+            mean(&found, |found| found.wait.mean_ms),
+            mean(&found, |found| 100.0 * found.waited.count as f64 / found.wait.count as f64),
+            mean(&found, |found| found.waited.mean_ms),
+            mean(&found, |found| found.mean_waited_ms),
+            mean(&found, |found| found.backlog.mean_ms / 1e3),
+            mean(&found, |found| found.backlog.p95_ms as f64 / 1e3),
+        );
+    }
+    Ok(())
+}
+
+pub fn starvation() -> Result<()> {
+    println!("\nA whole-host task of 5 s among smaller jobs at load 1.05\n");
+    let streams: [(_, Scenario); 2] = [
+        (300, |setup| scenarios::wide_among_small(setup, 300)),
+        (600, |setup| scenarios::wide_among_small(setup, 600)),
+    ];
+    for (secs, scenario) in streams {
+        let worst = run("", Some(scenario))?.iter().map(|outcome| outcome.job_times[0]).max().unwrap_or_default();
+        println!("In a stream of {secs} s it has ended after at most {:.1} s.", worst.secs_f64());
+    }
+    Ok(())
+}
+
+pub fn stragglers() -> Result<()> {
+    println!(
+        "\nTasks of 10 s on 20 × 4 CPUs, with two hosts five times slower\n\n| Tasks | Without duplicates | With | Extra work |"
+    );
+    let arrays: [(_, Scenario); 4] = [
+        (150, |setup| scenarios::array(150, true, setup.seed)),
+        (300, |setup| scenarios::array(300, true, setup.seed)),
+        (500, |setup| scenarios::array(500, true, setup.seed)),
+        (2_000, |setup| scenarios::array(2_000, true, setup.seed)),
+    ];
+    for (tasks, array) in arrays {
+        let (with, without) =
+            (run(SLOW_HOSTS, Some(array))?, run(&format!("{SLOW_HOSTS} --without=duplicate"), Some(array))?);
+        let extra = mean(&with, |outcome| 100.0 * outcome.extra_work);
+        println!("| {tasks} | {:.1} s | {:.1} s | {extra:.1}% |", job_time(&without), job_time(&with));
+    }
+    Ok(())
+}

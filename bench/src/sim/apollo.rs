@@ -1,0 +1,204 @@
+//! Drives one real [`Node`] for each host, as a daemon does, with the ledger's real state machine behind a delay.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use apollo_job_manager::ledger::{self, Change, MemoryRecords, Reader};
+use apollo_job_manager::manager::Assignment;
+use apollo_process_node::node::{Effect, Input, Node};
+use apollo_resource_monitor::Scorecard;
+use apollo_shared::files::Blob;
+use apollo_shared::ids::{AttemptId, FileId, HostId, HostKey, JobKey};
+use apollo_shared::message::{Dispatch, Exit};
+use apollo_shared::record::{Command, Ending, HostProfile, JobRecord, Verdict};
+use apollo_shared::spec::{Labels, Submission};
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::tuning::Tuning;
+use rustc_hash::FxHashMap;
+
+use super::Outcome;
+use super::world::{Event, Process, Run, World};
+
+/// A synced write: of the ledger's log, or of a job's results.
+const SYNC: Micros = Micros::from_millis(1);
+
+pub(super) enum Happened {
+    Input(usize, Input),
+    Alarm(usize),
+    /// A host's command has reached the ledger and its disk.
+    Committed(usize, Box<Command>),
+    Exited(usize, Arc<Dispatch>),
+}
+
+struct Cluster<'a> {
+    world: World<'a, Happened>,
+    nodes: Vec<Node>,
+    alarms: Vec<Moment>,
+    effects: Vec<Effect>,
+    processes: FxHashMap<AttemptId, Process>,
+    records: MemoryRecords,
+    scorecard: Scorecard,
+}
+
+/// The ledger numbers hosts from one.
+fn index(host: HostId) -> usize {
+    host.index() - 1
+}
+
+pub(super) fn run(world: World<Happened>) -> Result<Outcome> {
+    let mut cluster = Cluster::new(world)?;
+    while let Some(event) = cluster.world.next() {
+        match event {
+            Event::Arrival(job, host) => cluster.submit(job, host),
+            Event::Own(Happened::Input(host, input)) => cluster.feed(host, input),
+            Event::Own(Happened::Alarm(host)) if cluster.alarms[host] == cluster.world.now() => cluster.flush(host),
+            Event::Own(Happened::Alarm(_)) => {}
+            Event::Own(Happened::Committed(host, command)) => cluster.apply(host, *command)?,
+            Event::Own(Happened::Exited(host, dispatch)) => cluster.on_exit(host, &dispatch),
+        }
+    }
+    Ok(Outcome { accuracy: cluster.scorecard.summary(), ..cluster.world.finish()? })
+}
+
+impl<'a> Cluster<'a> {
+    fn new(mut world: World<'a, Happened>) -> Result<Self> {
+        let mut records = MemoryRecords::new();
+        for number in 1..=world.setup.hosts {
+            let (key, name, address) = (HostKey(number.into()), format!("h{number}"), (Ipv4Addr::LOCALHOST, 0).into());
+            let profile = HostProfile { key, name, address, capacity: world.setup.capacity, labels: Labels::new() };
+            ledger::apply(&mut records, Command::Join { profile, start: 0, rename: false }, &mut Vec::new())?;
+        }
+        let (hosts, tuning) =
+            (Reader(&records).hosts()?, Tuning { heartbeat: world.heartbeat(), ..world.setup.tuning });
+        let mut nodes: Vec<_> =
+            hosts.iter().map(|host| Node::new(Moment(0), host.clone(), world.rng.u64(..), tuning)).collect();
+        for (host, node) in nodes.iter_mut().enumerate() {
+            hosts.iter().for_each(|other| node.handle(Moment(0), Input::Host(other.clone())));
+            world.at(Moment(0), Happened::Alarm(host));
+        }
+        let (effects, processes, scorecard) = Default::default();
+        Ok(Self { world, alarms: vec![Moment(0); nodes.len()], nodes, effects, processes, records, scorecard })
+    }
+
+    fn feed(&mut self, host: usize, input: Input) {
+        self.nodes[host].handle(self.world.now(), input);
+        self.flush(host);
+    }
+
+    fn flush(&mut self, host: usize) {
+        let (now, mut effects) = (self.world.now(), std::mem::take(&mut self.effects));
+        self.nodes[host].flush(now, &mut effects);
+        effects.drain(..).for_each(|effect| self.perform(host, effect));
+        self.effects = effects;
+        let wake_at = self.nodes[host].wake_at();
+        if wake_at < self.alarms[host] || self.alarms[host] <= now {
+            self.alarms[host] = wake_at;
+            self.world.at(wake_at, Happened::Alarm(host));
+        }
+    }
+
+    fn perform(&mut self, host: usize, effect: Effect) {
+        let now = self.world.now();
+        match effect {
+            Effect::Send(to, packet) => self.world.send(Happened::Input(index(to), Input::Packet(packet))),
+            Effect::Record(batches) => self.propose(host, Command::Record(batches)),
+            Effect::Fetch(dispatch) => {
+                let (job, inputs) = (dispatch.work.key.index(), dispatch.work.inputs.iter());
+                let files: Vec<_> =
+                    inputs.filter_map(|input| Some((input.pin.file, index(*input.holders.first()?)))).collect();
+                self.world.fetch(job, host, &files, |moved| {
+                    Happened::Input(
+                        host,
+                        Input::Fetched(dispatch.attempt, moved.ok_or_else(|| "its holder lacks it".into())),
+                    )
+                });
+            }
+            Effect::Start(dispatch) => {
+                let run = Run { job: dispatch.work.key.index(), task: dispatch.task, host, need: dispatch.need };
+                self.processes.insert(dispatch.attempt, self.world.start(run, Happened::Exited(host, dispatch)));
+            }
+            Effect::Stop(attempt) => {
+                if self.processes.remove(&attempt).is_some_and(|process| self.world.stop(process)) {
+                    self.world
+                        .at(now, Happened::Input(host, Input::Exited(attempt, Box::new(Ending::Cancelled.into()))));
+                }
+            }
+            Effect::Unpin(pins) => {
+                pins.iter()
+                    .filter(|pin| !pin.result)
+                    .for_each(|pin| self.world.drop_file(pin.job.index(), pin.file, host));
+            }
+            Effect::Sync(_, sender) => self.world.at(now + SYNC, Happened::Input(host, Input::Synced(sender, None))),
+            Effect::Close { .. } => {}
+        }
+    }
+
+    fn blob(&self, job: usize, file: FileId) -> Blob {
+        Blob { size: self.world.jobs[job].size(file), ..Blob::default() }
+    }
+
+    fn on_exit(&mut self, host: usize, dispatch: &Dispatch) {
+        self.processes.remove(&dispatch.attempt);
+        let outputs = dispatch.work.outputs.iter().map(|output| self.blob(dispatch.work.key.index(), output.pin.file));
+        let exit = Exit { outputs: outputs.collect(), ..Ending::Exited(0).into() };
+        self.feed(host, Input::Exited(dispatch.attempt, Box::new(exit)));
+    }
+
+    fn submit(&mut self, job: usize, host: usize) {
+        let (now, plan) = (self.world.now(), &self.world.jobs[job].plan);
+        let blobs = (0..plan.spec().files.len() as u32).map(|file| self.blob(job, FileId::submitted(file))).collect();
+        let submission =
+            Submission { spec: plan.spec().clone(), blobs, origin: HostId(host as u32 + 1), history: Vec::new() };
+        let (key, tasks, manager) = (JobKey(job as u64), plan.task_count(), self.nodes[host].pick_manager(now));
+        self.propose(host, Command::Submit { key, submission, tasks, after: Vec::new(), manager, at: now });
+    }
+
+    fn propose(&mut self, host: usize, command: Command) {
+        self.world.at(self.world.now() + self.world.setup.delay + SYNC, Happened::Committed(host, Box::new(command)));
+    }
+
+    fn apply(&mut self, from: usize, command: Command) -> Result<()> {
+        let mut changes = Vec::new();
+        match ledger::apply(&mut self.records, command, &mut changes)? {
+            Verdict::Recorded { deposed } => self.world.send(Happened::Input(from, Input::Recorded(Some(deposed)))),
+            Verdict::Refused(reason) => bail!("the ledger refused a command: {reason}"),
+            _ => {}
+        }
+        for change in changes {
+            match change {
+                Change::Duty(record) => {
+                    let submission = Reader(&self.records).submission(record.id)?.context("the ledger lost a job")?;
+                    let (host, assignment) =
+                        (index(record.manager), Assignment { record, submission, tasks: Vec::new() });
+                    // The news, and then a round trip for the job itself.
+                    let at = self.world.now() + self.world.setup.delay * 3;
+                    self.world.at(at, Happened::Input(host, Input::Manage(Box::new(assignment))));
+                }
+                Change::Job(job) => {
+                    if let Some(record) = Reader(&self.records).job(job)?.filter(|record| record.settled) {
+                        self.on_settled(&record)?;
+                    }
+                }
+                Change::Host(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The accepted results are those that the ledger has as successes.
+    fn on_settled(&mut self, record: &JobRecord) -> Result<()> {
+        let job = record.key.index();
+        Reader(&self.records).visit_tasks(record.id, |task| {
+            for attempt in
+                task.attempts.iter().filter(|attempt| attempt.ending.as_ref().is_some_and(Ending::is_success))
+            {
+                self.scorecard.add(attempt);
+                self.world.accept(job, task.task, index(attempt.host));
+            }
+        })?;
+        self.scorecard.add_corrections(record.progress.corrections);
+        self.world.end_job(job);
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! One scheduler with one FIFO queue of jobs, as in Borg or YARN. It packs tasks tightly, near their input.
+
+use super::room::Room;
+use super::{Baseline, Board, Task};
+use crate::sim::Setup;
+
+pub(in crate::sim) struct Central(Room);
+
+impl Central {
+    pub fn new(setup: &Setup) -> Self {
+        Self(Room::new(setup))
+    }
+}
+
+impl Baseline for Central {
+    type Note = ();
+
+    fn on_result(&mut self, task: Task) {
+        self.0.give_back(task.host, task.need);
+    }
+
+    fn on_job(&mut self, board: &mut Board<()>, _: usize) {
+        let oldest_first: Vec<_> = board.waiting().map(|(job, _)| job).collect();
+        self.0.fill(board, oldest_first, |_, free| free.cpus).into_iter().for_each(|task| board.launch(task));
+    }
+}

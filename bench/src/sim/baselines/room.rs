@@ -1,0 +1,65 @@
+//! A central scheduler's books of what is free.
+
+use std::cmp::Reverse;
+
+use apollo_shared::resources::{MilliCpus, Resources};
+
+use super::{Board, Task};
+use crate::sim::Setup;
+
+#[derive(Clone)]
+pub(in crate::sim) struct Room(pub(super) Vec<Resources>);
+
+impl Room {
+    pub(super) fn new(setup: &Setup) -> Self {
+        Self(vec![setup.capacity; setup.hosts as usize])
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.0.iter().all(|free| free.cpus == MilliCpus(0))
+    }
+
+    /// False if it does not fit.
+    pub(super) fn take(&mut self, task: &Task) -> bool {
+        let fits = self.0[task.host].covers(task.need);
+        if fits {
+            self.0[task.host] = self.0[task.host] - task.need;
+        }
+        fits
+    }
+
+    pub(super) fn give_back(&mut self, host: usize, room: Resources) {
+        self.0[host] = self.0[host] + room;
+    }
+
+    /// Places the jobs' tasks in that order, each on the host with most of its input, and then by `preference`, the
+    /// least first. A task that fits nowhere keeps later jobs off the emptiest host, so that it cannot starve.
+    pub(super) fn fill<N, P: Ord>(
+        &mut self,
+        board: &mut Board<N>,
+        jobs: impl IntoIterator<Item = usize>,
+        mut preference: impl FnMut(usize, Resources) -> P,
+    ) -> Vec<Task> {
+        let (mut open, mut placed): (Vec<_>, _) =
+            ((0..self.0.len()).filter(|&host| self.0[host].cpus > MilliCpus(0)).collect(), Vec::new());
+        for job in jobs {
+            while !open.is_empty()
+                && let Some(task) = board.take(job)
+            {
+                let held = board.input_on_hosts(&task).1;
+                let fitting = open.iter().copied().filter(|&host| self.0[host].covers(task.need));
+                let Some(host) =
+                    fitting.min_by_key(|host| (Reverse(held.get(host).copied()), preference(*host, self.0[*host])))
+                else {
+                    let emptiest = open.iter().copied().max_by_key(|&host| (self.0[host].cpus, self.0[host].mem));
+                    open.retain(|&host| Some(host) != emptiest);
+                    board.put_back(task);
+                    break;
+                };
+                self.take(placed.push_mut(Task { host, ..task }));
+                open.retain(|&host| self.0[host].cpus > MilliCpus(0));
+            }
+        }
+        placed
+    }
+}

@@ -1,0 +1,153 @@
+//! The corrections that a manager makes to attempts that it has sent: it recalls a queued one when a better host has
+//! appeared, and gives a straggler a second copy. Both wait until the job has no backlog to use the room.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use apollo_shared::ids::{AttemptId, HostId, TaskId};
+use apollo_shared::message::{Offer, ToHost};
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::view::ClusterView;
+use rustc_hash::FxHashSet;
+
+use super::placement::Pass;
+use super::{Context, Live, Manager};
+
+/// A review looks at every live attempt, so a large job does it less often.
+const REVIEW_GAP: Micros = Micros::from_millis(20);
+const REVIEW_GAP_PER_ATTEMPT: Micros = Micros(10);
+const MOST_REVIEWED: usize = 64;
+/// Less than this is not worth a recall, or a duplicate.
+const LEAST_RECALL_GAIN: Micros = Micros::from_millis(50);
+const LEAST_DUPLICATE_GAIN: Micros = Micros::from_secs(1);
+/// One task in this many may be duplicated, and a few more. A step whose tasks just differ wastes no more than that.
+const TASKS_PER_DUPLICATE: u32 = 10;
+const FREE_DUPLICATES: u32 = 4;
+
+#[derive(Default)]
+pub(super) struct Review {
+    /// No review comes before this.
+    allowed: Moment,
+    /// Where room would let some attempt be corrected.
+    pub wanted: Vec<HostId>,
+    duplicates: u32,
+    /// A task is recalled only once, so that two hosts cannot pass it back and forth.
+    recalled: FxHashSet<TaskId>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Remedy {
+    Recall,
+    Duplicate,
+}
+
+/// An attempt that is better off elsewhere, if that costs less than `worth`.
+struct Case {
+    attempt: AttemptId,
+    remedy: Remedy,
+    worth: Micros,
+}
+
+impl Manager {
+    /// Takes out of `offers` those that it leaves unanswered until a recalled task is back.
+    pub(super) fn correct(&mut self, cx: &mut Context, offers: &mut BTreeMap<HostId, Offer>) {
+        if self.live.is_empty() || self.stop.is_some() || self.agenda.backlog() > 0 {
+            return self.review.wanted.clear();
+        }
+        if cx.now < self.review.allowed && (offers.is_empty() || self.review.wanted.is_empty()) {
+            return self.recheck_by(self.review.allowed);
+        }
+        self.review.allowed = cx.now + REVIEW_GAP + REVIEW_GAP_PER_ATTEMPT * self.live.len() as u64;
+        let mut cases = self.find_cases(cx);
+        cases.sort_by_key(|case| std::cmp::Reverse(case.worth));
+        cases.truncate(MOST_REVIEWED);
+
+        let (plan, standing, mut chosen) = (self.plan.clone(), self.standing(cx.now, cx.view), Vec::new());
+        let mut pass = Pass::new(cx.now, cx.here, cx.tuning, cx.view, standing, offers, MOST_REVIEWED);
+        let mut unhelped = BTreeSet::new();
+        for case in cases {
+            let live = self.live[&case.attempt];
+            let mut want = self.want(cx.now, &plan, live.ready, Micros::ZERO);
+            want.shunned.push((live.host, Micros::MAX));
+            let is_allowed = case.remedy == Remedy::Recall || self.may_duplicate_more();
+            match pass.consider(&want, cx.rng).filter(|decision| is_allowed && decision.best.cost < Micros::MAX) {
+                Some(decision) if decision.best.is_due() && decision.best.cost < case.worth => {
+                    self.review.duplicates += u32::from(case.remedy == Remedy::Duplicate);
+                    pass.book(&decision.best);
+                    chosen.push((case, live, want, decision));
+                }
+                Some(_) => _ = unhelped.insert(live.ready.shape),
+                None => {}
+            }
+        }
+        self.review.wanted = unhelped.into_iter().flat_map(|shape| pass.pool_hosts(shape)).copied().collect();
+        if !chosen.is_empty() {
+            self.recheck_by(self.review.allowed);
+        }
+        for (Case { attempt, remedy, .. }, live, want, decision) in chosen {
+            let better = decision.best.host;
+            if remedy == Remedy::Recall {
+                // It comes back as a bounce, unless it has started, and is then placed anew.
+                self.review.recalled.insert(live.ready.task);
+                self.send(cx, live.host, ToHost::Recall(attempt));
+                self.offers.extend(offers.remove_entry(&better));
+            } else {
+                self.catalog.on_dispatched(&plan.input_files(live.ready.task), better);
+                self.dispatch(cx, &want, &decision, Some(attempt));
+            }
+        }
+    }
+
+    fn may_duplicate_more(&self) -> bool {
+        let tasks = self.progress.tasks;
+        self.review.duplicates < FREE_DUPLICATES + (tasks.succeeded + tasks.running) / TASKS_PER_DUPLICATE
+    }
+
+    fn find_cases(&mut self, cx: &Context) -> Vec<Case> {
+        let (now, mut cases, mut next) = (cx.now, Vec::new(), None::<Moment>);
+        // A job of one task has its output streamed to its user, who would see it twice.
+        let may_duplicate = cx.tuning.duplicate && self.progress.tasks.total > 1 && self.may_duplicate_more();
+        for (&attempt, live) in self.live.iter().filter(|(_, live)| live.twin.is_none()) {
+            let step = self.plan.step(live.ready.step);
+            let wait = live.due_to_start() - now;
+            if may_duplicate && step.is_sandboxed() && step.max_parallel.is_none() {
+                match self.straggling(now, live, cx.view) {
+                    Ok(worth) => {
+                        cases.push(Case { attempt, remedy: Remedy::Duplicate, worth });
+                        continue;
+                    }
+                    // Silence is no event, so that too has to be looked for.
+                    Err(due) => next = [next, due, Some(now + cx.tuning.heartbeat * 2)].into_iter().flatten().min(),
+                }
+            }
+            if cx.tuning.recall
+                && live.started.is_none()
+                && wait > LEAST_RECALL_GAIN
+                && !self.review.recalled.contains(&live.ready.task)
+            {
+                let worth = self.remaining(now, live, cx.view) - LEAST_RECALL_GAIN.max(wait / 4);
+                cases.push(Case { attempt, remedy: Remedy::Recall, worth });
+            }
+        }
+        next.into_iter().for_each(|at| self.recheck_by(at));
+        cases
+    }
+
+    /// What a second copy may cost and still be worth it. Else, when the attempt will count as late.
+    fn straggling(&self, now: Moment, live: &Live, view: &dyn ClusterView) -> Result<Micros, Option<Moment>> {
+        if view.silence(now, live.host) > Micros::ZERO {
+            return Ok(Micros::MAX / 2);
+        }
+        let estimator = self.agenda.estimator();
+        let started = live.started.filter(|_| estimator.is_trusted(live.ready.step)).ok_or(None)?;
+        let usual = estimator.runtime(live.ready.step, Some(live.input));
+        let margin = (usual.mean / 2).max(usual.spread * 4).max(LEAST_DUPLICATE_GAIN);
+        let left = self.remaining(now, live, view);
+        match now - started {
+            // Its host is known to be slow.
+            _ if left > usual.mean + margin => Ok(left - margin / 2),
+            // Nothing says when it will end, so it is given as long again.
+            age if age >= usual.mean + margin && age > live.predicted.runtime + margin => Ok(age),
+            _ => Err(Some(started + usual.mean.max(live.predicted.runtime) + margin + REVIEW_GAP)),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Where a job with a backlog asks to be told of room.
+
+use std::collections::BTreeMap;
+
+use apollo_shared::ids::HostId;
+use apollo_shared::message::{Offer, Standing, ToHost};
+use apollo_shared::time::Micros;
+
+use super::{Context, Manager};
+
+const LEAST_INTERESTS: usize = 8;
+pub(super) const MOST_INTERESTS: usize = 128;
+/// Each interest costs two messages, so a job leaves one more for each this much of a wait that it might save.
+const WAIT_PER_INTEREST: Micros = Micros::from_millis(2);
+
+/// Whether a host that knows the job by `told` might rank it wrongly.
+fn is_outdated(told: Standing, now: Standing) -> bool {
+    told.overdue != now.overdue || told.work.0.abs_diff(now.work.0) > told.work.max(now.work).0 / 4
+}
+
+/// How many hosts to ask, for `tasks` tasks of which the first expects to wait for `wait`.
+pub(super) fn interest_limit(tasks: usize, wait: Micros) -> usize {
+    MOST_INTERESTS.min(LEAST_INTERESTS + 2 * tasks + (wait.0 / WAIT_PER_INTEREST.0) as usize)
+}
+
+impl Manager {
+    /// Answers the offers, and moves the job's interest to the `wanted` hosts with as few messages as it can.
+    pub(super) fn declare_interest(&mut self, cx: &mut Context, offers: &BTreeMap<HostId, Offer>, wanted: &[HostId]) {
+        let standing = self.standing(cx.now, cx.view);
+        let mut before = std::mem::take(&mut self.interests);
+        for &host in self.offers.keys().chain(wanted).chain(before.keys().filter(|_| !wanted.is_empty())) {
+            if self.interests.len() == MOST_INTERESTS {
+                break;
+            }
+            self.interests.insert(host, standing);
+        }
+
+        let mut tell = Vec::new();
+        for (&host, told) in &mut self.interests {
+            match before.remove(&host) {
+                _ if offers.contains_key(&host) => {}
+                Some(known) if !is_outdated(known, standing) => *told = known,
+                _ => tell.push(host),
+            }
+        }
+        tell.extend(before.into_keys().filter(|host| !offers.contains_key(host)));
+        for &host in tell.iter().chain(offers.keys()) {
+            let (standing, turn) = (self.interests.get(&host).copied(), offers.get(&host).map(|offer| offer.turn));
+            self.send(cx, host, ToHost::Interest { standing, turn });
+        }
+    }
+}

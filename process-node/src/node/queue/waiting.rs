@@ -1,0 +1,88 @@
+//! One task in a host's queue.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use apollo_shared::estimate::Estimate;
+use apollo_shared::message::{Dispatch, Standing, ToManager};
+use apollo_shared::resources::Bytes;
+use apollo_shared::time::{Micros, Moment, Timing};
+
+use super::Sender;
+use crate::node::Output;
+
+/// The lesser starts first.
+pub(super) type Rank = (Standing, Reverse<Micros>);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Inputs {
+    Missing,
+    Coming,
+    /// Here since this time.
+    Here(Moment),
+}
+
+pub(super) struct Waiting {
+    pub dispatch: Arc<Dispatch>,
+    pub sender: Sender,
+    /// The job's latest standing, so that its tasks keep their order among themselves.
+    pub standing: Standing,
+    pub arrived: Moment,
+    /// The queue has settled with this task in it.
+    pub accepted: bool,
+    pub patience: Micros,
+    pub inputs: Inputs,
+    pub fetched: Bytes,
+    /// When it could first have started, had its inputs been here.
+    pub room_at: Option<Moment>,
+}
+
+impl Waiting {
+    pub fn new(now: Moment, sender: Sender, dispatch: Arc<Dispatch>, inputs: Inputs) -> Self {
+        let Dispatch { standing, patience, .. } = *dispatch;
+        Self {
+            dispatch,
+            sender,
+            standing,
+            arrived: now,
+            accepted: false,
+            patience,
+            inputs,
+            fetched: Bytes::ZERO,
+            room_at: None,
+        }
+    }
+
+    pub fn rank(&self) -> Rank {
+        (self.standing, Reverse(self.dispatch.path))
+    }
+
+    pub fn give_back(&self, out: &mut Output) {
+        let fetched = matches!(self.inputs, Inputs::Here(_));
+        self.sender.tell(out, ToManager::Bounced { attempt: self.dispatch.attempt, fetched, recalled: self.accepted });
+    }
+
+    /// Until its inputs should all be here.
+    pub fn ready_in(&self, now: Moment) -> Micros {
+        match self.inputs {
+            Inputs::Here(_) => Micros::ZERO,
+            Inputs::Missing | Inputs::Coming => Estimate::exactly(self.dispatch.fetch).remaining(now - self.arrived),
+        }
+    }
+
+    /// A slow fetch does not use up the time allowed for waiting.
+    pub fn deadline(&self) -> Moment {
+        let overrun = match self.inputs {
+            Inputs::Here(since) => since - self.arrived - self.dispatch.fetch,
+            Inputs::Missing | Inputs::Coming => Micros::ZERO,
+        };
+        self.arrived + self.patience + overrun
+    }
+
+    /// Its wait and its transfer, if it leaves the queue now.
+    pub fn timing(&self, now: Moment) -> Timing {
+        let inputs_at = if let Inputs::Here(since) = self.inputs { since } else { now };
+        let transfer = self.room_at.map_or(Micros::ZERO, |room_at| inputs_at - room_at);
+        Timing { wait: now - self.arrived - transfer, transfer, runtime: Micros::ZERO }
+    }
+}

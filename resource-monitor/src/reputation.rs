@@ -1,0 +1,91 @@
+//! What managers have found of this host: how slow it is, and whether it fails work that succeeds elsewhere. The host
+//! keeps it and reports it, so that what one job learns serves all. Both fade, since a host that is shunned gets few
+//! chances to clear its name.
+
+use std::collections::VecDeque;
+
+use apollo_shared::estimate::{Pace, Slowness};
+use apollo_shared::ids::JobId;
+use apollo_shared::matrix::Blame;
+use apollo_shared::time::{Micros, Moment};
+
+/// A pace counts only if it is this far from the usual, and two standard deviations more.
+const USUAL: f64 = 1.15;
+const REMEMBERED: usize = 8;
+const FEWEST: usize = 3;
+const FORGOTTEN_AFTER: Micros = Micros::from_secs(6 * 3_600);
+
+#[derive(Default)]
+pub struct Reputation {
+    paces: VecDeque<Pace>,
+    slowness: Slowness,
+    observed: Moment,
+    blamed: Option<(JobId, Moment)>,
+}
+
+impl Reputation {
+    /// Some tasks are slow anywhere, so the host is slow, or fast, only if nearly all of its last few clearly were.
+    pub fn on_pace(&mut self, now: Moment, pace: Pace) {
+        if self.paces.len() == REMEMBERED {
+            self.paces.pop_front();
+        }
+        self.paces.push_back(pace);
+        let agree = |is_clear: fn(f64, f64) -> bool| {
+            let clear = self
+                .paces
+                .iter()
+                .filter(|pace| is_clear(pace.slowness.factor(), USUAL + f64::from(pace.noise_percent) / 50.0))
+                .count();
+            clear >= FEWEST.max(self.paces.len() * 3 / 4)
+        };
+        let is_unusual = agree(|pace, bound| pace > bound) || agree(|pace, bound| pace < 1.0 / bound);
+        let mut sorted: Vec<_> = self.paces.iter().map(|pace| pace.slowness).collect();
+        sorted.sort_unstable();
+        (self.slowness, self.observed) = (if is_unusual { sorted[sorted.len() / 2] } else { Slowness::default() }, now);
+    }
+
+    pub fn slowness(&self, now: Moment) -> Slowness {
+        if now - self.observed < FORGOTTEN_AFTER { self.slowness } else { Slowness::default() }
+    }
+
+    pub fn on_blame(&mut self, now: Moment, job: JobId) {
+        self.blamed = Some((job, now + Blame::LASTS));
+    }
+
+    pub fn blame(&self, now: Moment) -> Option<Blame> {
+        self.blamed.filter(|&(_, until)| until > now).map(|(job, until)| Blame { job, left: until - now })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(paces: &[f64], noise_percent: u8) -> Reputation {
+        let mut reputation = Reputation::default();
+        for &pace in paces {
+            reputation.on_pace(Moment(0), Pace { slowness: Slowness::new(pace), noise_percent });
+        }
+        reputation
+    }
+
+    #[test]
+    fn only_a_clear_and_large_difference_counts() {
+        let slowness = |paces: &[f64], noise| after(paces, noise).slowness(Moment(0)).factor();
+        assert_eq!(slowness(&[4.0, 5.0, 6.0], 10), 5.0);
+        assert_eq!(slowness(&[1.0, 9.0, 1.0, 1.0, 9.0, 1.0, 9.0], 10), 1.0);
+        assert_eq!(slowness(&[0.5; 4], 10), 0.5);
+        assert_eq!(slowness(&[1.6; 8], 30), 1.0);
+        assert_eq!(slowness(&[1.15; 100], 10), 1.0);
+    }
+
+    #[test]
+    fn slowness_and_blame_are_forgiven() {
+        let mut reputation = after(&[2.0; 4], 10);
+        reputation.on_blame(Moment(0), JobId(7));
+        let at = |secs| Moment(0) + Micros::from_secs(secs);
+        assert_eq!(reputation.blame(at(59)), Some(Blame { job: JobId(7), left: Micros::from_secs(1) }));
+        assert_eq!(reputation.blame(at(60)), None);
+        assert_eq!([3_600, 86_400].map(|secs| reputation.slowness(at(secs)).factor()), [2.0, 1.0]);
+    }
+}

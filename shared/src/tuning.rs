@@ -1,0 +1,45 @@
+//! Switches for measuring what each part of the scheduling is worth. Daemons run with the defaults.
+
+use crate::time::Micros;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tuning {
+    /// Off, a host queues whatever it is sent.
+    pub bounce: bool,
+    /// Off, a host starts tasks strictly in the order that they came.
+    pub requeue: bool,
+    /// Off, a queued task stays where it is.
+    pub recall: bool,
+    pub duplicate: bool,
+    /// Off, a host says only what room is free now, and not when the rest will be.
+    pub matrix: bool,
+    /// Off, ready tasks pick their hosts one at a time, in order.
+    pub regret: bool,
+    pub locality: Locality,
+    /// The longest time between a host's reports. All that is concluded from silence is in proportion to it.
+    pub heartbeat: Micros,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Locality {
+    /// Transfer time counts like any other time.
+    Weighed,
+    /// A task runs only where most of its input is.
+    Always,
+    Ignored,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            bounce: true,
+            requeue: true,
+            recall: true,
+            duplicate: true,
+            matrix: true,
+            regret: true,
+            locality: Locality::Weighed,
+            heartbeat: Micros::from_secs(1),
+        }
+    }
+}

@@ -1,0 +1,33 @@
+//! The signals that ask a command or a daemon to stop.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::task::Poll;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+pub struct Interrupts(Vec<Signal>);
+
+impl Interrupts {
+    /// A closed terminal counts too, except under `nohup`.
+    pub fn catch() -> io::Result<Self> {
+        let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+        // SAFETY: this only reads the disposition, and all zeros is a valid `sigaction`.
+        let is_ignored = unsafe {
+            libc::sigaction(libc::SIGHUP, std::ptr::null(), action.as_mut_ptr());
+            action.assume_init().sa_sigaction == libc::SIG_IGN
+        };
+        let kinds = [SignalKind::interrupt(), SignalKind::terminate()]
+            .into_iter()
+            .chain((!is_ignored).then(SignalKind::hangup));
+        kinds.map(signal).collect::<io::Result<_>>().map(Self)
+    }
+
+    pub async fn next(&mut self) {
+        std::future::poll_fn(|cx| match self.0.iter_mut().any(|signal| signal.poll_recv(cx).is_ready()) {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        })
+        .await
+    }
+}
