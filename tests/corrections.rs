@@ -61,6 +61,16 @@ fn a_straggler_gets_a_second_copy_and_only_one_result_counts() {
 }
 
 #[test]
+fn a_task_that_hangs_anywhere_is_copied_only_once() {
+    let mut host = Host::new();
+    host.up(&["--local=4", "--cpus=1"]);
+    let script = "[ $i != 12 ] || sleep 999; touch \"$out1\"";
+    host.apollo(&["run", "--timeout=5s", "--each=i=1-12", "-o", "out/{i}", "-c", script]).exits(1);
+    let tasks = host.list(&["tasks", "last"]);
+    assert!(matches!(outcomes(&tasks[11])[..], ["timeout"] | ["timeout", "timeout"]), "{}", tasks[11]);
+}
+
+#[test]
 fn a_task_on_a_silent_host_gets_a_second_copy() {
     let [a, b] = Host::cluster(1);
     let script = format!("{}; [ $APOLLO_HOST = a ] || sleep 999; echo $APOLLO_HOST > \"$out1\"", a.gate("go"));

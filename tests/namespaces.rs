@@ -34,7 +34,7 @@ fn isolated_hosts<const N: usize>() -> Option<([Host; N], Vec<Holder>)> {
         let reason = "this test needs `ip`, `unshare` and unprivileged user namespaces";
         assert!(std::env::var_os("APOLLO_TEST_ALL").is_none(), "{reason}");
         // Not `eprintln!`, which a passing test would swallow.
-        writeln!(std::io::stderr(), "SKIPPED: {reason}").unwrap();
+        let _ = writeln!(std::io::stderr(), "SKIPPED: {reason}");
         return None;
     };
     let (hub, mut holders) = (switch.0.id().to_string(), vec![switch]);

@@ -67,6 +67,7 @@ fn bad_input_is_a_usage_error() {
         (&["bad.tr"][..], "line 1"),
         (&["cut.tr.xz"], "cannot read cut.tr.xz"),
         (&["other.json"], "not a WfFormat workflow"),
+        (&["bad.tr", "--events=./bad.tr"], "overwrite"),
         (&["absent.tr"], "cannot read absent.tr"),
         (&["wide.toml"], "needs 64 CPUs"),
         (&["wide.toml", "--cpus=64", "--load=0.9"], "different times"),

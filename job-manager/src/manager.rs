@@ -11,6 +11,7 @@ mod health;
 mod interest;
 mod journal;
 mod matching;
+mod pace;
 mod placement;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -32,6 +33,7 @@ use self::catalog::{Catalog, Locality};
 use self::correction::Review;
 use self::health::Health;
 use self::journal::Journal;
+use self::pace::Pacer;
 use crate::agenda::{Agenda, Ready};
 use crate::plan::Plan;
 
@@ -65,6 +67,8 @@ struct Live {
     slowness: Slowness,
     started: Option<Moment>,
 
+    /// Its host did, so its time says nothing of that host's speed.
+    fell_silent: bool,
     /// The other live attempt of the same task.
     twin: Option<AttemptId>,
 }
@@ -102,6 +106,7 @@ pub struct Manager {
 
     agenda: Agenda,
     health: Health,
+    pacer: Pacer,
     review: Review,
     catalog: Catalog,
     localities: FxHashMap<TaskId, Locality>,
@@ -146,6 +151,7 @@ impl Manager {
             progress: Progress { tasks: counts, ..record.progress },
             agenda: Agenda::new(now, plan.clone(), &submission.history),
             health: Health::default(),
+            pacer: Pacer::default(),
             review: Review::default(),
             catalog: Catalog::new(record.key),
             localities: FxHashMap::default(),

@@ -13,7 +13,7 @@ use apollo_shared::time::{Micros, Moment};
 const USUAL: f64 = 1.15;
 const REMEMBERED: usize = 8;
 const FEWEST: usize = 3;
-const FORGOTTEN_AFTER: Micros = Micros::from_secs(6 * 3_600);
+const FORGOTTEN_AFTER: Micros = Micros::from_secs(3_600);
 
 #[derive(Default)]
 pub struct Reputation {
@@ -24,21 +24,14 @@ pub struct Reputation {
 }
 
 impl Reputation {
-    /// Some tasks are slow anywhere, so the host is slow, or fast, only if nearly all of its last few clearly were.
+    /// Some tasks are slow anywhere, so the host is slow only if nearly all of its last few clearly were.
     pub fn on_pace(&mut self, now: Moment, pace: Pace) {
         if self.paces.len() == REMEMBERED {
             self.paces.pop_front();
         }
         self.paces.push_back(pace);
-        let agree = |is_clear: fn(f64, f64) -> bool| {
-            let clear = self
-                .paces
-                .iter()
-                .filter(|pace| is_clear(pace.slowness.factor(), USUAL + f64::from(pace.noise_percent) / 50.0))
-                .count();
-            clear >= FEWEST.max(self.paces.len() * 3 / 4)
-        };
-        let is_unusual = agree(|pace, bound| pace > bound) || agree(|pace, bound| pace < 1.0 / bound);
+        let is_clear = |pace: &&Pace| pace.slowness.factor() > USUAL + f64::from(pace.noise_percent) / 50.0;
+        let is_unusual = self.paces.iter().filter(is_clear).count() >= FEWEST.max(self.paces.len() * 3 / 4);
         let mut sorted: Vec<_> = self.paces.iter().map(|pace| pace.slowness).collect();
         sorted.sort_unstable();
         (self.slowness, self.observed) = (if is_unusual { sorted[sorted.len() / 2] } else { Slowness::default() }, now);
@@ -50,6 +43,10 @@ impl Reputation {
 
     pub fn on_blame(&mut self, now: Moment, job: JobId) {
         self.blamed = Some((job, now + Blame::LASTS));
+    }
+
+    pub fn on_forgiven(&mut self, by: JobId) {
+        self.blamed.take_if(|(job, _)| *job == by);
     }
 
     pub fn blame(&self, now: Moment) -> Option<Blame> {
@@ -74,7 +71,7 @@ mod tests {
         let slowness = |paces: &[f64], noise| after(paces, noise).slowness(Moment(0)).factor();
         assert_eq!(slowness(&[4.0, 5.0, 6.0], 10), 5.0);
         assert_eq!(slowness(&[1.0, 9.0, 1.0, 1.0, 9.0, 1.0, 9.0], 10), 1.0);
-        assert_eq!(slowness(&[0.5; 4], 10), 0.5);
+        assert_eq!(slowness(&[5.0, 5.0, 5.0, 5.0, 1.0, 1.0, 1.0], 10), 1.0);
         assert_eq!(slowness(&[1.6; 8], 30), 1.0);
         assert_eq!(slowness(&[1.15; 100], 10), 1.0);
     }
@@ -86,6 +83,6 @@ mod tests {
         let at = |secs| Moment(0) + Micros::from_secs(secs);
         assert_eq!(reputation.blame(at(59)), Some(Blame { job: JobId(7), left: Micros::from_secs(1) }));
         assert_eq!(reputation.blame(at(60)), None);
-        assert_eq!([3_600, 86_400].map(|secs| reputation.slowness(at(secs)).factor()), [2.0, 1.0]);
+        assert_eq!([3_599, 3_600].map(|secs| reputation.slowness(at(secs)).factor()), [2.0, 1.0]);
     }
 }

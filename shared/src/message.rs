@@ -64,8 +64,8 @@ pub enum ToHost {
     /// Another attempt of the same task has succeeded. Drop or stop this one.
     Supersede(AttemptId),
     Pace(Pace),
-    /// The job's tasks keep failing here, and the same work succeeds elsewhere.
-    Blame,
+    /// The job's tasks keep failing here, and the same work succeeds elsewhere. With `false`, one has succeeded here.
+    Blame(bool),
     /// Stop all the job's attempts. Each is still answered for.
     Stop,
     /// No task will read these files again.

@@ -166,6 +166,19 @@ impl Options {
     pub fn jobs(&self, warn: &mut dyn FnMut(String)) -> Result<Vec<Job>> {
         let (setup, mut rng) = (self.setup(), Rng::with_seed(!self.seed));
         ensure!(self.without.is_empty() || self.policy == Policy::Apollo, "--without is for --policy apollo");
+        ensure!(
+            ![Part::Locality, Part::Moving].iter().all(|part| self.without.contains(part)),
+            "--without takes `locality` or `moving`, not both"
+        );
+        let (file, events) =
+            (self.file.as_deref().unwrap_or(Path::new("")), self.events.as_deref().unwrap_or(Path::new("")));
+        ensure!(
+            events.canonicalize().ok().is_none_or(|events| file.canonicalize().ok() != Some(events)),
+            "--events would overwrite the input"
+        );
+        let extension = file.extension().unwrap_or_default().to_ascii_lowercase();
+        ensure!(self.output_size.is_none() || extension == "toml", "--output-size is for job files");
+        ensure!(!self.send_inputs || extension == "json", "--send-inputs is for WfFormat workflows");
         let mut jobs = match (&self.file, self.mix) {
             (Some(file), _) => self.read(file, setup.capacity.cpus, warn)?,
             (None, mix) => mixes::jobs(
@@ -194,8 +207,6 @@ impl Options {
 
     fn read(&self, path: &Path, cpus: MilliCpus, warn: &mut dyn FnMut(String)) -> Result<Vec<Job>> {
         let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        ensure!(self.output_size.is_none() || extension == "toml", "--output-size is for job files");
-        ensure!(!self.send_inputs || extension == "json", "--send-inputs is for WfFormat workflows");
         if extension == "toml" {
             return Ok(vec![self.read_job_file(path, warn)?]);
         }

@@ -28,8 +28,11 @@ fn read_lines(mut from: impl BufRead) -> Result<Vec<Job>> {
     let (mut jobs, mut tasks, mut line) = (Vec::new(), 0, String::new());
     for number in 1.. {
         line.clear();
-        let length =
-            from.by_ref().take(LONGEST_LINE + 1).read_line(&mut line).with_context(|| format!("line {number}"))?;
+        let length = from
+            .by_ref()
+            .take(LONGEST_LINE + 1)
+            .read_line(&mut line)
+            .with_context(|| format!("it is damaged or cut short at line {number}"))?;
         ensure!(length as u64 <= LONGEST_LINE, "line {number} is over the limit of 64 MiB");
         if length == 0 {
             break;

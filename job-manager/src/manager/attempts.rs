@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use apollo_shared::estimate::{Pace, Slowness};
 use apollo_shared::files::Pin;
 use apollo_shared::ids::{AttemptId, FileId, HostId, TaskId};
 use apollo_shared::message::{Exit, ToHost};
@@ -12,17 +11,16 @@ use apollo_shared::time::{Micros, Moment, Timing};
 use super::{Live, Manager};
 use crate::agenda::{Legacy, Ready};
 
-/// Shorter tasks measure a host's load more than its speed, and those that vary more measure nothing.
-const SHORTEST_PACED: Micros = Micros::from_millis(250);
-const NOISIEST_PACED: f64 = 0.5;
 /// Endings that are not the command's fault spend no retry, but this many in a row fail the task.
 const MOST_MISHAPS: usize = 5;
 
 impl Manager {
     /// The attempt is gone without having started, so it leaves no record.
     pub(super) fn on_bounced(&mut self, attempt: AttemptId) {
-        if let Some(live) = self.remove_live(attempt).filter(|live| live.twin.is_none()) {
-            self.agenda.put_back(live.ready);
+        match self.remove_live(attempt) {
+            Some(Live { twin: None, ready, .. }) => self.agenda.put_back(ready),
+            Some(Live { ready, .. }) => self.review.on_single_again(ready.task),
+            None => {}
         }
     }
 
@@ -82,8 +80,8 @@ impl Manager {
         }
         self.record_ending(now, task, attempt, actual, &exit);
         if !matches!(exit.ending, Ending::Lost | Ending::Cancelled) {
-            let blamed = self.health.on_ended(now, step, live.host, exit.ending.is_success());
-            self.unsent.extend(blamed.into_iter().map(|host| (host, ToHost::Blame)));
+            let verdicts = self.health.on_ended(now, step, live.host, exit.ending.is_success());
+            self.unsent.extend(verdicts.into_iter().map(|(host, is_blamed)| (host, ToHost::Blame(is_blamed))));
         }
         match live.twin {
             Some(twin) if exit.ending.is_success() => self.supersede(now, twin),
@@ -141,7 +139,7 @@ impl Manager {
         let task = live.ready.task;
         if let Some(actual) = so_far {
             self.record_ending(now, task, attempt, actual, &Ending::Superseded.into());
-            if actual.runtime > live.predicted.runtime * 2 {
+            if actual.runtime > live.predicted.runtime * 2 && !live.fell_silent {
                 self.tell_pace(&live, actual.runtime);
             }
         }
@@ -152,11 +150,14 @@ impl Manager {
 
     fn tell_pace(&mut self, live: &Live, runtime: Micros) {
         let estimator = self.agenda.estimator();
-        let usual = estimator.runtime(live.ready.step, Some(live.input));
-        let noise = usual.spread.secs_f64() / usual.mean.secs_f64();
-        if estimator.is_trusted(live.ready.step) && usual.mean >= SHORTEST_PACED && noise <= NOISIEST_PACED {
-            let slowness = Slowness::new(runtime.secs_f64() / usual.mean.secs_f64());
-            self.unsent.push((live.host, ToHost::Pace(Pace { slowness, noise_percent: (noise * 100.0) as u8 })));
+        if estimator.is_trusted(live.ready.step) {
+            let pace = self.pacer.compare(
+                live.host,
+                live.slowness,
+                estimator.runtime(live.ready.step, Some(live.input)),
+                runtime,
+            );
+            self.unsent.extend(pace.map(|pace| (live.host, ToHost::Pace(pace))));
         }
     }
 

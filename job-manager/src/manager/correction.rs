@@ -29,15 +29,25 @@ pub(super) struct Review {
     allowed: Moment,
     /// Where room would let some attempt be corrected.
     pub wanted: Vec<HostId>,
-    duplicates: u32,
+    /// A task is duplicated only once, so that one which hangs anywhere does not go round the cluster.
+    duplicated: FxHashSet<TaskId>,
     /// A task is recalled only once, so that two hosts cannot pass it back and forth.
     recalled: FxHashSet<TaskId>,
+}
+
+impl Review {
+    /// One of a task's two attempts never started.
+    pub fn on_single_again(&mut self, task: TaskId) {
+        self.duplicated.remove(&task);
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Remedy {
     Recall,
     Duplicate,
+    /// A duplicate because the host is silent. That is no guess about the task, so no budget applies.
+    Rescue,
 }
 
 /// An attempt that is better off elsewhere, if that costs less than `worth`.
@@ -68,10 +78,10 @@ impl Manager {
             let live = self.live[&case.attempt];
             let mut want = self.want(cx.now, &plan, live.ready, Micros::ZERO);
             want.shunned.push((live.host, Micros::MAX));
-            let is_allowed = case.remedy == Remedy::Recall || self.may_duplicate_more();
+            let is_allowed = case.remedy != Remedy::Duplicate || self.may_duplicate_more();
             match pass.consider(&want, cx.rng).filter(|decision| is_allowed && decision.best.cost < Micros::MAX) {
                 Some(decision) if decision.best.is_due() && decision.best.cost < case.worth => {
-                    self.review.duplicates += u32::from(case.remedy == Remedy::Duplicate);
+                    self.review.duplicated.extend((case.remedy == Remedy::Duplicate).then_some(live.ready.task));
                     pass.book(&decision.best);
                     chosen.push((case, live, want, decision));
                 }
@@ -91,6 +101,7 @@ impl Manager {
                 self.send(cx, live.host, ToHost::Recall(attempt));
                 self.offers.extend(offers.remove_entry(&better));
             } else {
+                self.live.entry(attempt).and_modify(|live| live.fell_silent = remedy == Remedy::Rescue);
                 self.catalog.on_dispatched(&plan.input_files(live.ready.task), better);
                 self.dispatch(cx, &want, &decision, Some(attempt));
             }
@@ -99,24 +110,30 @@ impl Manager {
 
     fn may_duplicate_more(&self) -> bool {
         let tasks = self.progress.tasks;
-        self.review.duplicates < FREE_DUPLICATES + (tasks.succeeded + tasks.running) / TASKS_PER_DUPLICATE
+        (self.review.duplicated.len() as u32)
+            < FREE_DUPLICATES + (tasks.succeeded + tasks.running) / TASKS_PER_DUPLICATE
     }
 
     fn find_cases(&mut self, cx: &Context) -> Vec<Case> {
         let (now, mut cases, mut next) = (cx.now, Vec::new(), None::<Moment>);
         // A job of one task has its output streamed to its user, who would see it twice.
-        let may_duplicate = cx.tuning.duplicate && self.progress.tasks.total > 1 && self.may_duplicate_more();
+        let may_duplicate = cx.tuning.duplicate && self.progress.tasks.total > 1;
         for (&attempt, live) in self.live.iter().filter(|(_, live)| live.twin.is_none()) {
             let step = self.plan.step(live.ready.step);
             let wait = live.due_to_start() - now;
             if may_duplicate && step.is_sandboxed() && step.max_parallel.is_none() {
-                match self.straggling(now, live, cx.view) {
+                if cx.view.silence(now, live.host) > Micros::ZERO {
+                    cases.push(Case { attempt, remedy: Remedy::Rescue, worth: Micros::MAX / 2 });
+                    continue;
+                }
+                let is_allowed = self.may_duplicate_more() && !self.review.duplicated.contains(&live.ready.task);
+                match if is_allowed { self.straggling(now, live, cx.view) } else { Err(None) } {
                     Ok(worth) => {
                         cases.push(Case { attempt, remedy: Remedy::Duplicate, worth });
                         continue;
                     }
                     // Silence is no event, so that too has to be looked for.
-                    Err(due) => next = [next, due, Some(now + cx.tuning.heartbeat * 2)].into_iter().flatten().min(),
+                    Err(due) => next = [next, due, Some(now + cx.tuning.heartbeat)].into_iter().flatten().min(),
                 }
             }
             if cx.tuning.recall
@@ -134,9 +151,6 @@ impl Manager {
 
     /// What a second copy may cost and still be worth it. Else, when the attempt will count as late.
     fn straggling(&self, now: Moment, live: &Live, view: &dyn ClusterView) -> Result<Micros, Option<Moment>> {
-        if view.silence(now, live.host) > Micros::ZERO {
-            return Ok(Micros::MAX / 2);
-        }
         let estimator = self.agenda.estimator();
         let started = live.started.filter(|_| estimator.is_trusted(live.ready.step)).ok_or(None)?;
         let usual = estimator.runtime(live.ready.step, Some(live.input));

@@ -244,6 +244,7 @@ impl Manager {
             input: want.locality.bytes(),
             slowness: choice.slowness,
             started: None,
+            fell_silent: false,
 
             twin,
         };

@@ -40,12 +40,12 @@ struct StepHealth {
 pub(super) struct Health(FxHashMap<StepId, StepHealth>);
 
 impl Health {
-    /// Gives the hosts to blame.
-    pub fn on_ended(&mut self, now: Moment, step: StepId, host: HostId, success: bool) -> Vec<HostId> {
-        let health = self.0.entry(step).or_default();
+    /// Gives the hosts to blame, and with `false` those to forgive.
+    pub fn on_ended(&mut self, now: Moment, step: StepId, host: HostId, success: bool) -> Vec<(HostId, bool)> {
+        let (health, mut forgiven) = (self.0.entry(step).or_default(), None);
         if success {
             health.successes += 1;
-            health.streaks.remove(&host);
+            forgiven = health.streaks.remove(&host).filter(|streak| streak.is_blamed).map(|_| (host, false));
         } else {
             health.failures += 1;
             let fresh = Streak { successes_before: health.successes, ..Streak::default() };
@@ -56,7 +56,7 @@ impl Health {
                 (streak.held_until, streak.is_blamed) = (now + streak.hold, false);
             }
         }
-        health.judge(now)
+        health.judge(now).into_iter().map(|host| (host, true)).chain(forgiven).collect()
     }
 
     /// The hosts to keep the step from, and until when.
@@ -97,12 +97,17 @@ mod tests {
 
     const STEP: StepId = StepId(0);
 
-    /// Each letter is a task's end on that host: a capital for a success. Gives who was blamed, and who is held.
+    /// Each letter is a task's end on that host: a capital for a success. Gives who was blamed (or in
+    /// capitals forgiven), and who is held.
     fn after(health: &mut Health, secs: u64, endings: &str) -> (String, String) {
         let (now, name) = (Moment(0) + Micros::from_secs(secs), |host: HostId| char::from(host.0 as u8));
         let end =
             |host: char| health.on_ended(now, STEP, HostId(host.to_ascii_lowercase().into()), host.is_uppercase());
-        let blamed = endings.chars().flat_map(end).map(name).collect();
+        let blamed = endings
+            .chars()
+            .flat_map(end)
+            .map(|(host, is_blamed)| if is_blamed { name(host) } else { name(host).to_ascii_uppercase() })
+            .collect();
         (blamed, health.suspects(now, STEP).map(|(host, _)| name(host)).collect())
     }
 
@@ -118,7 +123,7 @@ mod tests {
         assert_eq!(after(&mut health, 62, ""), just("", ""));
         assert_eq!(after(&mut health, 62, "a"), just("a", "a"));
         assert_eq!(after(&mut health, 180, ""), just("", "a"), "the second hold is twice as long");
-        assert_eq!(after(&mut health, 183, "Aa"), just("", ""));
+        assert_eq!(after(&mut health, 183, "Aa"), just("A", ""));
     }
 
     #[test]

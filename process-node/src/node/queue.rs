@@ -124,7 +124,8 @@ impl Queue {
                 }
             }
             ToHost::Pace(pace) => self.reputation.on_pace(now, pace),
-            ToHost::Blame => self.reputation.on_blame(now, sender.job),
+            ToHost::Blame(true) => self.reputation.on_blame(now, sender.job),
+            ToHost::Blame(false) => self.reputation.on_forgiven(sender.job),
             ToHost::Stop => self.evict(now, |other| other == sender, out),
             ToHost::Unpin(pins) => out.effects.push(Effect::Unpin(pins)),
             ToHost::Sync(key) => out.effects.push(Effect::Sync(key, sender)),
