@@ -12,7 +12,7 @@ mod oracle;
 mod room;
 mod sparrow;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use apollo_job_manager::agenda::{Agenda, Legacy, Ready};
@@ -72,12 +72,15 @@ pub(super) struct Board<'a, N> {
     world: World<'a, Happened<N>>,
     is_instant: bool,
     /// With how many tasks each has yet to hear of.
-    jobs: BTreeMap<usize, (Agenda, u32)>,
+    jobs: FxHashMap<usize, (Agenda, u32)>,
+    /// Those with ready tasks.
+    waiting: BTreeSet<usize>,
     history: FxHashMap<Signature, Experience>,
 }
 
 pub(super) fn run<B: Baseline>(mut policy: B, world: World<Happened<B::Note>>) -> Result<Outcome> {
-    let mut board = Board { world, is_instant: B::IS_INSTANT, jobs: BTreeMap::new(), history: FxHashMap::default() };
+    let (jobs, waiting, history) = Default::default();
+    let mut board = Board { world, is_instant: B::IS_INSTANT, jobs, waiting, history };
     while let Some(event) = board.world.next() {
         let now = board.world.now();
         match event {
@@ -85,6 +88,7 @@ pub(super) fn run<B: Baseline>(mut policy: B, world: World<Happened<B::Note>>) -
                 let plan = board.world.jobs[job].plan.clone();
                 let history: Vec<_> = plan.spec().signatures().map(|step| board.history.get(&step).copied()).collect();
                 board.jobs.insert(job, (Agenda::new(now, plan.clone(), &history), plan.task_count()));
+                board.relist(job);
                 policy.on_job(&mut board, job);
             }
             Event::Own(Happened::Note(note)) => policy.on_note(&mut board, note),
@@ -145,21 +149,31 @@ impl<N> Board<'_, N> {
             self.jobs.remove(&task.job);
             self.world.end_job(task.job);
         }
+        self.relist(task.job);
     }
 
-    /// The jobs with ready tasks, oldest first.
-    fn waiting(&self) -> impl Iterator<Item = (usize, &Agenda)> {
-        self.jobs.iter().map(|(&job, (agenda, _))| (job, agenda)).filter(|(_, agenda)| agenda.backlog() > 0)
+    fn relist(&mut self, job: usize) {
+        match self.jobs.get(&job).is_some_and(|(agenda, _)| agenda.backlog() > 0) {
+            true => self.waiting.insert(job),
+            false => self.waiting.remove(&job),
+        };
     }
 
     fn take(&mut self, job: usize) -> Option<Task> {
         let (agenda, _) = self.jobs.get_mut(&job)?;
-        let ready = agenda.take(&BTreeSet::new())?;
-        Some(Task { job, ready, need: agenda.plan().step(ready.step).declared_need(), host: 0 })
+        let task = agenda.take(&BTreeSet::new()).map(|ready| Task {
+            job,
+            ready,
+            need: agenda.plan().step(ready.step).declared_need(),
+            host: 0,
+        });
+        self.relist(job);
+        task
     }
 
     fn put_back(&mut self, task: Task) {
         self.jobs.entry(task.job).and_modify(|(agenda, _)| agenda.put_back(task.ready));
+        self.relist(task.job);
     }
 
     /// The job's next task, which stays where it is.

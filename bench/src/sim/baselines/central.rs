@@ -1,6 +1,6 @@
 //! One scheduler with one FIFO queue of jobs, as in Borg or YARN. It packs tasks tightly, near their input.
 
-use super::room::Room;
+use super::room::{Room, oldest_first};
 use super::{Baseline, Board, Task};
 use crate::sim::Setup;
 
@@ -20,7 +20,6 @@ impl Baseline for Central {
     }
 
     fn on_job(&mut self, board: &mut Board<()>, _: usize) {
-        let oldest_first: Vec<_> = board.waiting().map(|(job, _)| job).collect();
-        self.0.fill(board, oldest_first, |_, free| free.cpus).into_iter().for_each(|task| board.launch(task));
+        self.0.fill(board, oldest_first(|_| true), |_, free| free.cpus).into_iter().for_each(|task| board.launch(task));
     }
 }

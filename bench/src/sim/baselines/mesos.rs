@@ -45,7 +45,7 @@ impl Baseline for Mesos {
     }
 
     fn on_job(&mut self, board: &mut Board<Note>, _: usize) {
-        let (capacity, jobs) = (board.world.setup.capacity, board.waiting().map(|(job, _)| job).collect::<Vec<_>>());
+        let (capacity, jobs) = (board.world.setup.capacity, board.waiting.clone());
         let heads: Vec<_> = jobs.into_iter().filter_map(|job| board.peek(job)).collect();
         for (host, free) in self.room.0.iter_mut().enumerate().filter(|(_, free)| free.cpus > MilliCpus(0)) {
             let dominant = |task: &&Task| {

@@ -1,7 +1,7 @@
 //! Omega (Schwarzkopf et al., EuroSys 2013). Several schedulers each have a FIFO queue of jobs and a copy of the shared
 //! state. They place against the copy and commit task by task; what conflicts is tried again with a fresh copy.
 
-use super::room::Room;
+use super::room::{Room, oldest_first};
 use super::{Baseline, Board, Task};
 use crate::sim::Setup;
 
@@ -26,7 +26,7 @@ impl Omega {
     fn wake(&mut self, board: &mut Board<Note>, scheduler: usize) {
         if let Some(changed) = &mut self.busy[scheduler] {
             *changed = true;
-        } else if !self.state.is_full() && board.waiting().any(|(job, _)| job % SCHEDULERS == scheduler) {
+        } else if !self.state.is_full() && board.waiting.iter().any(|job| job % SCHEDULERS == scheduler) {
             self.busy[scheduler] = Some(false);
             board.send(Note::Copy(scheduler, self.state.clone()));
         }
@@ -48,8 +48,7 @@ impl Baseline for Omega {
     fn on_note(&mut self, board: &mut Board<Note>, note: Note) {
         match note {
             Note::Copy(scheduler, mut copy) => {
-                let own: Vec<_> =
-                    board.waiting().map(|(job, _)| job).filter(|job| job % SCHEDULERS == scheduler).collect();
+                let own = oldest_first(|job| job % SCHEDULERS == scheduler);
                 // At random, which makes conflicts rarer.
                 let mut rng = board.world.rng.fork();
                 let placed = copy.fill(board, own, |_, _| rng.u32(..));

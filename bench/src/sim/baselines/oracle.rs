@@ -26,11 +26,15 @@ impl Baseline for Oracle {
 
     fn on_job(&mut self, board: &mut Board<()>, _: usize) {
         let (now, setup) = (board.world.now(), board.world.setup);
-        let mut order: Vec<_> =
-            board.waiting().map(|(job, agenda)| agenda.standing(now, JobId(job as u64), setup.cpus())).collect();
+        let mut order: Vec<_> = board
+            .waiting
+            .iter()
+            .map(|&job| board.jobs[&job].0.standing(now, JobId(job as u64), setup.cpus()))
+            .collect();
         order.sort_unstable();
         let fastest_then_fullest = |host, free: Resources| (setup.slowness(host).to_bits(), free.cpus);
-        let placed = self.0.fill(board, order.iter().map(|standing| standing.job.index()), fastest_then_fullest);
+        let mut order = order.iter().map(|standing| standing.job.index());
+        let placed = self.0.fill(board, |_| order.next(), fastest_then_fullest);
         placed.into_iter().for_each(|task| board.launch(task));
     }
 }

@@ -1,6 +1,7 @@
 //! A central scheduler's books of what is free.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use apollo_shared::resources::{MilliCpus, Resources};
 
@@ -32,17 +33,19 @@ impl Room {
         self.0[host] = self.0[host] + room;
     }
 
-    /// Places the jobs' tasks in that order, each on the host with most of its input, and then by `preference`, the
+    /// Places the tasks of one job after another, each on the host with most of its input, and then by `preference`, the
     /// least first. A task that fits nowhere keeps later jobs off the emptiest host, so that it cannot starve.
     pub(super) fn fill<N, P: Ord>(
         &mut self,
         board: &mut Board<N>,
-        jobs: impl IntoIterator<Item = usize>,
+        mut next_job: impl FnMut(&BTreeSet<usize>) -> Option<usize>,
         mut preference: impl FnMut(usize, Resources) -> P,
     ) -> Vec<Task> {
         let (mut open, mut placed): (Vec<_>, _) =
             ((0..self.0.len()).filter(|&host| self.0[host].cpus > MilliCpus(0)).collect(), Vec::new());
-        for job in jobs {
+        while !open.is_empty()
+            && let Some(job) = next_job(&board.waiting)
+        {
             while !open.is_empty()
                 && let Some(task) = board.take(job)
             {
@@ -62,4 +65,10 @@ impl Room {
         }
         placed
     }
+}
+
+/// For [`Room::fill`]: the waiting jobs that are `chosen`, oldest first.
+pub(super) fn oldest_first(chosen: impl Fn(usize) -> bool) -> impl FnMut(&BTreeSet<usize>) -> Option<usize> {
+    let mut from = 0;
+    move |waiting| waiting.range(from..).copied().find(|&job| chosen(job)).inspect(|job| from = job + 1)
 }
