@@ -9,7 +9,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use crate::policies::Comparison;
 
-const PANEL: (u32, u32) = (310, 200);
+const PANEL: (u32, u32) = (360, 200);
 const OURS: RGBColor = RGBColor(31, 111, 235);
 const THEIRS: RGBColor = RGBColor(160, 168, 178);
 
