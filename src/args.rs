@@ -19,6 +19,9 @@ pub struct Cli {
     /// The directory of this machine's daemon [default: ~/.local/state/apollo/HOSTNAME]
     #[arg(long, global = true, env = "APOLLO_HOME", value_name = "DIR", help_heading = "For all commands")]
     pub home: Option<PathBuf>,
+    /// Use the cluster of this host, with APOLLO_TOKEN, and no daemon here; several may be given, with commas
+    #[arg(long, global = true, env = "APOLLO_CLUSTER", value_name = "ADDR", help_heading = "For all commands")]
+    pub cluster: Option<String>,
     /// Print JSON
     #[arg(long, global = true, help_heading = "For all commands")]
     pub json: bool,
@@ -94,10 +97,46 @@ pub enum Command {
     Simulate(apollo_bench::sim::Options),
     /// Run this host's daemon: found a cluster, join one, or come back to one
     Up(UpArgs),
-    /// Stop this host's daemon, and the tasks that it runs
+    /// Stop this host's daemon and its tasks, once its jobs and its vote have moved to other hosts
     Down,
     /// Print the secret that joins a host to this cluster
     Token,
+    /// Give a host no new work, and move its jobs, its vote and its copies of files to others
+    Drain {
+        /// Its name
+        host: String,
+    },
+    /// Give a drained host work again
+    Undrain {
+        /// Its name
+        host: String,
+    },
+    /// Remove a host that is down or draining, for good
+    Forget {
+        /// Its name
+        host: String,
+    },
+    /// Show or set how long ended jobs are kept, with their logs and results
+    Retention {
+        /// Drop a job this long after its end [at first: 30d]
+        #[arg(long, value_name = "TIME")]
+        age: Option<Micros>,
+        /// Drop the oldest ended jobs beyond this many [at first: 100000]
+        #[arg(long, value_name = "N")]
+        jobs: Option<u64>,
+    },
+    /// Save the ledger in a file: hosts, jobs and history, but no results, logs or token
+    Backup {
+        /// Where to write it
+        file: PathBuf,
+    },
+    /// With every daemon stopped, make this host the only voter of the ledger in a backup
+    Restore {
+        /// What `apollo backup` wrote
+        file: PathBuf,
+    },
+    /// When most voters are gone for good, make this stopped host the only voter, with its own copy of the ledger
+    Recover,
 }
 
 #[derive(Args)]
@@ -135,6 +174,9 @@ pub struct UpArgs {
     /// How much of each task's stdout, and of its stderr, to keep
     #[arg(long, value_name = "SIZE", default_value = "256M")]
     pub log_cap: Bytes,
+    /// How much the store and the logs may take [default: half of their file system]
+    #[arg(long, value_name = "SIZE")]
+    pub disk: Option<Bytes>,
     /// Start this many hosts on loopback, to try things out
     #[arg(long, value_name = "N", conflicts_with_all = ["join", "advertise"], value_parser = clap::value_parser!(u32).range(1..=256))]
     pub local: Option<u32>,
@@ -230,6 +272,9 @@ pub struct StepArgs {
     /// How often to try a failed task again [default: 0]
     #[arg(long, value_name = "N")]
     pub retries: Option<u32>,
+    /// Never start a task twice: it fails if its host is lost
+    #[arg(long)]
+    pub once: bool,
     /// The most tasks to run at once
     #[arg(long, value_name = "N")]
     pub max_parallel: Option<u32>,

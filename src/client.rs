@@ -1,23 +1,27 @@
-//! A command's connection to the daemon of its home.
+//! A command's connection to a daemon.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use apollo_process_node::daemon::{AlreadyRunning, Home};
+use apollo_process_node::daemon::AlreadyRunning;
 use apollo_shared::ids::{HostId, JobId};
 use apollo_shared::record::JobRecord;
 use apollo_shared::rpc::{Changes, HostStatus, Identity, LedgerRequest, Refusal, Reply, Request, Response};
-use apollo_shared::transport::Channel;
+use apollo_shared::transport::{Channel, FrameError};
 
 use crate::args::JobRef;
-use crate::{background, usage};
+use crate::site::Site;
+use crate::{background, show, usage};
 
 const PRIVATE_IDLE: &str = "1m";
 /// For a daemon that another command is starting, or one that is just leaving.
 const START_PATIENCE: Duration = Duration::from_secs(20);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+/// How long a command that is staying with a job waits for the cluster to come back.
+const RIDE_PATIENCE: Duration = Duration::from_secs(3_600);
+pub const AGAIN: Duration = Duration::from_millis(250);
 
 /// Takes the one kind of reply that a request has.
 macro_rules! take_reply {
@@ -33,16 +37,21 @@ pub(crate) use take_reply;
 pub struct Client {
     pub channel: Channel,
     pub identity: Identity,
-    pub home: Home,
+    pub site: Site,
+    /// It outlasts the loss of its daemon, or of the ledger.
+    pub rides: bool,
     names: BTreeMap<HostId, String>,
 }
 
 impl Client {
     /// Where no `apollo up` has used the home, starts a private daemon if need be.
-    pub async fn connect(home: &Home) -> Result<Self> {
-        let start = Instant::now();
+    pub async fn connect(site: &Site) -> Result<Self> {
+        if site.is_remote() {
+            return Self::to_any_host(site).await;
+        }
+        let (start, home) = (Instant::now(), &site.home);
         while start.elapsed() < START_PATIENCE {
-            if let Some(client) = Self::to_running_daemon(home).await? {
+            if let Some(client) = Self::to_running_daemon(site).await? {
                 return Ok(client);
             }
             if home.membership()?.is_some_and(|membership| membership.is_in_cluster()) {
@@ -61,7 +70,8 @@ impl Client {
         bail!(Refusal::Unreachable(format!("the daemon is not taking commands; see {}", home.daemon_log().display())))
     }
 
-    pub async fn to_running_daemon(home: &Home) -> Result<Option<Self>> {
+    pub async fn to_running_daemon(site: &Site) -> Result<Option<Self>> {
+        let home = &site.home;
         let (reader, writer) = match home.connect().await {
             Ok(stream) => stream.into_split(),
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
@@ -71,33 +81,117 @@ impl Client {
                 bail!(Refusal::Unreachable(format!("cannot reach the daemon of {}: {error}", home.path().display())))
             }
         };
-        let mut channel = Channel::new(reader, writer);
-        let identity = match tokio::time::timeout(ANSWER_PATIENCE, channel.call(&Request::Identify)).await {
-            Ok(Err(Refusal::Unreachable(_))) => return Ok(None),
-            Ok(reply) => take_reply!(
-                reply.context("cannot talk to the daemon; restart it with this version of Apollo")?,
-                Identity
-            ),
-            Err(_) => bail!(Refusal::Unreachable(format!("the daemon of {} does not answer", home.path().display()))),
-        };
-        let names = BTreeMap::from([(identity.host.id, identity.host.profile.name.clone())]);
-        Ok(Some(Self { channel, identity, home: home.clone(), names }))
+        Self::greet(site, Channel::new(reader, writer)).await
     }
 
-    /// A second connection, for requests that run beside this one's.
-    pub async fn another(home: &Home) -> Result<Self> {
-        Self::to_running_daemon(home).await?.ok_or_else(|| Refusal::Unreachable("the daemon has stopped".into()).into())
+    /// `None` if the daemon is just leaving.
+    async fn greet(site: &Site, channel: Channel) -> Result<Option<Self>> {
+        let mut channel = channel.patient_for(ANSWER_PATIENCE);
+        let identity = match async {
+            channel.send(&Request::Identify).await?;
+            channel.response().await
+        }
+        .await
+        {
+            Err(FrameError::Silent) => bail!(Refusal::Unreachable("the daemon does not answer".into())),
+            Err(FrameError::Closed | FrameError::Io(_)) | Ok(Err(Refusal::Unreachable(_))) => return Ok(None),
+            reply => take_reply!(
+                reply
+                    .map_err(Refusal::from)
+                    .flatten()
+                    .context("cannot talk to the daemon; restart it with this version of Apollo")?,
+                Identity
+            ),
+        };
+        show::set_clock(identity.now);
+        let names = BTreeMap::from([(identity.host.id, identity.host.profile.name.clone())]);
+        Ok(Some(Self { channel, identity, site: site.clone(), rides: false, names }))
+    }
+
+    async fn to_any_host(site: &Site) -> Result<Self> {
+        let client = Self::greet(site, site.dial().await?).await.inspect_err(|_| site.drop_connection())?;
+        client.ok_or_else(|| {
+            site.drop_connection();
+            Refusal::Unreachable("the host is stopping".into()).into()
+        })
+    }
+
+    /// A new connection: to the home's daemon, or if that is away to any other host.
+    pub async fn another(site: &Site, patience: Duration) -> Result<Self> {
+        let start = Instant::now();
+        loop {
+            if !site.is_remote()
+                && !site.has_connection()
+                && let Ok(Some(client)) = Self::to_running_daemon(site).await
+            {
+                return Ok(client);
+            }
+            match Self::to_any_host(site).await {
+                Err(_) if start.elapsed() < patience => tokio::time::sleep(AGAIN).await,
+                Err(error) if !site.is_remote() => return Err(error.context("the daemon has stopped")),
+                reached => return reached,
+            }
+        }
+    }
+
+    /// A second connection that rides, for requests that run beside another's.
+    pub async fn beside(site: &Site) -> Result<Self> {
+        Ok(Self { rides: true, ..Self::another(site, RIDE_PATIENCE).await? })
+    }
+
+    /// From now on it outlasts faults.
+    pub async fn ride(&mut self) -> Result<()> {
+        self.rides = true;
+        if self.site.is_remote() {
+            let hosts = self.hosts().await?;
+            self.site.add_hosts(hosts.iter().map(|status| status.host.profile.address));
+        }
+        Ok(())
+    }
+
+    /// After a fault, or in the middle of an answer that is no longer wanted.
+    pub async fn reconnect(&mut self, is_fault: bool) -> Result<(), Refusal> {
+        if is_fault {
+            self.site.drop_connection();
+        }
+        let site = self.site.clone();
+        let mut reconnecting =
+            std::pin::pin!(Self::another(&site, if self.rides { RIDE_PATIENCE } else { ANSWER_PATIENCE }));
+        let fresh = match tokio::time::timeout(ANSWER_PATIENCE / 2, &mut reconnecting).await {
+            Ok(fresh) => fresh,
+            Err(_) => {
+                show::note_once("Lost touch with the daemon; waiting for it, or for another host.");
+                reconnecting.await
+            }
+        };
+        let fresh = fresh.map_err(|error| Refusal::Unreachable(format!("{error:#}")))?;
+        (self.channel, self.identity) = (fresh.channel, fresh.identity);
+        Ok(())
+    }
+
+    /// The outer error is the connection's, and the inner one the daemon's.
+    pub async fn try_call(&mut self, request: &Request) -> Result<Response, Refusal> {
+        let answer = async {
+            self.channel.send(request).await?;
+            self.channel.response().await
+        };
+        answer.await.map_err(lost_touch)
     }
 
     pub async fn call(&mut self, request: &Request) -> Response {
-        let answer = async {
-            self.channel.send(request).await?;
-            self.channel.receive::<Response>().await
-        };
-        answer.await.map_err(|error| match error.into() {
-            Refusal::Unreachable(reason) => Refusal::Unreachable(format!("lost touch with the daemon: {reason}")),
-            refusal => refusal,
-        })?
+        let start = Instant::now();
+        loop {
+            let may_wait = self.rides && start.elapsed() < RIDE_PATIENCE;
+            match self.try_call(request).await {
+                Err(Refusal::Unreachable(_)) if may_wait => {}
+                Ok(Err(Refusal::Unreachable(reason))) if may_wait => {
+                    show::note_once(&format!("Waiting, as Apollo {}.", show::safe(&reason)));
+                    tokio::time::sleep(AGAIN).await;
+                }
+                response => return response?,
+            }
+            self.reconnect(true).await?;
+        }
     }
 
     pub async fn ledger(&mut self, request: LedgerRequest) -> Result<Reply> {
@@ -113,7 +207,7 @@ impl Client {
         match job {
             JobRef::Id(id) => Ok(id),
             JobRef::Last => {
-                let last = std::fs::read_to_string(self.home.last_job()).ok().and_then(|text| text.trim().parse().ok());
+                let last = std::fs::read_to_string(self.site.last_job()).ok().and_then(|text| text.trim().parse().ok());
                 last.map(JobId).ok_or_else(|| usage("no job has been submitted from this home, so there is no `last`"))
             }
         }
@@ -139,5 +233,12 @@ impl Client {
             self.names.extend(roster.hosts.into_iter().map(|host| (host.id, host.profile.name)));
         }
         Ok(self.names.entry(host).or_insert_with(|| format!("#{host}")).clone())
+    }
+}
+
+pub fn lost_touch(error: FrameError) -> Refusal {
+    match error.into() {
+        Refusal::Unreachable(reason) => Refusal::Unreachable(format!("lost touch with the daemon: {reason}")),
+        refusal => refusal,
     }
 }

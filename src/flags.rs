@@ -61,6 +61,7 @@ fn as_job_file(args: &JobArgs) -> Result<Table, String> {
         ("exclude", exclude.collect::<Result<Vec<_>, _>>()?.into()),
         ("in", numbered("in", &flags.input).into()),
         ("out", numbered("out", &flags.output).into()),
+        ("once", flags.once.into()),
         ("on", table(flags.on.clone()).into()),
         ("env", table(flags.env.clone()).into()),
     ]);

@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 use apollo_job_manager::plan::Plan;
-use apollo_process_node::daemon::Home;
 use apollo_shared::ids::{AttemptId, JobId};
 use apollo_shared::record::{AttemptRecord, Ending, JobRecord, JobState, TaskRecord, TaskState};
 use apollo_shared::resources::Bytes;
@@ -17,6 +17,7 @@ use crate::interrupts::Interrupts;
 use crate::job::{Watch, plan_of};
 use crate::logs::{self, Reader};
 use crate::show::{self, ProgressBar};
+use crate::site::Site;
 use crate::{flags, results, status, submit};
 
 /// What to do with the tasks' own output.
@@ -29,15 +30,15 @@ enum Output {
     Streamed,
 }
 
-pub async fn run(home: &Home, args: RunArgs, json: bool) -> Result<u8> {
+pub async fn run(site: &Site, args: RunArgs, json: bool) -> Result<u8> {
     let plan = flags::compile(&args.submit.job)?;
-    let mut client = Client::connect(home).await?;
+    let mut client = Client::connect(site).await?;
     let request = submit::prepare(&mut client, &plan, &args.submit).await?;
     // From here on, an interrupt must not leave a job running unseen.
     let interrupts = Interrupts::catch()?;
     let job = submit::commit(&mut client, &request).await?;
     let id = job.id;
-    tokio::spawn(cancel_on_interrupt(home.clone(), id, interrupts));
+    tokio::spawn(cancel_on_interrupt(site.clone(), id, interrupts));
 
     let is_one_command = args.submit.job.file.is_none() && args.submit.job.step.each.is_empty();
     let output = if is_one_command && !json {
@@ -67,7 +68,7 @@ pub async fn run(home: &Home, args: RunArgs, json: bool) -> Result<u8> {
     match finish.await {
         Ok(JobState::Failed) if is_one_command => Ok(command_status(follower.last_ending.as_ref())),
         Ok(state) => Ok(job_status(state)),
-        Err(error) if crate::is_closed_pipe(&error) => cancel(home, id).await.and(Err(error)),
+        Err(error) if crate::is_closed_pipe(&error) => cancel(site, id).await.and(Err(error)),
         Err(error) => {
             let code = crate::report(&error);
             show::note(format_args!("`apollo status {id}` shows where the job stands."));
@@ -76,8 +77,8 @@ pub async fn run(home: &Home, args: RunArgs, json: bool) -> Result<u8> {
     }
 }
 
-pub async fn wait(home: &Home, job: JobRef, json: bool) -> Result<u8> {
-    let mut client = Client::connect(home).await?;
+pub async fn wait(site: &Site, job: JobRef, json: bool) -> Result<u8> {
+    let mut client = Client::connect(site).await?;
     let job = client.job(job).await?;
     let plan = plan_of(&mut client, job.id).await?;
     let job =
@@ -105,16 +106,16 @@ fn command_status(ending: Option<&Ending>) -> u8 {
     }
 }
 
-async fn cancel(home: &Home, job: JobId) -> Result<()> {
-    Client::another(home).await?.call(&Request::Cancel(job)).await?;
+async fn cancel(site: &Site, job: JobId) -> Result<()> {
+    Client::another(site, Duration::ZERO).await?.call(&Request::Cancel(job)).await?;
     Ok(())
 }
 
-async fn cancel_on_interrupt(home: Home, job: JobId, mut interrupts: Interrupts) {
+async fn cancel_on_interrupt(site: Site, job: JobId, mut interrupts: Interrupts) {
     interrupts.next().await;
     show::note(format_args!("\nCancelling job {job}. Ctrl-C again stops waiting for its tasks to end."));
     let cancelling = async {
-        if let Err(error) = cancel(&home, job).await {
+        if let Err(error) = cancel(&site, job).await {
             std::process::exit(crate::report(&error.context(format!("job {job} may still be running"))).into());
         }
     };
@@ -141,6 +142,7 @@ impl<'a> Follower<'a> {
         self.bar.update(&job);
         let mut watch = Watch::new(job, with_tasks.then_some(0));
         let following = async {
+            client.ride().await?;
             while let Some(changed) = watch.next(client, self.plan).await? {
                 self.bar.update(&watch.job);
                 for record in changed {
@@ -174,7 +176,7 @@ impl<'a> Follower<'a> {
             Output::Streamed => {
                 self.bar.clear();
                 for attempt in record.attempts.iter().filter(|attempt| self.printed.insert(attempt.id)) {
-                    match logs::stream_both(&client.home, attempt).await {
+                    match logs::stream_both(&client.site, record.task, attempt).await {
                         Err(error) if crate::is_closed_pipe(&error) => return Err(error),
                         // Its host may be gone, and then the task runs again elsewhere.
                         Err(error) => show::note(format_args!("warning: {error:#}")),
@@ -205,7 +207,7 @@ impl<'a> Follower<'a> {
 
     async fn print_whole(&mut self, client: &mut Client, attempt: &AttemptRecord) -> Result<()> {
         for stream in logs::BOTH {
-            let mut reader = Reader::open(client, attempt, stream, None, false).await?;
+            let mut reader = Reader::new(client, attempt, stream, None, None);
             while let Some(data) = reader.next().await? {
                 self.bar.suspend(|| logs::emit(stream, &data))?;
             }

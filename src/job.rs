@@ -54,7 +54,7 @@ impl Watch {
 
     /// The tasks that changed, or `None` once the job is over and all has been given.
     pub async fn next(&mut self, client: &mut Client, plan: &Plan) -> Result<Option<Vec<TaskRecord>>> {
-        // A cancelled job whose manager's host is down never settles.
+        // A cancelled job does not settle while one of its tasks is on a host that is out of reach.
         let is_over = self.job.settled || self.quiet_polls >= 2;
         if is_over && self.next_batch.is_none_or(|next| next >= self.job.batches) {
             return Ok(None);

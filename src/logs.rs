@@ -6,17 +6,17 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use apollo_job_manager::plan::Plan;
-use apollo_process_node::daemon::Home;
 use apollo_shared::ids::{AttemptId, TaskId};
 use apollo_shared::record::{AttemptRecord, Ending, JobRecord, TaskRecord, TaskState};
 use apollo_shared::resources::Bytes;
-use apollo_shared::rpc::{LogRequest, LogStream, Request};
+use apollo_shared::rpc::{LedgerRequest, LogRequest, LogStream, Refusal, Reply, Request};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 
 use crate::args::LogsArgs;
-use crate::client::Client;
+use crate::client::{AGAIN, Client, lost_touch, take_reply};
 use crate::job::{Records, Watch, plan_of};
+use crate::site::Site;
 use crate::{show, usage};
 
 pub const BOTH: [LogStream; 2] = [LogStream::Stdout, LogStream::Stderr];
@@ -26,36 +26,73 @@ const MOST_FOLLOWED: usize = 64;
 const LONGEST_LINE: usize = 64 << 10;
 
 /// One stream of one attempt, as it comes.
-pub struct Reader<'a>(Option<&'a mut Client>);
+pub struct Reader<'a> {
+    client: &'a mut Client,
+    /// `None` once there is no more.
+    request: Option<LogRequest>,
+    is_open: bool,
+    /// While the attempt may still be running, its task.
+    followed: Option<TaskId>,
+}
 
 impl<'a> Reader<'a> {
-    pub async fn open(
+    /// With `followed`, the attempt's task, it goes on until the attempt ends.
+    pub fn new(
         client: &'a mut Client,
         attempt: &AttemptRecord,
         stream: LogStream,
         tail: Option<u64>,
-        follow: bool,
-    ) -> Result<Self> {
-        if is_known_empty(attempt, stream) {
-            return Ok(Self(None));
-        }
-        client
-            .channel
-            .send(&Request::Log(LogRequest { host: attempt.host, attempt: attempt.id, stream, tail, follow }))
-            .await?;
-        Ok(Self(Some(client)))
+        followed: Option<TaskId>,
+    ) -> Self {
+        let request =
+            LogRequest { host: attempt.host, attempt: attempt.id, stream, skip: 0, tail, follow: followed.is_some() };
+        Self { client, request: (!is_known_empty(attempt, stream)).then_some(request), is_open: false, followed }
     }
 
+    /// After a fault it takes up where it was, so nothing is missed or repeated.
     pub async fn next(&mut self) -> Result<Option<Vec<u8>>> {
-        let Some(client) = &mut self.0 else { return Ok(None) };
-        client.channel.data().await.context("cannot read a task's log")
+        while let Some(request) = &mut self.request {
+            let (channel, is_open) = (&mut self.client.channel, std::mem::take(&mut self.is_open));
+            let reading = async {
+                if !is_open {
+                    channel.send(&Request::Log(*request)).await?;
+                }
+                channel.response().await
+            };
+            match (reading.await.map_err(lost_touch), self.followed) {
+                (Ok(Ok(Reply::Data(data))), _) => {
+                    (request.skip, self.is_open) = (request.skip + data.len() as u64, true);
+                    return Ok(Some(data.into_vec()));
+                }
+                (Ok(Ok(_)), _) => self.request = None,
+                (Err(Refusal::Unreachable(_)), _) if self.client.rides && request.tail.is_none() => {
+                    self.client.reconnect(true).await?
+                }
+                (Ok(Err(Refusal::Unreachable(_))), Some(task)) => {
+                    tokio::time::sleep(AGAIN).await;
+                    let page =
+                        take_reply!(self.client.ledger(LedgerRequest::Tasks(request.attempt.job, task)).await?, Tasks);
+                    let mut attempts = page.iter().take(1).flat_map(|record| &record.attempts);
+                    self.followed.take_if(|_| {
+                        !attempts.any(|attempt| attempt.id == request.attempt && attempt.ending.is_none())
+                    });
+                }
+                (Err(error) | Ok(Err(error)), _) => {
+                    self.request = None;
+                    return Err(error).context("cannot read a task's log");
+                }
+            }
+        }
+        Ok(None)
     }
 }
 
 fn is_known_empty(attempt: &AttemptRecord, stream: LogStream) -> bool {
     // Nobody reported on a lost attempt, but it may have written.
-    let was_reported =
-        attempt.ending.as_ref().is_some_and(|ending| !matches!(ending, Ending::Lost | Ending::Superseded));
+    let was_reported = attempt
+        .ending
+        .as_ref()
+        .is_some_and(|ending| !matches!(ending, Ending::Lost | Ending::Evicted | Ending::Superseded));
     was_reported && attempt.usage.logged[stream as usize] == Bytes::ZERO
 }
 
@@ -68,11 +105,11 @@ pub fn emit(stream: LogStream, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Prints both of an attempt's streams as they are written, until it ends.
-pub async fn stream_both(home: &Home, attempt: &AttemptRecord) -> Result<()> {
+pub async fn stream_both(site: &Site, task: TaskId, attempt: &AttemptRecord) -> Result<()> {
     let copy = async |stream| -> Result<()> {
         if !is_known_empty(attempt, stream) {
-            let mut client = Client::another(home).await?;
-            let mut reader = Reader::open(&mut client, attempt, stream, None, true).await?;
+            let mut client = Client::beside(site).await?;
+            let mut reader = Reader::new(&mut client, attempt, stream, None, Some(task));
             while let Some(data) = reader.next().await? {
                 emit(stream, &data)?;
             }
@@ -110,8 +147,8 @@ impl Printer<'_> {
     }
 }
 
-pub async fn logs(home: &Home, args: &LogsArgs, json: bool) -> Result<()> {
-    let mut client = Client::connect(home).await?;
+pub async fn logs(site: &Site, args: &LogsArgs, json: bool) -> Result<()> {
+    let mut client = Client::connect(site).await?;
     let job = client.job(args.job).await?;
     let plan = plan_of(&mut client, job.id).await?;
     let (count, only) = match &args.task {
@@ -120,6 +157,7 @@ pub async fn logs(home: &Home, args: &LogsArgs, json: bool) -> Result<()> {
     };
     let mut printer = Printer { plan: &plan, args, several: count > 1, last: None };
     if args.follow {
+        client.ride().await?;
         return follow(&mut client, job, printer, only).await;
     }
     let mut has_any = false;
@@ -135,7 +173,7 @@ pub async fn logs(home: &Home, args: &LogsArgs, json: bool) -> Result<()> {
         has_any = true;
         let mut texts = [Vec::new(), Vec::new()];
         for &stream in printer.streams() {
-            let mut reader = Reader::open(&mut client, attempt, stream, None, false).await?;
+            let mut reader = Reader::new(&mut client, attempt, stream, None, None);
             // One host that is down should not hide the logs of the others.
             while let Some(data) = reader.next().await.unwrap_or_else(|error| failure.replace(error).and(None)) {
                 if json { texts[stream as usize].extend(data) } else { printer.print(record.task, stream, &data)? }
@@ -171,7 +209,7 @@ fn find(plan: &Plan, name: &str) -> Result<(u32, Option<TaskId>)> {
 }
 
 async fn follow(client: &mut Client, job: JobRecord, mut printer: Printer<'_>, only: Option<TaskId>) -> Result<()> {
-    let (plan, home, streams, by_lines) = (printer.plan, client.home.clone(), printer.streams(), printer.several);
+    let (plan, site, streams, by_lines) = (printer.plan, client.site.clone(), printer.streams(), printer.several);
     let (pieces, mut arrived) = mpsc::channel(16);
     let (first_batch, wants) = (job.batches, Printer { last: None, ..printer });
     let watch = async move {
@@ -183,7 +221,7 @@ async fn follow(client: &mut Client, job: JobRecord, mut printer: Printer<'_>, o
             {
                 let slot = Arc::new(slots.clone().acquire_owned().await?);
                 for &stream in streams.iter().filter(|&&stream| !is_known_empty(attempt, stream)) {
-                    let copy = follow_one(home.clone(), record.task, attempt.clone(), stream, by_lines, pieces.clone());
+                    let copy = follow_one(site.clone(), record.task, attempt.clone(), stream, by_lines, pieces.clone());
                     let (slot, task) = (slot.clone(), show::safe(&plan.task_name(record.task)));
                     followers.spawn(async move {
                         // Its host may be gone, and then the task runs again elsewhere.
@@ -222,15 +260,15 @@ async fn follow(client: &mut Client, job: JobRecord, mut printer: Printer<'_>, o
 }
 
 async fn follow_one(
-    home: Home,
+    site: Site,
     task: TaskId,
     attempt: AttemptRecord,
     stream: LogStream,
     by_lines: bool,
     pieces: mpsc::Sender<(TaskId, LogStream, Vec<u8>)>,
 ) -> Result<()> {
-    let mut client = Client::another(&home).await?;
-    let (mut reader, mut pending) = (Reader::open(&mut client, &attempt, stream, None, true).await?, Vec::new());
+    let mut client = Client::beside(&site).await?;
+    let (mut reader, mut pending) = (Reader::new(&mut client, &attempt, stream, None, Some(task)), Vec::new());
     loop {
         let data = reader.next().await?;
         pending.extend(data.iter().flatten());

@@ -9,8 +9,10 @@ mod http;
 mod interrupts;
 mod job;
 mod logs;
+mod operate;
 mod results;
 mod show;
+mod site;
 mod submit;
 mod up;
 
@@ -25,6 +27,7 @@ use apollo_shared::rpc::Refusal;
 use clap::Parser;
 
 use crate::args::{Cli, Command};
+use crate::site::Site;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -62,25 +65,40 @@ fn main() -> ExitCode {
 
 async fn dispatch(cli: Cli) -> Result<u8> {
     let home = || Home::open(&cli.home.clone().map_or_else(args::default_home, Ok)?).map_err(usage);
+    let cluster = cli.cluster.as_deref().filter(|cluster| !cluster.is_empty());
+    let site = || Site::new(home()?, cluster);
+    let local = || match cluster {
+        Some(_) => {
+            Err(usage("this command is about this machine's own daemon; drop --cluster, and unset APOLLO_CLUSTER"))
+        }
+        None => home(),
+    };
     let json = cli.json;
     match cli.command {
-        Command::Up(args) => return up::up(home()?, args, json).await,
-        Command::Run(args) => return follow::run(&home()?, args, json).await,
-        Command::Wait { job } => return follow::wait(&home()?, job, json).await,
-        Command::Down => up::down(&home()?).await,
-        Command::Token => up::token(&home()?, json),
-        Command::Submit(args) => submit::submit(&home()?, &args, json).await,
-        Command::Plan(args) => show::plan(home().ok(), &args, json).await,
+        Command::Up(args) => return up::up(local()?, args, json).await,
+        Command::Run(args) => return follow::run(&site()?, args, json).await,
+        Command::Wait { job } => return follow::wait(&site()?, job, json).await,
+        Command::Down => up::down(&Site::new(local()?, None)?).await,
+        Command::Token => up::token(&local()?, json),
+        Command::Drain { host } => operate::drain(&site()?, &host, true).await,
+        Command::Undrain { host } => operate::drain(&site()?, &host, false).await,
+        Command::Forget { host } => operate::forget(&site()?, &host).await,
+        Command::Retention { age, jobs } => operate::retention(&site()?, age, jobs, json).await,
+        Command::Backup { file } => operate::backup(&site()?, &file, json).await,
+        Command::Restore { file } => operate::recover(local()?, Some(&file), json).await,
+        Command::Recover => operate::recover(local()?, None, json).await,
+        Command::Submit(args) => submit::submit(&site()?, &args, json).await,
+        Command::Plan(args) => show::plan(site().ok(), &args, json).await,
         Command::Simulate(options) => show::simulate(&options, json),
-        Command::Get { job, dir } => results::get(&home()?, job, &dir, json).await,
-        Command::Cancel { jobs } => submit::cancel(&home()?, &jobs, json).await,
-        Command::Retry { job } => submit::retry(&home()?, job, json).await,
-        Command::Jobs { all } => show::jobs(&home()?, all, json).await,
-        Command::Status { job } => show::status(&home()?, job, json).await,
-        Command::Tasks { job, state } => show::tasks(&home()?, job, state, json).await,
-        Command::Logs(args) => logs::logs(&home()?, &args, json).await,
-        Command::Hosts { matrix } => show::hosts(&home()?, matrix, json).await,
-        Command::Accuracy { job } => show::accuracy(&home()?, job, json).await,
+        Command::Get { job, dir } => results::get(&site()?, job, &dir, json).await,
+        Command::Cancel { jobs } => submit::cancel(&site()?, &jobs, json).await,
+        Command::Retry { job } => submit::retry(&site()?, job, json).await,
+        Command::Jobs { all } => show::jobs(&site()?, all, json).await,
+        Command::Status { job } => show::status(&site()?, job, json).await,
+        Command::Tasks { job, state } => show::tasks(&site()?, job, state, json).await,
+        Command::Logs(args) => logs::logs(&site()?, &args, json).await,
+        Command::Hosts { matrix } => show::hosts(&site()?, matrix, json).await,
+        Command::Accuracy { job } => show::accuracy(&site()?, job, json).await,
     }
     .map(|()| status::DONE)
 }

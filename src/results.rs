@@ -6,15 +6,15 @@ use std::io::{self, Seek, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use apollo_job_manager::plan::Plan;
-use apollo_process_node::daemon::Home;
 use apollo_process_node::files::archive;
 use apollo_shared::files::{Blob, BlobKind, Digest};
 use apollo_shared::ids::{FileId, HostId, JobId};
 use apollo_shared::record::{JobState, TaskState};
 use apollo_shared::resources::Bytes;
-use apollo_shared::rpc::{Refusal, Request};
+use apollo_shared::rpc::{Refusal, Reply, Request};
+use apollo_shared::transport::FrameError;
 use serde::Serialize;
 use walkdir::WalkDir;
 
@@ -22,6 +22,7 @@ use crate::args::JobRef;
 use crate::client::Client;
 use crate::job::{Records, plan_of};
 use crate::show;
+use crate::site::Site;
 
 /// With this many results not copied, the rest are unlikely to fare better.
 const MOST_FAILURES: usize = 10;
@@ -32,8 +33,8 @@ pub struct Copied {
     bytes: u64,
 }
 
-pub async fn get(home: &Home, job: JobRef, dir: &Path, json: bool) -> Result<()> {
-    let mut client = Client::connect(home).await?;
+pub async fn get(site: &Site, job: JobRef, dir: &Path, json: bool) -> Result<()> {
+    let mut client = Client::connect(site).await?;
     let job = client.job(job).await?;
     let plan = plan_of(&mut client, job.id).await?;
     let copied = copy_all(&mut client, job.id, &plan, dir).await?;
@@ -71,32 +72,29 @@ pub async fn copy_all(client: &mut Client, job: JobId, plan: &Plan, dir: &Path) 
     let mut records = Records::new(job, plan);
     let has_outputs = plan.steps().any(|(_, step)| !step.outputs.is_empty());
     'tasks: while has_outputs && let Some(record) = records.next(client).await? {
-        let Some(last) = record.deciding().filter(|_| record.state == TaskState::Succeeded) else { continue };
+        if record.state != TaskState::Succeeded {
+            continue;
+        }
         for (position, &blob) in (0..).zip(&record.outputs).take(plan.output_count(record.task)) {
             let file = FileId::output(record.task, position);
             if !plan.is_result(file) {
                 continue;
             }
-            if let Some(count) = stranded.get_mut(&last.host) {
-                *count += 1;
-                continue;
-            }
             let path = plan.file_path(file);
-            match copy(client, blob, last.host, dir, &path).await {
+            match copy_from_any(client, blob, &record.holders, &mut stranded, dir, &path).await? {
                 Ok(()) => copied.push(Copied { path, bytes: blob.size.0 }),
                 Err(error) => {
-                    if matches!(error.downcast_ref(), Some(Refusal::Unreachable(_))) {
-                        stranded.insert(last.host, 1);
-                    }
-                    failures.push(error.context(format!("cannot copy the result `{path}`")));
-                    if failures.len() - stranded.len() == MOST_FAILURES {
-                        break 'tasks;
-                    }
-                    // The rest of that file may still be on its way.
-                    *client = Client::another(&client.home).await?;
+                    failures.extend(error.map(|error| error.context(format!("cannot copy the result `{path}`"))))
                 }
             }
+            if failures.len() >= MOST_FAILURES + stranded.len() {
+                break 'tasks;
+            }
         }
+    }
+    stranded.retain(|_, count| *count > 0);
+    if failures.is_empty() && !stranded.is_empty() {
+        failures.push(Refusal::Unreachable("no host that has them answers".into()).into());
     }
     let Some(last) = failures.pop() else { return Ok(copied) };
     failures.iter().for_each(|error| _ = crate::report(error));
@@ -106,6 +104,38 @@ pub async fn copy_all(client: &mut Client, job: JobId, plan: &Plan, dir: &Path) 
     }
     summary(&copied, dir).into_iter().for_each(show::note);
     Err(last.context(format!("some results are still only in the cluster (`apollo get {job} DIR` tries again)")))
+}
+
+/// The inner error is `None` if every holder was known to be out of reach.
+async fn copy_from_any(
+    client: &mut Client,
+    blob: Blob,
+    holders: &[HostId],
+    stranded: &mut BTreeMap<HostId, u32>,
+    dir: &Path,
+    path: &str,
+) -> Result<Result<(), Option<anyhow::Error>>> {
+    let mut failure = holders.is_empty().then(|| anyhow!("no host has it any more"));
+    let mut untried: Vec<_> = holders.iter().copied().filter(|holder| !stranded.contains_key(holder)).collect();
+    untried.sort_by_key(|&holder| holder == client.identity.host.id);
+    let mut breaks = 0;
+    while let Some(holder) = untried.pop() {
+        let Err(error) = copy(client, blob, holder, dir, path).await else { return Ok(Ok(())) };
+        let is_cut_off = error.is::<FrameError>();
+        // The rest of that file may still be on its way.
+        client.reconnect(is_cut_off).await?;
+        breaks += usize::from(is_cut_off);
+        if is_cut_off && breaks < MOST_FAILURES {
+            untried.push(holder);
+        } else if matches!(error.downcast_ref(), Some(Refusal::Unreachable(_))) {
+            stranded.insert(holder, 0);
+        }
+        failure = Some(error);
+    }
+    for holder in holders {
+        stranded.entry(*holder).and_modify(|count| *count += 1);
+    }
+    Ok(Err(failure))
 }
 
 async fn copy(client: &mut Client, blob: Blob, holder: HostId, dir: &Path, path: &str) -> Result<()> {
@@ -153,9 +183,9 @@ fn merge(from: &Path, to: &Path) -> Result<()> {
 }
 
 async fn download(client: &mut Client, blob: Blob, holder: HostId, to: &mut File) -> Result<()> {
-    client.channel.send(&Request::Download { blob, holders: vec![holder] }).await?;
+    client.channel.send(&Request::Download { blob, holder }).await?;
     let mut hasher = blake3::Hasher::new();
-    while let Some(data) = client.channel.data().await? {
+    while let Reply::Data(data) = client.channel.response().await?? {
         hasher.update(&data);
         to.write_all(&data)?;
     }

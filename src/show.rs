@@ -11,6 +11,7 @@ mod tasks;
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, Stdout, Write};
+use std::sync::Mutex;
 
 use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets};
@@ -19,7 +20,7 @@ use serde::Serialize;
 pub use self::accuracy::accuracy;
 pub use self::failure::{MOST_FAILURES, exit_code, failure, failures};
 pub use self::hosts::hosts;
-pub use self::jobs::{job_json, job_state, jobs, outcome, status};
+pub use self::jobs::{job_json, job_state, jobs, outcome, set_clock, status};
 pub use self::plan::plan;
 pub use self::progress::ProgressBar;
 pub use self::simulate::simulate;
@@ -32,6 +33,14 @@ pub fn print(text: impl Display) -> Result<()> {
 
 pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Unless it is what was said this way last.
+pub fn note_once(text: &str) {
+    static LAST: Mutex<String> = Mutex::new(String::new());
+    if LAST.lock().is_ok_and(|mut last| std::mem::replace(&mut *last, text.into()) != text) {
+        note(text);
+    }
 }
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
@@ -97,7 +106,7 @@ fn coloured(state: &str) -> String {
         "succeeded" | "up" => text.green(),
         "failed" | "down" => text.red(),
         "running" => text.cyan(),
-        "cancelled" | "skipped" => text.yellow(),
+        "cancelled" | "skipped" | "draining" => text.yellow(),
         _ => text,
     }
     .to_string()

@@ -12,16 +12,17 @@ use apollo_process_node::files::archive;
 use apollo_shared::files::{Blob, BlobKind, Pin};
 use apollo_shared::ids::{FileId, JobKey};
 use apollo_shared::record::{JobRecord, JobState};
-use apollo_shared::rpc::{Reply, Request};
+use apollo_shared::rpc::{LedgerRequest, Refusal, Reply, Request, Stage};
 use apollo_shared::transport::{CHUNK, random_u64};
 
 use crate::args::{JobRef, SubmitArgs};
 use crate::client::{Client, take_reply};
+use crate::site::Site;
 use crate::{flags, show, usage};
 
-pub async fn submit(home: &Home, args: &SubmitArgs, json: bool) -> Result<()> {
+pub async fn submit(site: &Site, args: &SubmitArgs, json: bool) -> Result<()> {
     let plan = flags::compile(&args.job)?;
-    let mut client = Client::connect(home).await?;
+    let mut client = Client::connect(site).await?;
     let request = prepare(&mut client, &plan, args).await?;
     let job = commit(&mut client, &request).await?;
     if json { show::print_json(&show::job_json(&mut client, &job).await?) } else { show::print(job.id) }
@@ -37,7 +38,7 @@ pub async fn prepare(client: &mut Client, plan: &Plan, args: &SubmitArgs) -> Res
     let (key, mut blobs) = (JobKey(random_u64()?), Vec::new());
     for (position, path) in (0..).zip(&spec.files) {
         let pin = Pin { job: key, file: FileId::submitted(position), result: false };
-        let (file, kind) = open_input(&Path::new(&*spec.dir).join(path), &client.home)
+        let (file, kind) = open_input(&Path::new(&*spec.dir).join(path), &client.site.home)
             .with_context(|| format!("cannot read the input `{path}`"))
             .map_err(usage)?;
         blobs.push(upload(client, pin, file, kind).await.with_context(|| format!("cannot store the input `{path}`"))?);
@@ -57,16 +58,43 @@ async fn lend_environment(client: &mut Client, job: JobKey) -> Result<()> {
 
 /// Returns once the ledger has the job.
 pub async fn commit(client: &mut Client, request: &Request) -> Result<JobRecord> {
-    let job = take_reply!(client.call(request).await?, Job);
+    let reply = match client.try_call(request).await {
+        Err(Refusal::Unreachable(_)) => submit_again(client, request).await,
+        response => response.flatten().map_err(Into::into),
+    };
+    let job = take_reply!(reply.context("the job was not acknowledged")?, Job);
+    let has_inputs = matches!(request, Request::Submit { blobs, .. } if !blobs.is_empty());
+    if has_inputs
+        && job.input_holders.len() < 2
+        && !client.identity.private
+        && client.hosts().await.is_ok_and(|hosts| hosts.len() > 1)
+    {
+        show::note(format_args!(
+            "warning: only this host has the inputs of job {}, until another can take a copy",
+            job.id
+        ));
+    }
     let remember = || -> Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(client.home.path())?;
+        let mut file = tempfile::NamedTempFile::new_in(client.site.home.path())?;
         writeln!(file, "{}", job.id)?;
-        Ok(file.persist(client.home.last_job()).map(drop)?)
+        Ok(file.persist(client.site.last_job()).map(drop)?)
     };
     if let Err(error) = remember() {
         show::note(format_args!("warning: `last` will not mean job {}: {error}", job.id));
     }
     Ok(job)
+}
+
+/// The daemon went away before it answered. The job's key tells whether the ledger has it.
+async fn submit_again(client: &mut Client, request: &Request) -> Result<Reply> {
+    client.reconnect(true).await?;
+    if let Request::Submit { key, .. } = request
+        && let [Stage::Live(job) | Stage::Settled { job, .. }] =
+            take_reply!(client.ledger(LedgerRequest::Stages(vec![*key], Vec::new())).await?, Stages)[..]
+    {
+        return client.ledger(LedgerRequest::Job(job)).await;
+    }
+    Ok(client.call(request).await?)
 }
 
 fn open_input(path: &Path, home: &Home) -> Result<(File, BlobKind)> {
@@ -98,8 +126,8 @@ async fn upload(client: &mut Client, pin: Pin, file: File, kind: BlobKind) -> Re
 }
 
 /// Tries every job, and fails at the end if any could not be cancelled.
-pub async fn cancel(home: &Home, jobs: &[JobRef], json: bool) -> Result<()> {
-    let mut client = Client::connect(home).await?;
+pub async fn cancel(site: &Site, jobs: &[JobRef], json: bool) -> Result<()> {
+    let mut client = Client::connect(site).await?;
     let (mut shown, mut failure) = (Vec::new(), None);
     for &job in jobs {
         let cancel = async {
@@ -121,8 +149,8 @@ pub async fn cancel(home: &Home, jobs: &[JobRef], json: bool) -> Result<()> {
     failure.map_or(Ok(()), Err)
 }
 
-pub async fn retry(home: &Home, job: JobRef, json: bool) -> Result<()> {
-    let mut client = Client::connect(home).await?;
+pub async fn retry(site: &Site, job: JobRef, json: bool) -> Result<()> {
+    let mut client = Client::connect(site).await?;
     // A cancelled job's attempts may still be in their grace period, and must not run beside their successors.
     let mut job = client.job(job).await?;
     if job.state.has_ended() && !job.settled {

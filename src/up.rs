@@ -2,6 +2,7 @@
 
 use std::io::{IsTerminal, Read};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
@@ -18,9 +19,10 @@ use tracing_subscriber::prelude::*;
 use crate::args::UpArgs;
 use crate::client::Client;
 use crate::interrupts::Interrupts;
+use crate::site::Site;
 use crate::{background, http, show, status, usage};
 
-const DEFAULT_LOG: &str = "warn,apollo=info,openraft=error";
+const DEFAULT_LOG: &str = "warn,apollo=info,openraft=off";
 /// A daemon that is stopping gives its tasks a few seconds first.
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -30,7 +32,9 @@ pub async fn up(home: Home, args: UpArgs, json: bool) -> Result<u8> {
     } else if args.detach {
         let mut command = background::command(&home, std::env::args_os().skip(1))?;
         // The file may be a pipe, which only this process can read.
-        command.envs(given_token(&args).map_err(usage)?.map(|token| ("APOLLO_TOKEN", token.reveal())));
+        command.envs(
+            given_token(args.token_file.as_deref()).map_err(usage)?.map(|token| ("APOLLO_TOKEN", token.reveal())),
+        );
         let (_daemon, greeting) = background::start(&home, command).await?;
         show::print(greeting)?;
         return Ok(status::DONE);
@@ -63,7 +67,11 @@ pub async fn up(home: Home, args: UpArgs, json: bool) -> Result<u8> {
 
 async fn start(home: Home, args: &UpArgs) -> Result<(Daemon, Vec<Child>)> {
     let private = args.private_for.is_some();
-    let token = if private { None } else { given_token(args).map_err(usage)? };
+    let token = if private {
+        None
+    } else {
+        given_token(args.token_file.as_deref().filter(|_| !args.background)).map_err(usage)?
+    };
     if !private {
         dismiss_private_daemon(&home).await?;
     }
@@ -82,6 +90,7 @@ async fn start(home: Home, args: &UpArgs) -> Result<(Daemon, Vec<Child>)> {
         mem: args.mem,
         labels: args.label.iter().cloned().collect(),
         log_cap: args.log_cap,
+        disk: args.disk,
         http: listener.as_ref().map(|listener| listener.local_addr()).transpose()?,
     };
     let daemon = Daemon::start(claim, options).await?;
@@ -96,9 +105,8 @@ async fn start(home: Home, args: &UpArgs) -> Result<(Daemon, Vec<Child>)> {
     Ok((daemon, others))
 }
 
-fn given_token(args: &UpArgs) -> Result<Option<Token>> {
-    let (source, text) = match (args.token_file.as_ref().filter(|_| !args.background), std::env::var_os("APOLLO_TOKEN"))
-    {
+pub fn given_token(file: Option<&Path>) -> Result<Option<Token>> {
+    let (source, text) = match (file, std::env::var_os("APOLLO_TOKEN")) {
         (Some(path), _) => {
             let read = std::fs::File::open(path).and_then(|file| std::io::read_to_string(file.take(4_096)));
             (path.display().to_string(), read.with_context(|| format!("cannot read the token in {}", path.display()))?)
@@ -110,7 +118,7 @@ fn given_token(args: &UpArgs) -> Result<Option<Token>> {
 }
 
 async fn dismiss_private_daemon(home: &Home) -> Result<()> {
-    let Some(mut client) = Client::to_running_daemon(home).await? else { return Ok(()) };
+    let Some(mut client) = Client::to_running_daemon(&Site::new(home.clone(), None)?).await? else { return Ok(()) };
     if !client.identity.private {
         bail!(AlreadyRunning);
     }
@@ -134,8 +142,9 @@ async fn start_local_host(home: &Home, number: u32, first: &Daemon, args: &UpArg
         ("mem", format!("{}B", profile.capacity.mem.0)),
         ("log-cap", format!("{}B", args.log_cap.0)),
     ];
+    let flags = flags.into_iter().chain(args.disk.map(|disk| ("disk", format!("{}B", disk.0))));
     let labels = args.label.iter().map(|(key, value)| ("label", format!("{key}={value}")));
-    let flags = flags.into_iter().chain(labels).map(|(flag, value)| format!("--{flag}={value}"));
+    let flags = flags.chain(labels).map(|(flag, value)| format!("--{flag}={value}"));
     let home = Home::open(&home.path().join(format!("local-{number}")))?;
     let mut command = background::command(&home, ["up".into(), "--tethered".into()].into_iter().chain(flags))?;
     command.env("APOLLO_TOKEN", first.token().reveal()).stdin(Stdio::piped());
@@ -168,7 +177,7 @@ fn greeting(daemon: &Daemon, args: &UpArgs, json: bool) -> String {
     let identity = daemon.identity();
     let host = &identity.host.profile;
     if json {
-        return serde_json::json!({ "name": host.name, "address": host.address, "http": identity.http, "pid": identity.pid }).to_string();
+        return serde_json::json!({ "name": host.name, "address": host.address, "http": identity.http, "pid": identity.pid, "warnings": daemon.warnings() }).to_string();
     }
     let mut text = match args.local {
         Some(count) => {
@@ -176,7 +185,10 @@ fn greeting(daemon: &Daemon, args: &UpArgs, json: bool) -> String {
         }
         None => format!("Host {} is up at {} with {}.", host.name, host.address, host.capacity),
     };
-    if daemon.keeps_ledger() && args.local.is_none() {
+    if args.background {
+        text.extend(daemon.warnings().iter().map(|warning| format!("\nwarning: {}", show::safe(warning))));
+    }
+    if daemon.is_alone() && args.local.is_none() {
         let token = daemon.token().reveal();
         text += &format!(
             "\nTo add a host, run this on it:\n\n    APOLLO_TOKEN={token} apollo up --join {}{}\n",
@@ -187,9 +199,9 @@ fn greeting(daemon: &Daemon, args: &UpArgs, json: bool) -> String {
     text
 }
 
-pub async fn down(home: &Home) -> Result<()> {
-    let Some(mut client) = Client::to_running_daemon(home).await? else {
-        show::note(format_args!("No daemon is running in {}.", home.path().display()));
+pub async fn down(site: &Site) -> Result<()> {
+    let Some(mut client) = Client::to_running_daemon(site).await? else {
+        show::note(format_args!("No daemon is running in {}.", site.home.path().display()));
         return Ok(());
     };
     // It may be gone before it answers.

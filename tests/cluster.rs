@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::harness::{Host, begin, finish, noise, wait_until};
+use crate::harness::{Host, begin, finish, wait_until};
 
 const DATA: usize = 32 << 20;
 
@@ -45,23 +45,29 @@ fn place_behind(queue: &str, expected_host: &str) -> Value {
     let (a, mut b) = (Host::alone(1), Host::new());
     let link = Link::to(a.address().parse().unwrap());
     b.join(&link.address.to_string(), &a.token(), &["--name=b", "--cpus=1"]);
-    a.write("lesson", noise("lesson", 2 << 20));
-    a.ok(&["run", "--on=name=b", "-i", "lesson", "--", "true"]);
+    // Submitted files would be on both hosts from the start, so tasks on `a` make these.
+    let make = |size: usize| {
+        format!("step.make = {{ on.name = 'a', out.data = 'data', run = 'head -c {size} /dev/urandom > data' }}\n")
+    };
+    a.run_file(&(make(2 << 20) + "step.read = { on.name = 'b', in.data = 'data', run = 'true' }")).exits(0);
     let bandwidth = || a.list(&["hosts"])[1]["bandwidth_bytes_per_s"].as_u64().unwrap();
     wait_until("`a` knows of the slow link", || bandwidth() < 1_500_000);
     link.is_slow.store(false, Ordering::Relaxed);
 
-    a.write("data", noise("data", DATA));
-    let busy = a.submit(&["--on=name=a", "--estimate", queue, "-c", &a.gate("go")]);
-    a.wait_for_tasks(&busy, "running", 1);
-    let job = a.submit(&["-i", "data", "--estimate=20s", "--", "true"]);
-    if expected_host == "a" {
-        let managers = || a.list(&["hosts"]).iter().map(|host| host["managers"].as_u64().unwrap()).sum::<u64>();
-        wait_until("the job's manager has seen the queue", || managers() == 2);
-        a.open("go");
-    }
+    let steps = format!(
+        "step.busy = {{ on.name = 'a', after = ['make'], estimate = '{queue}', run = {:?} }}
+     step.tail = {{ on.name = 'b', after = ['busy'], estimate = '30s', run = 'true' }}
+     step.read = {{ in.data = 'data', estimate = '20s', run = 'true' }}",
+        a.gate("go")
+    );
+    a.write("job.toml", make(DATA) + &steps);
+    let job = a.submit(&["job.toml"]);
+    let task = |position: usize| a.list(&["tasks", &job])[position].clone();
+    wait_until("`a` is busy", || task(1)["state"] == "running");
+    wait_until("the reader has left, if it is to", || expected_host == "a" || task(3)["state"] == "succeeded");
+    a.open("go");
     a.ok(&["wait", &job]);
-    let [attempt] = a.attempts(&job).try_into().unwrap();
+    let attempt = task(3)["attempts"][0].clone();
     assert_eq!(attempt["host"], expected_host);
     attempt
 }

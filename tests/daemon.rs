@@ -66,8 +66,7 @@ fn local_starts_several_hosts_that_share_the_work() {
     host.up(&["--local=3", "--cpus=1"]);
     let job = host.submit(&["--each=i=1-3", "-c", &host.gate("go")]);
     host.wait_for_tasks(&job, "running", 3);
-    let voters = host.list(&["hosts"]).into_iter().filter(|host| host["ledger_voter"] == true);
-    assert_eq!(voters.count(), 1);
+    host.wait_for_voters(3);
     host.down();
     assert!(!host.home.join("local-3/daemon.sock").exists());
 }

@@ -138,10 +138,11 @@ fn inputs_are_snapshotted_at_submit() {
 #[test]
 fn a_shared_input_is_fetched_once_and_only_results_outlive_the_job() {
     let [a, b] = Host::cluster(4);
-    a.write("reference", noise("reference", 3 << 20));
+    a.write("given", noise("reference", 3 << 20));
     let job = r#"
         axes.i.range = "1-8"
         defaults.on.name = "b"
+        step.make = { on.name = "a", in.given = "given", out.made = "reference", run = "{ echo; cat given; } > reference" }
         [step.use]
         each = ["i"]
         in.reference = "reference"
@@ -153,13 +154,13 @@ fn a_shared_input_is_fetched_once_and_only_results_outlive_the_job() {
         run = 'cat "${parts[@]}" > all'"#;
     a.run_file(job).exits(0);
     let fetched: u64 = a.attempts("last").iter().map(|attempt| attempt["fetched_bytes"].as_u64().unwrap()).sum();
-    assert_eq!(fetched, 3 << 20);
+    assert_eq!(fetched, (3 << 20) + 1);
     assert!(!a.dir.join("parts").exists());
     let files = |host: &Host| {
         let places = ["store", "sandboxes.tmp"].map(|folder| WalkDir::new(host.home.join(folder)));
         places.into_iter().flatten().flatten().filter(|entry| entry.file_type().is_file()).count()
     };
-    wait_until("only the result is stored", || (files(&a), files(&b)) == (0, 1));
+    wait_until("only the result is stored", || (files(&a), files(&b)) == (1, 1));
 }
 
 #[test]
@@ -201,11 +202,17 @@ fn an_old_output_inside_an_input_folder_does_not_pass_for_a_new_one() {
 
 #[test]
 fn get_copies_all_that_the_hosts_which_are_up_have() {
-    let [a, mut b] = Host::cluster(1);
+    let mut hosts = vec![Host::new()];
+    hosts[0].up(&["--name=a", "--cpus=1", "--label=rack=1"]);
+    // Each host's partner is in the other rack, and only `b` is there.
+    for (name, rack) in [("--name=b", "--label=rack=2"), ("--name=c", "--label=rack=1")] {
+        hosts.push(hosts[0].add(&[name, rack, "--cpus=1"]));
+    }
+    hosts.iter().for_each(|host| host.wait_for_hosts(3));
     let job = "axes.i.range = '1-15'\ndefaults = { each = ['i'], run = 'echo $made > $made' }\n\
-        step = { far = { on.name = 'b', out.made = 'far/{i}' }, near = { on.name = 'a', out.made = 'near/{i}' } }";
-    a.run_file(job).exits(0);
-    b.down();
-    a.apollo(&["get", "last", "again"]).exits(3).says("Host b is out of reach, with 15 results");
-    assert_eq!(a.read("again/near/15"), "near/15\n");
+               step = { far = { on.name = 'c', out.made = 'far/{i}' }, near = { on.name = 'a', out.made = 'near/{i}' } }";
+    hosts[0].run_file(job).exits(0);
+    hosts[1..].iter_mut().for_each(Host::down);
+    hosts[0].apollo(&["get", "last", "again"]).exits(3).says("Host c is out of reach, with 15 results");
+    assert_eq!(hosts[0].read("again/near/15"), "near/15\n");
 }

@@ -24,6 +24,23 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}
+
+#[track_caller]
+pub fn named<'a>(hosts: &'a mut [Host], name: &str) -> &'a mut Host {
+    hosts.iter_mut().find(|host| host.name() == name).unwrap()
+}
+
+/// For a test that needs something which this machine may lack. `.ci/run` allows no skip.
+pub fn skip<T>(reason: &str) -> Option<T> {
+    assert!(std::env::var_os("APOLLO_TEST_ALL").is_none(), "{reason}");
+    // Not `eprintln!`, which a passing test would swallow.
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED: {reason}\n").as_bytes());
+    None
+}
+
 pub fn signal(pid: u32, signal: Signal) {
     kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
@@ -113,6 +130,7 @@ impl Host {
             hosts.push(next);
         }
         hosts.iter().for_each(|host| host.wait_for_hosts(N));
+        hosts.iter().for_each(|host| _ = host.wait_for_voters(if N < 3 { 1 } else { 3 }));
         hosts.try_into().ok().unwrap()
     }
 
@@ -124,11 +142,15 @@ impl Host {
 
     pub fn join(&mut self, address: &str, token: &str, flags: &[&str]) {
         let mut command = self.up_command(&[flags, &["--join", address]].concat());
-        self.start(command.env("APOLLO_TOKEN", token));
+        assert!(self.start(command.env("APOLLO_TOKEN", token)), "the daemon did not start");
     }
 
     pub fn up(&mut self, flags: &[&str]) {
-        self.start(&mut self.up_command(flags));
+        assert!(self.try_up(flags), "the daemon did not start");
+    }
+
+    pub fn try_up(&mut self, flags: &[&str]) -> bool {
+        self.start(&mut self.up_command(flags))
     }
 
     /// On loopback and with no HTTP port, unless `flags` say otherwise. A restart keeps its address.
@@ -140,12 +162,12 @@ impl Host {
         command
     }
 
-    fn start(&mut self, command: &mut Command) {
+    fn start(&mut self, command: &mut Command) -> bool {
         let log = fs::File::options().create(true).append(true).open(self.root.path().join("log")).unwrap();
         let daemon = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log).spawn().unwrap();
         let mut line = String::new();
         BufReader::new(self.daemon.insert(daemon).stdout.take().unwrap()).read_line(&mut line).unwrap();
-        self.greeting = serde_json::from_str(&line).expect("the daemon did not start");
+        serde_json::from_str(&line).map(|greeting| self.greeting = greeting).is_ok()
     }
 
     pub fn log(&self) -> String {
@@ -237,6 +259,65 @@ impl Host {
         wait_until(&format!("{count} hosts are up"), || up() == count);
     }
 
+    #[track_caller]
+    pub fn wait_for_voters(&self, count: usize) -> Vec<String> {
+        let voters = || self.names_where(|host| host["ledger_voter"] == true);
+        wait_until(&format!("{count} hosts are voters"), || voters().len() == count);
+        voters()
+    }
+
+    pub fn names_where(&self, chosen: impl Fn(&Value) -> bool) -> Vec<String> {
+        self.list(&["hosts"]).iter().filter(|host| chosen(host)).map(|host| text(&host["name"])).collect()
+    }
+
+    pub fn name(&self) -> String {
+        text(&self.greeting["name"])
+    }
+
+    #[track_caller]
+    pub fn leader(&self) -> String {
+        let mut leaders = Vec::new();
+        wait_until("the ledger has a leader", || {
+            leaders = self.names_where(|host| host["ledger_leader"] == true);
+            !leaders.is_empty()
+        });
+        leaders.remove(0)
+    }
+
+    pub fn manager(&self, job: &str) -> String {
+        text(&self.json(&["status", job])["manager"])
+    }
+
+    /// For each task, its attempts' outcomes.
+    pub fn outcomes(&self, job: &str) -> Vec<Vec<String>> {
+        let of = |task: &Value| {
+            task["attempts"].as_array().unwrap().iter().map(|attempt| text(&attempt["outcome"])).collect()
+        };
+        self.list(&["tasks", job]).iter().map(of).collect()
+    }
+
+    /// How many results its store holds.
+    pub fn stored_results(&self) -> usize {
+        let files = walkdir::WalkDir::new(self.home.join("store")).into_iter().flatten();
+        files.filter(|file| file.path().extension().is_some_and(|extension| extension == "result")).count()
+    }
+
+    /// Empty if there is no such file yet.
+    pub fn lines(&self, path: &str) -> Vec<String> {
+        fs::read_to_string(self.dir.join(path)).unwrap_or_default().lines().map(String::from).collect()
+    }
+
+    /// For a script: the quoted path of a file that the test can read, wherever the task runs.
+    pub fn path(&self, name: &str) -> String {
+        format!("'{}'", self.dir.join(name).display())
+    }
+
+    /// Waits for a daemon that stops by itself.
+    pub fn exit_status(&mut self) -> Option<i32> {
+        wait_until("the daemon has stopped", || !is_alive(self.pid()));
+        self.daemon.take().unwrap().wait().unwrap().code()
+    }
+
     pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) {
         let path = self.dir.join(path);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -275,7 +356,10 @@ impl Drop for Host {
     fn drop(&mut self) {
         match self.daemon.take() {
             // This closes its standard input first.
-            Some(mut daemon) => _ = daemon.wait(),
+            Some(mut daemon) => {
+                let _ = kill_process(Pid::from_child(&daemon), Signal::CONT);
+                let _ = daemon.wait();
+            }
             None if self.home.join("daemon.sock").exists() => _ = self.command(&["down"]).output(),
             None => {}
         }

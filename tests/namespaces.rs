@@ -1,18 +1,18 @@
 //! Hosts that share nothing but a network: each has its own network namespace, name and files.
 
 use std::collections::BTreeSet;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
 use crate::examples::ONE_LINE_COUNT;
-use crate::harness::{Host, noise, run};
+use crate::harness::{Host, noise, run, skip};
 
 /// Keeps namespaces alive until its standard input closes.
-struct Holder(Child);
+pub struct Holder(pub Child);
 
 impl Holder {
     /// `enter` makes the namespaces, and `setup` then runs in them.
-    fn new(enter: &[&str], setup: &str) -> Option<Self> {
+    pub fn new(enter: &[&str], setup: &str) -> Option<Self> {
         let script = format!("PATH=$PATH:/usr/sbin:/sbin; {setup}; echo ready; exec cat");
         let mut command = Command::new(enter[0]);
         command.args(&enter[1..]).args(["sh", "-ec", &script]).stdin(Stdio::piped()).stdout(Stdio::piped());
@@ -28,14 +28,10 @@ impl Drop for Holder {
 }
 
 /// A bridge with no way out, and hosts on it. Each host's name resolves to 127.0.1.1, and none has a default route.
-fn isolated_hosts<const N: usize>() -> Option<([Host; N], Vec<Holder>)> {
+pub fn isolated_hosts<const N: usize>() -> Option<([Host; N], Vec<Holder>)> {
     let bridge = "ip link add switch type bridge; ip link set switch up";
     let Some(switch) = Holder::new(&["unshare", "--map-root-user", "--net"], bridge) else {
-        let reason = "this test needs `ip`, `unshare` and unprivileged user namespaces";
-        assert!(std::env::var_os("APOLLO_TEST_ALL").is_none(), "{reason}");
-        // Not `eprintln!`, which a passing test would swallow.
-        let _ = writeln!(std::io::stderr(), "SKIPPED: {reason}");
-        return None;
+        return skip("this test needs `ip`, `unshare` and unprivileged user namespaces");
     };
     let (hub, mut holders) = (switch.0.id().to_string(), vec![switch]);
     let mut number = 0;

@@ -11,7 +11,8 @@ mod policies;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
+use apollo_bench::cores::on_all_cores;
 use apollo_bench::sim::{self, Options, Outcome};
 use clap::{Parser, ValueEnum};
 
@@ -86,22 +87,6 @@ fn options<'a>(flags: impl IntoIterator<Item = &'a str>) -> Result<Options> {
 
 fn simulate(options: &Options) -> Result<Outcome> {
     sim::simulate(&options.setup(), &options.jobs(&mut drop)?, None)
-}
-
-/// Does the work on all cores, and gives the results in order.
-fn on_all_cores<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> Result<R> + Sync) -> Result<Vec<R>> {
-    let (queue, queued) = crossbeam::channel::bounded(items.len());
-    items.iter().enumerate().for_each(|item| _ = queue.send(item));
-    drop(queue);
-    let worker = || queued.iter().map(|(position, item)| (position, work(item))).collect::<Vec<_>>();
-    let cores = std::thread::available_parallelism()?.get();
-    let mut results = std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(worker)).collect();
-        let results = workers.into_iter().map(|worker| worker.join().map_err(|_| anyhow!("a simulation panicked")));
-        results.collect::<Result<Vec<_>>>().map(|results| results.into_iter().flatten().collect::<Vec<_>>())
-    })?;
-    results.sort_by_key(|(position, _)| *position);
-    results.into_iter().map(|(_, result)| result).collect()
 }
 
 fn mean<T>(items: &[T], figure: impl Fn(&T) -> f64) -> f64 {

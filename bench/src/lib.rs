@@ -3,6 +3,7 @@
 //! This crate is a part of the `apollo` project and has no stable Rust interface.
 
 pub mod cluster;
+pub mod cores;
 pub mod floor;
 pub mod peers;
 pub mod replay;

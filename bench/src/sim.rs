@@ -7,6 +7,7 @@ mod apollo;
 mod baselines;
 mod checks;
 mod clock;
+pub mod faults;
 mod job;
 pub mod mixes;
 mod network;

@@ -19,7 +19,7 @@ use apollo_shared::time::{Micros, Moment};
 use self::backlog::Backlog;
 pub use self::backlog::{Ready, Shape};
 pub use self::dag::Legacy;
-use self::dag::{Dag, Released};
+use self::dag::{Dag, FRESH, INCOMPLETE, OUT, Released};
 pub use self::estimator::Estimator;
 use crate::plan::Plan;
 
@@ -39,6 +39,8 @@ pub struct Agenda {
     next_reorder: Moment,
     /// Tasks that can no longer run, and that the caller has yet to hear of.
     skipped: Vec<TaskId>,
+    paused: BTreeSet<StepId>,
+    is_pressed: bool,
 }
 
 impl Agenda {
@@ -48,7 +50,17 @@ impl Agenda {
         for (step, _) in plan.steps().filter(|&(step, _)| dag.is_free(step)) {
             backlog.push(step, plan.layout(step).tasks.clone(), now);
         }
-        let mut agenda = Self { plan, dag, backlog, estimator, born: now, next_reorder: now, skipped: Vec::new() };
+        let mut agenda = Self {
+            plan,
+            dag,
+            backlog,
+            estimator,
+            born: now,
+            next_reorder: now,
+            skipped: Vec::new(),
+            paused: BTreeSet::new(),
+            is_pressed: false,
+        };
         agenda.on_released(now, released);
         agenda
     }
@@ -61,7 +73,7 @@ impl Agenda {
         &self.estimator
     }
 
-    /// How many tasks are ready and not taken.
+    /// How many tasks are ready and not taken. One that was claimed or settled counts until its turn comes.
     pub fn backlog(&self) -> usize {
         self.backlog.len()
     }
@@ -73,14 +85,36 @@ impl Agenda {
 
     /// Whether something upstream of the task is missing.
     pub fn is_incomplete(&self, task: TaskId) -> bool {
-        self.dag.is_incomplete(task)
+        self.dag.has(task, INCOMPLETE)
+    }
+
+    pub fn mark_incomplete(&mut self, task: TaskId) {
+        self.dag.set(task, INCOMPLETE, true);
+    }
+
+    /// No earlier manager can have seen this task end, so none can have started what waits for it.
+    pub fn mark_fresh(&mut self, task: TaskId) {
+        self.dag.set(task, FRESH, true);
+    }
+
+    pub fn is_fresh(&self, task: TaskId) -> bool {
+        self.dag.has(task, FRESH)
+    }
+
+    pub fn is_done(&self, task: TaskId) -> bool {
+        self.dag.is_done(task)
+    }
+
+    pub fn is_ready(&self, task: TaskId) -> bool {
+        self.dag.is_ready(&self.plan, task)
     }
 
     /// The best ready task whose shape is not `blocked`. It is out until it is put back or retired.
     pub fn take(&mut self, blocked: &BTreeSet<Shape>) -> Option<Ready> {
         loop {
             let ready = self.backlog.take(blocked)?;
-            if !self.dag.is_settled(ready.task) && self.plan.contains(ready.task) {
+            if !self.dag.is_done(ready.task) && !self.dag.has(ready.task, OUT) && self.plan.contains(ready.task) {
+                self.dag.set(ready.task, OUT, true);
                 self.recount(ready.step);
                 return Some(ready);
             }
@@ -88,13 +122,46 @@ impl Agenda {
         }
     }
 
+    /// Takes a task out of turn, unless it is out or done.
+    pub fn claim(&mut self, now: Moment, task: TaskId) -> Option<Ready> {
+        if self.dag.is_done(task) || self.dag.has(task, OUT) {
+            return None;
+        }
+        let step = self.plan.step_of(task);
+        self.dag.set(task, OUT, true);
+        self.backlog.count_out(step);
+        self.recount(step);
+        Some(Ready { task, step, shape: self.backlog.shape(step), since: now })
+    }
+
+    /// A task that is done is to run again. Nothing waits for it here: that is left to the caller.
+    pub fn reopen(&mut self, now: Moment, task: TaskId) {
+        let step = self.plan.step_of(task);
+        self.dag.reopen(&self.plan, task);
+        self.backlog.push(step, task.0..task.0 + 1, now);
+        self.recount(step);
+    }
+
+    /// None of the step's tasks is given out until [`Self::resume`].
+    pub fn pause(&mut self, step: StepId) {
+        self.paused.insert(step);
+        self.backlog.pause(step, true);
+    }
+
+    pub fn resume(&mut self) {
+        std::mem::take(&mut self.paused).into_iter().for_each(|step| self.backlog.pause(step, false));
+    }
+
     pub fn put_back(&mut self, ready: Ready) {
+        self.dag.set(ready.task, OUT, false);
         self.backlog.put_back(ready);
         self.recount(ready.step);
     }
 
     /// A task that was taken will not be put back.
-    pub fn retire(&mut self, step: StepId) {
+    pub fn retire(&mut self, task: TaskId) {
+        let step = self.plan.step_of(task);
+        self.dag.set(task, OUT, false);
         self.backlog.retire(step);
         self.recount(step);
     }
@@ -133,9 +200,21 @@ impl Agenda {
     pub fn reorder(&mut self, now: Moment) {
         if self.estimator.has_drifted() && now >= self.next_reorder {
             self.estimator.refresh(&self.plan);
-            self.backlog.reorder(self.estimator.ranks());
+            self.rerank();
             self.next_reorder = now + REORDER_GAP_PER_STEP * self.plan.spec().steps.len() as u64;
         }
+    }
+
+    /// While disks are nearly full, the steps nearest the end go first, since they free intermediate files.
+    pub fn set_pressed(&mut self, is_pressed: bool) {
+        if std::mem::replace(&mut self.is_pressed, is_pressed) != is_pressed {
+            self.rerank();
+        }
+    }
+
+    fn rerank(&mut self) {
+        let (is_pressed, above_all) = (self.is_pressed, self.estimator.critical_path() * 2);
+        self.backlog.reorder(self.estimator.ranks().map(|rank| if is_pressed { above_all - rank } else { rank }));
     }
 
     /// When smaller jobs stop going ahead of this one, on a cluster of `cpus`. Each task that it places puts that off, so

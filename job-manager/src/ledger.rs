@@ -1,10 +1,14 @@
 //! The ledger's state machine: what each command does to the cluster's memory. It remembers and never schedules.
 //! It is deterministic, and knows neither Raft nor the disk: both are behind [`Records`].
 
+mod hosts;
 mod keys;
+mod prune;
 mod read;
+mod seats;
 #[cfg(test)]
 mod tests;
+mod warden;
 mod write;
 
 use std::collections::BTreeMap;
@@ -13,7 +17,9 @@ use std::ops::ControlFlow;
 use apollo_shared::codec::CodecError;
 
 pub use read::Reader;
-pub use write::{Change, apply};
+pub use seats::Seats;
+pub use warden::Warden;
+pub use write::{Change, apply, recover};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LedgerError {
@@ -36,6 +42,9 @@ pub trait Records {
 pub trait RecordsMut: Records {
     fn put(&mut self, key: &[u8], value: &[u8]) -> Result<()>;
     fn remove(&mut self, key: &[u8]) -> Result<()>;
+
+    /// Removes the first `most` keys from `from` to `to`, and gives how many there were.
+    fn remove_range(&mut self, from: &[u8], to: &[u8], most: usize) -> Result<usize>;
 }
 
 /// For running the ledger without a disk.
@@ -65,5 +74,9 @@ impl RecordsMut for MemoryRecords {
     fn remove(&mut self, key: &[u8]) -> Result<()> {
         Self::remove(self, key);
         Ok(())
+    }
+
+    fn remove_range(&mut self, from: &[u8], to: &[u8], most: usize) -> Result<usize> {
+        Ok(self.extract_if(from.to_vec()..=to.to_vec(), |_, _| true).take(most).count())
     }
 }

@@ -3,9 +3,12 @@
 //! Events only change its state. [`Manager::act`] then does all that follows from them at once, so a burst of results
 //! costs one placement pass.
 
+mod adoption;
 mod attempts;
 mod catalog;
+mod clearance;
 mod correction;
+mod custody;
 mod dispatch;
 mod health;
 mod interest;
@@ -13,27 +16,35 @@ mod journal;
 mod matching;
 mod pace;
 mod placement;
+mod rebuild;
+mod restore;
+mod screen;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use apollo_shared::estimate::Slowness;
-use apollo_shared::ids::{AttemptId, Epoch, FileId, HostId, JobId, JobKey, TaskId};
-use apollo_shared::message::{Body, Message, Offer, Standing, ToHost, ToManager};
-use apollo_shared::record::{Batch, Ending, JobEnd, JobRecord, JobState, Progress, TaskCounts, TaskRecord};
+use apollo_shared::ids::{AttemptId, Epoch, HostId, JobId, JobKey, StepId, TaskId};
+use apollo_shared::message::{Body, Dispatch, Message, Offer, Standing, ToHost, ToManager};
+use apollo_shared::record::{Batch, JobEnd, JobRecord, JobState, Progress, TaskCounts, TaskRecord, Terms};
 use apollo_shared::resources::Bytes;
 use apollo_shared::spec::Submission;
-use apollo_shared::time::{Micros, Moment, Timing};
+use apollo_shared::time::{Micros, Moment, Skew, Timing};
 use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
 use fastrand::Rng;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::adoption::Adoption;
 use self::catalog::{Catalog, Locality};
+use self::clearance::Clearance;
 use self::correction::Review;
+use self::custody::Keeper;
 use self::health::Health;
 use self::journal::Journal;
 use self::pace::Pacer;
+use self::rebuild::Lineage;
+use self::screen::Parked;
 use crate::agenda::{Agenda, Ready};
 use crate::plan::Plan;
 
@@ -43,11 +54,13 @@ pub struct Assignment {
     pub record: JobRecord,
     pub submission: Submission,
     pub tasks: Vec<TaskRecord>,
+    pub cleared: Vec<(StepId, u32)>,
 }
 
 /// What a manager borrows from the host that it runs on.
 pub struct Context<'a> {
     pub now: Moment,
+    pub skew: Skew,
     pub here: HostId,
     pub tuning: Tuning,
     pub view: &'a mut dyn ClusterView,
@@ -61,7 +74,7 @@ struct Live {
     ready: Ready,
     host: HostId,
     dispatched: Moment,
-    predicted: Timing,
+    terms: Terms,
     input: Bytes,
     /// Its host's, when it was sent.
     slowness: Slowness,
@@ -71,11 +84,13 @@ struct Live {
     fell_silent: bool,
     /// The other live attempt of the same task.
     twin: Option<AttemptId>,
+    /// No earlier manager can have heard of its end.
+    is_fresh: bool,
 }
 
 impl Live {
     fn due_to_start(&self) -> Moment {
-        self.dispatched + self.predicted.wait + self.predicted.transfer
+        self.dispatched + self.terms.predicted.wait + self.terms.predicted.transfer
     }
 }
 
@@ -86,21 +101,14 @@ struct Stop {
     hosts_told: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Phase {
-    Running,
-    /// All attempts have ended, and hosts are making the results durable.
-    Syncing,
-    /// Only the ledger has yet to hear.
-    Ending,
-}
-
 pub struct Manager {
     job: JobId,
     key: JobKey,
     epoch: Epoch,
     plan: Arc<Plan>,
-    phase: Phase,
+    skew: Skew,
+    /// All attempts have ended and the results are safe. Only the ledger has yet to hear.
+    is_ending: bool,
     stop: Option<Stop>,
     progress: Progress,
 
@@ -123,22 +131,46 @@ pub struct Manager {
     /// When the backlog should be looked at again even if nothing happens.
     recheck: Option<Moment>,
     hosts_used: BTreeSet<HostId>,
-    /// Hosts with results that may not be on their disks yet.
-    unsynced: BTreeSet<HostId>,
-
+    /// Some host has come, gone or changed since the manager last acted.
+    hosts_changed: bool,
+    adoption: Adoption,
+    clearance: Clearance,
+    keeper: Keeper,
+    lineage: Lineage,
+    parked: Parked,
+    /// Live attempts that are sent only once the ledger has their promise.
+    promised: BTreeMap<AttemptId, Arc<Dispatch>>,
+    /// Attempts whose hosts keep their results until they hear that the ledger has them.
+    owed: FxHashSet<AttemptId>,
     journal: Journal,
     next_batch: u64,
 }
 
 impl Manager {
     /// If the stored job makes no sense, gives the batch that fails it.
-    pub fn new(now: Moment, Assignment { record, submission, tasks }: Assignment) -> Result<Self, Box<Batch>> {
+    pub fn new(
+        cx: &Context,
+        Assignment { record, submission, tasks, cleared }: Assignment,
+    ) -> Result<Self, Box<Batch>> {
+        let now = cx.now;
         let plan = Plan::new(submission.spec).ok().filter(|plan| plan.spec().files.len() == submission.blobs.len());
         let Some(plan) = plan else {
-            let cause = Some("the stored job is malformed".into());
-            let end = Some(JobEnd { state: JobState::Failed, cause, at: now, learnt: Vec::new() });
-            let JobRecord { id: job, epoch, batches: number, progress, .. } = record;
-            return Err(Box::new(Batch { job, epoch, number, tasks: Vec::new(), progress, end }));
+            let end = Some(JobEnd::bare(
+                JobState::Failed,
+                Some("the stored job is malformed".into()),
+                cx.skew.to_cluster(now),
+            ));
+            let JobRecord { id: job, epoch, batches: number, progress, input_holders, .. } = record;
+            return Err(Box::new(Batch {
+                job,
+                epoch,
+                number,
+                tasks: Vec::new(),
+                progress,
+                input_holders,
+                cleared: Vec::new(),
+                end,
+            }));
         };
         let plan = Arc::new(plan);
         let counts = TaskCounts { total: plan.task_count(), ..TaskCounts::default() };
@@ -146,9 +178,10 @@ impl Manager {
             job: record.id,
             key: record.key,
             epoch: record.epoch,
-            phase: Phase::Running,
+            skew: cx.skew,
+            is_ending: false,
             stop: None,
-            progress: Progress { tasks: counts, ..record.progress },
+            progress: Progress { tasks: counts, awaited: None, ..record.progress },
             agenda: Agenda::new(now, plan.clone(), &submission.history),
             health: Health::default(),
             pacer: Pacer::default(),
@@ -163,20 +196,26 @@ impl Manager {
             unsent: Vec::new(),
             recheck: None,
             hosts_used: BTreeSet::new(),
-            unsynced: BTreeSet::new(),
+            hosts_changed: true,
+            adoption: if record.epoch > Epoch(1) && !record.is_repairing {
+                Adoption::of_all(now, cx.view)
+            } else {
+                Adoption::default()
+            },
+            clearance: Clearance::new(record.head_start, cleared),
+            keeper: Keeper::default(),
+            lineage: Lineage::default(),
+            parked: Parked::default(),
+            promised: BTreeMap::new(),
+            owed: FxHashSet::default(),
             journal: Journal::default(),
             next_batch: record.batches,
             plan,
         };
-        for (position, blob) in (0..).zip(submission.blobs) {
-            manager.catalog.add(FileId::submitted(position), blob, submission.origin, None);
-            manager.hosts_used.insert(submission.origin);
+        if record.state.has_ended() {
+            manager.stop_as(record.state, None);
         }
-        manager.record_skipped(now);
-        manager.restore(now, tasks);
-        if record.state == JobState::Cancelled {
-            manager.on_cancel();
-        }
+        manager.restore(now, &record, submission.blobs, tasks);
         Ok(manager)
     }
 
@@ -206,7 +245,8 @@ impl Manager {
         self.recheck = Some(self.recheck.map_or(at, |earlier| earlier.min(at)));
     }
 
-    pub fn on_message(&mut self, now: Moment, from: HostId, message: ToManager) {
+    pub fn on_message(&mut self, cx: &Context, from: HostId, message: ToManager) {
+        let now = cx.now;
         match message {
             ToManager::Bounced { attempt, fetched, recalled } => {
                 if let Some(live) = self.live.get(&attempt).filter(|live| live.started.is_none()) {
@@ -217,7 +257,7 @@ impl Manager {
                     let corrections = &mut self.progress.corrections;
                     *if recalled { &mut corrections.recalled } else { &mut corrections.bounced } +=
                         u64::from(self.stop.is_none());
-                    self.on_bounced(attempt);
+                    self.on_bounced(now, attempt);
                 }
             }
             ToManager::Started { attempt, wait, transfer, requeued } => {
@@ -228,17 +268,17 @@ impl Manager {
                     self.on_started(now, attempt, Timing { wait, transfer, runtime: Micros::ZERO });
                 }
             }
-            ToManager::Finished { attempt, actual, exit } => self.on_finished(now, attempt, actual, *exit),
-            ToManager::Offer(offer) => _ = self.offers.insert(from, offer),
-            ToManager::Synced(error) => {
-                self.unsynced.remove(&from);
-                if let Some(error) = error {
-                    self.stop_as(
-                        JobState::Failed,
-                        Some(format!("a host could not write the results to its disk: {error}")),
-                    );
-                }
+            ToManager::Finished { attempt, actual, exit } if self.live.contains_key(&attempt) => {
+                self.owed.insert(attempt);
+                self.on_finished(now, attempt, actual, *exit);
             }
+            ToManager::Finished { attempt, actual, exit } => self.on_stray_result(from, attempt, actual, exit),
+            ToManager::Offer(offer) => _ = self.offers.insert(from, offer),
+            ToManager::Unfetched { attempt, failure } => self.on_unfetched(cx, attempt, failure),
+            ToManager::Holding { attempts, tenure, is_last } => {
+                self.on_holding(cx, from, attempts, is_last.then_some(tenure))
+            }
+            ToManager::Kept { serial, failure } => self.on_kept(cx, serial, failure),
         }
     }
 
@@ -250,43 +290,52 @@ impl Manager {
         self.stop.get_or_insert(Stop { state, cause, hosts_told: false });
     }
 
-    /// The host has forgotten all that this manager told it, and stops what it was running for it.
-    pub fn on_host_lost(&mut self, now: Moment, host: HostId) {
-        let lost: Vec<_> = self.live.iter().filter(|(_, live)| live.host == host).map(|(&id, _)| id).collect();
-        for attempt in lost {
-            match self.time_so_far(now, attempt) {
-                Some(actual) => self.on_finished(now, attempt, actual, Ending::Lost.into()),
-                None => self.on_bounced(attempt),
-            }
-        }
+    /// What was on its way to or from the host will not arrive. Its attempts may still be running.
+    pub fn on_reset(&mut self, now: Moment, host: HostId) {
+        self.withdraw_promises(now, |live| live.host == host);
         self.offers.remove(&host);
         self.interests.remove(&host);
-        if self.phase == Phase::Syncing {
-            self.unsynced.remove(&host);
-        }
+        self.adoption.on_reset(host, self.hosts_used.contains(&host));
+        self.keeper.abandon(|other| other == host);
+        self.on_hosts_changed();
+    }
+
+    pub fn on_hosts_changed(&mut self) {
+        self.hosts_changed = true;
     }
 
     /// Dispatches, answers offers, and moves the job towards its end.
     pub fn act(&mut self, cx: &mut Context) {
-        self.recheck = None;
-        for (host, message) in std::mem::take(&mut self.unsent) {
-            self.send(cx, host, message);
+        (self.recheck, self.skew) = (None, cx.skew);
+        if !self.is_ending {
+            if std::mem::take(&mut self.hosts_changed) {
+                self.review_hosts(cx);
+            }
+            self.unpark_due(cx.now);
+            self.adopt(cx);
+            self.keep_copies(cx);
         }
+        self.send_unsent(cx);
         self.agenda.reorder(cx.now);
+        self.agenda.set_pressed(cx.view.is_disk_pressed() && !self.catalog.is_empty());
         self.place(cx);
         if self.stop.as_mut().is_some_and(|stop| !std::mem::replace(&mut stop.hosts_told, true)) {
+            self.withdraw_promises(cx.now, |_| true);
             let busy: BTreeSet<_> = self.live.values().map(|live| live.host).collect();
             busy.into_iter().for_each(|host| self.send(cx, host, ToHost::Stop));
         }
         let nothing_left = self.stop.is_some() || self.progress.tasks.waiting() == 0;
-        if self.phase == Phase::Running && nothing_left && self.live.is_empty() {
-            self.phase = Phase::Syncing;
-            self.unsynced.retain(|&host| cx.view.is_up(host));
-            self.unsynced.iter().for_each(|&host| self.send(cx, host, ToHost::Sync(self.key)));
-        }
-        if self.phase == Phase::Syncing && self.unsynced.is_empty() {
-            self.phase = Phase::Ending;
+        if !self.is_ending && nothing_left && self.live.is_empty() && self.secure_results(cx) {
+            self.is_ending = true;
             self.journal.hurry(cx.now);
+        }
+        self.send_unsent(cx);
+        self.note_awaited(cx.now);
+    }
+
+    fn send_unsent(&mut self, cx: &mut Context) {
+        for (host, message) in std::mem::take(&mut self.unsent) {
+            self.send(cx, host, message);
         }
     }
 
@@ -301,19 +350,31 @@ impl Manager {
 
     /// The caller offers it to the ledger until it is taken, and takes no other from this manager meanwhile.
     pub fn take_batch(&mut self, now: Moment, view: &dyn ClusterView) -> Batch {
-        let tasks = self.journal.take(now);
-        let end = (self.phase == Phase::Ending && self.journal.is_empty()).then(|| {
+        // A task with files may have to run again, or to have them copied, long after it has ended.
+        let tasks = self.journal.take(now, |task| self.plan.step(self.plan.step_of(task)).is_sandboxed());
+        let end = (self.is_ending && self.journal.is_empty()).then(|| {
             let (state, cause) = match &self.stop {
                 Some(stop) => (stop.state, stop.cause.clone()),
                 None if self.progress.tasks.failed > 0 => (JobState::Failed, None),
                 None => (JobState::Succeeded, None),
             };
-            JobEnd { state, cause, at: now, learnt: self.agenda.estimator().learnt(&self.plan) }
+            let (learnt, custody) =
+                (self.agenda.estimator().learnt(&self.plan), std::mem::take(&mut self.keeper.outcome));
+            JobEnd { state, cause, at: self.skew.to_cluster(now), learnt, custody }
         });
         let is_informed = self.plan.steps().any(|(step, _)| self.agenda.estimator().is_informed(step));
-        self.progress.expected_end = is_informed.then(|| now + self.time_left(now, view));
+        self.progress.expected_end = is_informed.then(|| self.skew.to_cluster(now) + self.time_left(now, view));
         self.next_batch += 1;
-        Batch { job: self.job, epoch: self.epoch, number: self.next_batch - 1, tasks, progress: self.progress, end }
+        Batch {
+            job: self.job,
+            epoch: self.epoch,
+            number: self.next_batch - 1,
+            tasks,
+            progress: self.progress,
+            input_holders: self.keeper.input_holders.clone(),
+            cleared: self.clearance.take(),
+            end,
+        }
     }
 
     fn time_left(&self, now: Moment, view: &dyn ClusterView) -> Micros {
@@ -340,9 +401,35 @@ impl Manager {
         }
         if batch.end.is_some() {
             // A job that did not succeed keeps its files for `retry`.
-            let purge = self.progress.tasks.succeeded == self.progress.tasks.total;
+            let purge = self.is_complete();
             self.hosts_used.iter().for_each(|&host| self.send(cx, host, ToHost::Close { key: self.key, purge }));
+            return true;
         }
-        batch.end.is_some()
+        let mut recorded = BTreeMap::<_, Vec<_>>::new();
+        for record in &batch.tasks {
+            for attempt in
+                record.attempts.iter().filter(|attempt| attempt.ending.is_some() && self.owed.remove(&attempt.id))
+            {
+                recorded.entry(attempt.host).or_default().push(attempt.id);
+            }
+            if let Some(promise) = record.promise
+                && let Some(dispatch) = self.promised.remove(&promise.attempt)
+            {
+                self.send_dispatch(cx, promise.host, dispatch);
+            }
+        }
+        recorded.into_iter().for_each(|(host, attempts)| self.send(cx, host, ToHost::Recorded(attempts)));
+        self.clearance.on_recorded(&batch.cleared);
+        self.agenda.resume();
+        false
+    }
+
+    /// Whether it should act once the ledger has taken a batch: it may have been holding back for that.
+    pub fn awaits_ledger(&self) -> bool {
+        self.has_backlog() || !self.offers.is_empty()
+    }
+
+    fn is_complete(&self) -> bool {
+        self.progress.tasks.succeeded == self.progress.tasks.total
     }
 }

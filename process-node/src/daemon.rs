@@ -1,17 +1,21 @@
-//! Drives a [`Node`] with a real clock, network, disk and processes. It decides nothing.
+//! Drives a [`Node`] with a real clock, network, disk and processes. It places nothing.
 //!
 //! All of it runs on one thread, apart from disk work. Whatever is ready when the loop wakes is fed to the node
 //! before the node acts, so batches grow by themselves under load and nothing waits for one when there is none.
 
 pub mod address;
+mod belonging;
+mod driver;
 mod executor;
 mod handle;
 mod home;
+mod janitor;
 mod join;
 mod ledger;
 mod listeners;
 mod peers;
 mod requests;
+mod submit;
 mod transfer;
 
 use std::fs::File;
@@ -19,35 +23,39 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use apollo_shared::record::{Command, Verdict};
+use anyhow::{Context, Result};
 use apollo_shared::resources::{Bytes, MilliCpus};
-use apollo_shared::rpc::Identity;
+use apollo_shared::rpc::{Identity, Refusal};
 use apollo_shared::spec::Labels;
-use apollo_shared::transport::{Endpoint, Token, random_u64};
+use apollo_shared::time::Moment;
+use apollo_shared::transport::{Token, random_u64};
 use apollo_shared::tuning::Tuning;
 use rustix::fs::Mode;
-use rustix::process::{Resource, Rlimit, Signal};
+use rustix::process::{Resource, Rlimit};
 use tokio::sync::{Notify, mpsc, watch};
-use tokio::task::{JoinHandle, spawn_blocking};
-use tokio::time::{sleep, sleep_until, timeout};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
 
+use self::driver::Driver;
 use self::executor::{Executor, Reaper};
-use self::handle::{Clock, Event, INBOX, NodeHandle};
-pub use self::home::{Home, Membership};
-use self::join::{Joined, Seat};
+use self::handle::{Clock, NodeHandle};
+pub use self::home::{Contact, Home, Membership};
+use self::join::Admitted;
 use self::ledger::Ledger;
+pub use self::ledger::{Recovered, check_backup, recover};
 use self::peers::Peers;
-use self::transfer::{Transfers, blocking};
+use self::transfer::Transfers;
 use crate::files::store::Store;
-use crate::node::{Effect, Input, Node};
-use crate::reaper::{Settings, tree};
+use crate::node::{Input, Node};
+use crate::reaper::Settings;
 
 /// A running task takes four descriptors of the reaper, and a transfer or a command one or two of the daemon.
 const OPEN_FILES: u64 = 8_192;
 /// How long a starting daemon waits to be greeted by hosts that may be down.
 const GREETING_TIME: Duration = Duration::from_secs(1);
-const LAST_RECORD_TIME: Duration = Duration::from_secs(2);
+/// After this a restarted daemon is up without the ledger, whose other voters may be waiting for their turn to start.
+const REJOIN_TIME: Duration = Duration::from_secs(3);
+const FIRST_JOIN_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 #[error("a daemon is already running in this home; `apollo down` stops it")]
@@ -66,6 +74,8 @@ pub struct Options {
     pub mem: Option<Bytes>,
     pub labels: Labels,
     pub log_cap: Bytes,
+    /// The budget for the store and the logs. Without it, half of their file system.
+    pub disk: Option<Bytes>,
     /// Only to tell commands.
     pub http: Option<SocketAddr>,
 }
@@ -77,13 +87,21 @@ struct Host {
     clock: Clock,
     node: NodeHandle,
     peers: Arc<Peers>,
-    ledger: Ledger,
+    ledger: Arc<Ledger>,
     store: Arc<Store>,
     transfers: Arc<Transfers>,
     executor: Arc<Executor>,
     /// How many commands are connected.
     commands: watch::Sender<usize>,
+    has_joined: watch::Sender<bool>,
     stop: Notify,
+}
+
+impl Host {
+    /// By the cluster's clock.
+    async fn now(&self) -> Result<Moment, Refusal> {
+        self.node.ask(|node, now| node.skew().to_cluster(now)).await
+    }
 }
 
 /// A daemon's hold on its home.
@@ -110,10 +128,12 @@ pub struct Daemon {
     host: Arc<Host>,
     token: Token,
     driver: JoinHandle<Result<()>>,
+    belonging: JoinHandle<Refusal>,
+    warnings: Vec<String>,
 }
 
 impl Daemon {
-    /// Returns once it is in its cluster and takes commands. Needs a single-threaded runtime.
+    /// Returns once it takes commands. Needs a single-threaded runtime.
     pub async fn start(claim: Claim, options: Options) -> Result<Self> {
         let home = claim.home.clone();
         let files = rustix::process::getrlimit(Resource::Nofile);
@@ -124,25 +144,26 @@ impl Daemon {
         let settings = Settings { logs: home.logs().into(), log_cap: options.log_cap, umask: claim.user_umask.bits() };
         let reaper = Reaper::start(&home, &settings).await?;
 
-        let Joined { endpoint, membership, host: record, roster, seat } = join::join(&home, &options).await?;
-        let store = Arc::new(Store::open(home.store(), home.work()).context("cannot open the file store")?);
+        let Admitted { endpoint, membership, host: record, contact, is_new } = join::admit(&home, &options).await?;
+        let store =
+            Arc::new(Store::open(home.store(), home.work(), options.disk).context("cannot open the file store")?);
         let (clock, (handle, inbox), (dialled, connections)) = (Clock::start(), NodeHandle::new(), mpsc::channel(64));
         let peers = Arc::new(Peers::new(&record, endpoint.clone(), dialled.clone()));
+        membership.contacts.iter().for_each(|contact| peers.on_contact(contact.clone()));
+        if let Some((other, connection)) = contact {
+            peers.adopt(other.id, other.boot, &connection);
+            dialled.send(connection).await?;
+        }
+        let (ledger, damage) = Ledger::open(&home, &record, &membership, is_new, clock, peers.clone()).await?;
         let mut node = Node::new(clock.now(), record.clone(), random_u64()?, Tuning::default());
-        for other in roster.hosts {
-            peers.on_host(&other);
+        // Until the ledger answers, so that commands can show who is up.
+        for other in ledger.stored_hosts().into_iter().filter(|other| other.id != record.id && !other.is_forgotten) {
+            if !peers.known().contains(&other.id) {
+                peers.on_host(&other);
+            }
             node.handle(clock.now(), Input::Host(other));
         }
-        let ledger = match seat {
-            Seat::Voter(voter) => Ledger::Here(voter),
-            Seat::Guest(contact, connection) => {
-                peers.adopt(contact.id, contact.boot, &connection);
-                dialled.send(connection).await?;
-                Ledger::At(*roster.voters.first().context("the ledger has no voter")?, peers.clone())
-            }
-        };
-        let (executor, reaper) =
-            Executor::new(record.profile.name.clone(), &home, reaper, store.clone(), handle.clone());
+        let (executor, reaper) = Executor::new(&record, &home, reaper, store.clone(), handle.clone(), options.log_cap);
         let host = Arc::new(Host {
             transfers: Arc::new(Transfers::new(record.id, store.clone(), peers.clone())),
             identity: Identity {
@@ -150,6 +171,7 @@ impl Daemon {
                 private: membership.private,
                 pid: std::process::id(),
                 http: options.http,
+                now: clock.now(),
             },
             home,
             clock,
@@ -159,27 +181,48 @@ impl Daemon {
             store,
             executor,
             commands: watch::Sender::new(0),
+            has_joined: watch::Sender::new(false),
             stop: Notify::new(),
         });
-
         let listener = host.home.listen().context("cannot make the daemon's socket")?;
         tokio::spawn(listeners::accept_hosts(host.clone(), endpoint.clone(), connections));
         let driver = tokio::spawn(Driver { host: host.clone(), node, inbox, endpoint, _claim: claim }.run(reaper));
-        // So that the first command here, or anywhere, sees the whole cluster.
-        let greeted = async {
-            while !host.node.ask(|node, _| node.is_greeted_by_all()).await.unwrap_or(true) {
-                sleep(Duration::from_millis(2)).await;
-            }
-        };
-        tokio::spawn(host.ledger.clone().follow(host.identity.host.id, host.peers.clone(), host.node.clone()));
-        let _ = timeout(GREETING_TIME, greeted).await;
+        let (token, belonging) = (membership.token.clone(), tokio::spawn(belonging::belong(host.clone(), membership)));
+        let mut daemon = Self { host: host.clone(), token, driver, belonging, warnings: Vec::from_iter(damage) };
+        daemon.settle_in(if is_new || host.peers.known().is_empty() { FIRST_JOIN_TIME } else { REJOIN_TIME }).await?;
         tokio::spawn(listeners::accept_commands(host.clone(), listener));
+        tokio::spawn(janitor::run(host.clone()));
         if let Some(idle) = options.private_for {
             tokio::spawn(stop_when_idle(host.clone(), idle));
         }
         let profile = &host.identity.host.profile;
         tracing::info!(name = profile.name, address = %profile.address, capacity = %profile.capacity, "up");
-        Ok(Self { host, token: membership.token, driver })
+        Ok(daemon)
+    }
+
+    /// So that the first command, here or anywhere, finds the cluster whole.
+    async fn settle_in(&mut self, patience: Duration) -> Result<()> {
+        let (host, mut has_joined) = (&self.host, self.host.has_joined.subscribe());
+        let has_joined = tokio::select! {
+            joined = timeout(patience, async { has_joined.wait_for(|&has_joined| has_joined).await.is_ok() }) => joined.is_ok(),
+            refusal = &mut self.belonging => {
+                host.home.remove_socket();
+                return Err(refusal?.into());
+            }
+        };
+        if !has_joined {
+            let waiting = format!("it takes no work until it reaches the ledger: {}", host.ledger.what_is_missing());
+            tracing::warn!("{waiting}");
+            self.warnings.push(waiting);
+            return Ok(());
+        }
+        let voters = host.ledger.voters();
+        let is_ready = move |node: &mut Node, now| {
+            let working = node.view().records().filter(|host| host.takes_work()).count();
+            node.is_greeted_by_all() && node.has_lease(now) && (working < 3 || voters.borrow().len() >= 3)
+        };
+        host.node.wait_until(GREETING_TIME, is_ready).await;
+        Ok(())
     }
 
     pub fn identity(&self) -> &Identity {
@@ -190,21 +233,30 @@ impl Daemon {
         &self.token
     }
 
-    pub fn keeps_ledger(&self) -> bool {
-        matches!(self.host.ledger, Ledger::Here(_))
+    pub fn is_alone(&self) -> bool {
+        self.host.peers.known().is_empty()
+    }
+
+    /// What whoever started it should know.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// Runs until `stop` resolves or a command says to stop. Then `before_leaving` runs, and then this host leaves.
     pub async fn run(mut self, stop: impl Future<Output = ()>, before_leaving: impl Future<Output = ()>) -> Result<()> {
-        tokio::select! {
+        let refusal = tokio::select! {
             ended = &mut self.driver => return ended?,
-            () = stop => {}
-            () = self.host.stop.notified() => {}
-        }
+            refusal = &mut self.belonging => Some(refusal?),
+            () = stop => None,
+            () = self.host.stop.notified() => None,
+        };
         self.host.home.remove_socket();
         before_leaving.await;
+        belonging::hand_over(&self.host).await;
+        self.belonging.abort();
         self.host.node.leave().await;
-        self.driver.await?
+        self.driver.await??;
+        refusal.map_or(Ok(()), |refusal| Err(refusal.into()))
     }
 }
 
@@ -218,114 +270,4 @@ async fn stop_when_idle(host: Arc<Host>, idle: Duration) {
             if !was_used && host.node.ask(|node, _| node.is_idle()).await.unwrap_or(true) { idle_looks + 1 } else { 0 };
     }
     host.stop.notify_one();
-}
-
-/// The loop that owns the node.
-struct Driver {
-    host: Arc<Host>,
-    node: Node,
-    inbox: mpsc::Receiver<Event>,
-    endpoint: Endpoint,
-    _claim: Claim,
-}
-
-impl Driver {
-    async fn run(mut self, mut reaper: JoinHandle<()>) -> Result<()> {
-        let clock = self.host.clock;
-        let (mut events, mut effects, mut leaving) = (Vec::new(), Vec::new(), false);
-        let mut alarm_at = clock.now();
-        let mut alarm = std::pin::pin!(sleep_until(clock.instant(alarm_at)));
-        while !leaving {
-            tokio::select! {
-                biased;
-                _ = self.inbox.recv_many(&mut events, INBOX) => {}
-                () = &mut alarm => {}
-                _ = &mut reaper => {
-                    tree::signal_trees(tree::children(rustix::process::getpid()), &[Signal::KILL]);
-                    self.host.home.remove_socket();
-                    return Err(anyhow!("the reaper was killed, so this daemon has killed its tasks and stopped"));
-                }
-            }
-            let now = clock.now();
-            for event in events.drain(..) {
-                match event {
-                    Event::Input(input) => self.node.handle(now, input),
-                    Event::Question(question) => question(&mut self.node, now),
-                    Event::Leave => leaving = true,
-                }
-            }
-            self.node.flush(now, &mut effects);
-            effects.drain(..).for_each(|effect| self.perform(effect));
-            // An alarm that is too early costs one idle turn; moving it on every turn would cost more.
-            let wake_at = self.node.wake_at();
-            if wake_at < alarm_at || alarm_at <= now {
-                alarm_at = wake_at;
-                alarm.as_mut().reset(clock.instant(alarm_at));
-            }
-        }
-        self.leave(reaper).await;
-        Ok(())
-    }
-
-    fn perform(&self, effect: Effect) {
-        let host = &self.host;
-        match effect {
-            Effect::Send(to, packet) => host.peers.send(to, packet),
-            Effect::Start(dispatch) => host.executor.start(dispatch),
-            Effect::Stop(attempt) => host.executor.stop(attempt),
-            Effect::Record(batches) => self.answer(|host| async move {
-                Input::Recorded(match host.ledger.propose(Command::Record(batches)).await {
-                    Ok(Verdict::Recorded { deposed }) => Some(deposed),
-                    failed => {
-                        tracing::warn!(error = ?failed.err().map(|error| error.to_string()), "cannot record results yet");
-                        None
-                    }
-                })
-            }),
-            Effect::Fetch(dispatch) => {
-                self.answer(|host| async move { Input::Fetched(dispatch.attempt, host.transfers.clone().fetch_inputs(dispatch).await) });
-            }
-            Effect::Sync(key, sender) => self.answer(|host| async move {
-                let synced = blocking(move || host.store.sync(key, false)).await;
-                Input::Synced(sender, synced.err().map(|error| error.to_string()))
-            }),
-            Effect::Unpin(pins) => {
-                let store = host.store.clone();
-                spawn_blocking(move || store.unpin(pins));
-            }
-            Effect::Close { key, purge } => {
-                host.executor.forget(key);
-                let store = host.store.clone();
-                spawn_blocking(move || store.close(key, purge));
-            }
-        }
-    }
-
-    /// Does something in the background, and gives the node what comes of it.
-    fn answer<F: Future<Output = Input> + Send + 'static>(&self, work: impl FnOnce(Arc<Host>) -> F) {
-        let (node, work) = (self.host.node.clone(), work(self.host.clone()));
-        tokio::spawn(async move { node.tell(work.await).await });
-    }
-
-    /// Others rerun this host's tasks as soon as it says goodbye, so those are stopped first.
-    async fn leave(self, reaper: JoinHandle<()>) {
-        let Self { host, node, inbox, endpoint, _claim } = self;
-        drop(inbox);
-        let (batches, goodbyes) = node.leave(host.clock.now());
-        host.executor.shut_down().await;
-        if !batches.is_empty() {
-            let _ = timeout(LAST_RECORD_TIME, host.ledger.propose(Command::Record(batches))).await;
-        }
-        let _ = reaper.await;
-        if !goodbyes.is_empty() {
-            goodbyes.into_iter().for_each(|(to, goodbye)| host.peers.send(to, goodbye));
-            // Closing a connection discards what it has not delivered.
-            sleep(Duration::from_millis(50)).await;
-        }
-        endpoint.close().await;
-        if let Ledger::Here(voter) = &host.ledger {
-            voter.close().await;
-        }
-        tracing::info!("stopped");
-    }
 }

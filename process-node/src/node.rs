@@ -6,6 +6,7 @@
 mod admission;
 mod claims;
 mod fences;
+mod lease;
 mod link;
 mod managers;
 mod queue;
@@ -16,13 +17,14 @@ use std::sync::Arc;
 use apollo_job_manager::manager::{Assignment, Context};
 use apollo_resource_monitor::{Broadcast, View};
 use apollo_shared::files::Pin;
-use apollo_shared::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey};
-use apollo_shared::matrix::Report;
-use apollo_shared::message::{Body, Dispatch, Exit, LOOKAHEAD, Message, Packet, ToHost, ToManager};
+use apollo_shared::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey, Tenure};
+use apollo_shared::lease::{Grant, Renewal};
+use apollo_shared::matrix::{Disk, Report};
+use apollo_shared::message::{Body, Dispatch, Exit, FetchFailure, Keep, LOOKAHEAD, Message, Packet, ToHost, ToManager};
 use apollo_shared::record::{Batch, HostRecord};
 use apollo_shared::resources::Bytes;
 use apollo_shared::spec::JobSpec;
-use apollo_shared::time::Moment;
+use apollo_shared::time::{Moment, Skew};
 use apollo_shared::timeline::SHORTEST;
 use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
@@ -30,6 +32,7 @@ use fastrand::Rng;
 use rustc_hash::FxHashMap;
 
 use self::admission::Picks;
+use self::lease::Renewer;
 use self::link::Link;
 use self::managers::Managers;
 use self::queue::Queue;
@@ -37,26 +40,30 @@ pub use self::queue::Sender;
 
 /// The queue and the managers of one host answer each other this many times in a flush, at most.
 const MOST_ROUNDS: usize = 16;
-/// Flushes are a heartbeat apart at most, so a gap of this many means that this host stood still.
-const PAUSE: u64 = 3;
-
 #[derive(Debug)]
 pub enum Input {
     Packet(Packet),
-    /// From the ledger: a host has joined or restarted.
+    /// From the ledger: a host's record has changed.
     Host(HostRecord),
     /// From the ledger: this host is to manage a job.
     Manage(Box<Assignment>),
     /// From the ledger.
     Cancel(JobId),
+    /// From the ledger: the job has come to this epoch, with a manager elsewhere.
+    Deposed(JobId, Epoch),
+    /// Answers [`Effect::Renew`], unless that is lost.
+    Granted(Grant),
+    Disk(Disk),
+    /// The daemon is about to stop.
+    Leave,
     /// Answers [`Effect::Record`] with the jobs that have a newer manager, or `None` if the ledger was out of reach.
     Recorded(Option<Vec<JobId>>),
     /// Answers [`Effect::Fetch`] with the bytes that were moved.
-    Fetched(AttemptId, Result<Bytes, String>),
+    Fetched(AttemptId, Result<Bytes, FetchFailure>),
     /// Answers [`Effect::Start`], once the attempt's processes are gone and its outputs are stored.
     Exited(AttemptId, Box<Exit>),
-    /// Answers [`Effect::Sync`], with the disk's error if there was one.
-    Synced(Sender, Option<String>),
+    /// Answers [`Effect::Keep`].
+    Kept(Sender, u64, Option<FetchFailure>),
 }
 
 #[derive(Debug)]
@@ -68,8 +75,13 @@ pub enum Effect {
     Start(Arc<Dispatch>),
     Stop(AttemptId),
     Unpin(Vec<Pin>),
-    /// Make a job's stored files durable.
-    Sync(JobKey, Sender),
+    Keep(Sender, Arc<Keep>),
+    /// For the log: a host is taken for down.
+    GaveUp(HostId),
+    /// For the ledger's leader. The driver fills in the seat.
+    Renew(Renewal),
+    /// Exclusive attempts of this tenure may run until then, and must stand still after. Those of another are killed.
+    Lease(Tenure, Moment),
     /// A job is over. With `purge`, drop all its files but the results.
     Close {
         key: JobKey,
@@ -94,6 +106,7 @@ pub struct Node {
     queue: Queue,
     managers: Managers,
     picks: Picks,
+    renewer: Renewer,
     links: FxHashMap<HostId, Link>,
     /// The links that have something to send, now or later.
     busy_links: BTreeSet<HostId>,
@@ -106,7 +119,7 @@ impl Node {
     pub fn new(now: Moment, host: HostRecord, seed: u64, tuning: Tuning) -> Self {
         let (here, boot, capacity) = (host.id, host.boot, host.profile.capacity);
         let mut view = View::new(tuning.heartbeat);
-        view.on_host(host);
+        view.on_host(now, host);
         Self {
             here,
             boot,
@@ -117,6 +130,7 @@ impl Node {
             queue: Queue::new(here, capacity, tuning),
             managers: Managers::default(),
             picks: Picks::default(),
+            renewer: Renewer::default(),
             links: FxHashMap::default(),
             busy_links: BTreeSet::new(),
             out: Output::default(),
@@ -130,10 +144,15 @@ impl Node {
             Input::Packet(packet) => self.on_packet(now, packet),
             Input::Host(host) => {
                 let id = host.id;
-                if id != self.here && self.view.on_host(host) {
-                    self.links.entry(id).or_insert_with(|| Link::new(self.boot)).send_by(now);
-                    self.busy_links.insert(id);
-                    self.managers.on_unclaimed_room(now, true);
+                // A record of an earlier start of this daemon says nothing of this one.
+                if (id != self.here || host.boot == self.boot) && self.view.on_host(now, host) {
+                    if id == self.here {
+                        self.renewer.hurry();
+                    } else {
+                        self.links.entry(id).or_insert_with(|| Link::new(self.boot)).send_by(now);
+                        self.busy_links.insert(id);
+                    }
+                    self.managers.on_hosts_changed(now);
                 }
             }
             Input::Manage(assignment) => {
@@ -144,14 +163,42 @@ impl Node {
             Input::Recorded(deposed) => self.with_managers(now, |managers, cx| managers.on_recorded(cx, deposed)),
             Input::Fetched(attempt, moved) => self.queue.on_fetched(now, attempt, moved, &mut self.out),
             Input::Exited(attempt, exit) => self.queue.on_exit(now, attempt, exit, &mut self.out),
-            Input::Synced(sender, error) => sender.tell(&mut self.out, ToManager::Synced(error)),
+            Input::Kept(sender, serial, failure) => sender.tell(&mut self.out, ToManager::Kept { serial, failure }),
+            Input::Deposed(job, epoch) => self.managers.depose(job, epoch),
+            Input::Granted(grant) => self.on_granted(now, grant),
+            Input::Disk(disk) => self.queue.disk = disk,
+            Input::Leave => self.queue.close(now, &mut self.out),
         }
         self.route(now);
     }
 
     fn with_managers(&mut self, now: Moment, action: impl FnOnce(&mut Managers, &mut Context)) {
-        let Self { here, tuning, view, rng, out, managers, .. } = self;
-        action(managers, &mut Context { now, here: *here, tuning: *tuning, view, rng, outbox: &mut out.messages });
+        let Self { here, tuning, view, rng, out, managers, renewer, .. } = self;
+        action(
+            managers,
+            &mut Context {
+                now,
+                skew: renewer.skew(),
+                here: *here,
+                tuning: *tuning,
+                view,
+                rng,
+                outbox: &mut out.messages,
+            },
+        );
+    }
+
+    fn on_granted(&mut self, now: Moment, grant: Grant) {
+        // The fences come first: a lease lets tasks start.
+        for fate in &grant.fates {
+            self.queue.on_fate(now, *fate, &mut self.out);
+            if self.tuning.fence {
+                self.managers.depose(fate.job, fate.epoch);
+            }
+        }
+        if let Some((tenure, until)) = self.renewer.on_granted(now, &grant) {
+            self.queue.on_lease(now, tenure, until, &mut self.out);
+        }
     }
 
     fn on_packet(&mut self, now: Moment, mut packet: Packet) {
@@ -177,10 +224,13 @@ impl Node {
     }
 
     fn on_report(&mut self, now: Moment, host: HostId, report: Arc<Report>, taken: u64) {
-        let came_up = !self.view.is_up(host);
+        let boot = report.sequence.0;
+        let came_up = !self.view.is_up(host) || self.view.report(host).is_some_and(|(last, _)| last.sequence.0 != boot);
         let unclaimed_room = report.claim.is_none() && report.timeline.has_room_within(LOOKAHEAD);
-        if self.view.on_report(now, host, report, taken) && (came_up || unclaimed_room) {
-            self.managers.on_unclaimed_room(now, came_up);
+        match self.view.on_report(now, host, report, taken) {
+            true if came_up => self.managers.on_hosts_changed(now),
+            true if unclaimed_room => self.managers.on_unclaimed_room(now),
+            _ => {}
         }
     }
 
@@ -192,11 +242,11 @@ impl Node {
         }
     }
 
-    /// Both sides do this, so the attempts that one takes for lost are those that the other stops.
+    /// Both sides do this. What has started goes on, and its manager asks after it when the two are back in touch.
     fn forget_conversation(&mut self, now: Moment, host: HostId) {
         self.view.drop_bookings(host);
-        self.managers.on_host_lost(now, host);
-        self.queue.evict(now, |sender| sender.host == host, &mut self.out);
+        self.managers.on_reset(now, host);
+        self.queue.give_back(now, |sender| sender.host == host, &mut self.out);
     }
 
     fn deliver(&mut self, now: Moment, from: HostId, Message { job, epoch, body }: Message) {
@@ -220,7 +270,8 @@ impl Node {
                 } else if let Some(link) = self.links.get_mut(&to).filter(|_| self.view.is_up(to)) {
                     let urgent = !matches!(
                         message.body,
-                        Body::ToManager(ToManager::Started { .. }) | Body::ToHost(ToHost::Unpin(_) | ToHost::Pace(_))
+                        Body::ToManager(ToManager::Started { .. })
+                            | Body::ToHost(ToHost::Unpin(_) | ToHost::Pace(_) | ToHost::Recorded(_))
                     );
                     count = link.send(now, message, urgent);
                     self.busy_links.insert(to);
@@ -235,7 +286,8 @@ impl Node {
     /// Does all that follows from the inputs so far and from the time.
     pub fn flush(&mut self, now: Moment, effects: &mut Vec<Effect>) {
         let is_due = |at: Option<Moment>| at.is_some_and(|at| at <= now);
-        if now - std::mem::replace(&mut self.last_flush, now) > self.tuning.heartbeat * PAUSE {
+        // Flushes are a heartbeat apart at most, so a longer gap means that this host stood still.
+        if now - std::mem::replace(&mut self.last_flush, now) > self.tuning.heartbeat * 3 / 2 {
             self.view.on_own_pause(now);
         }
         let broadcasting = self.broadcast.due() <= now;
@@ -244,6 +296,7 @@ impl Node {
             report = Some(self.settle(now));
             let overflowing = self.links.iter().filter(|(_, link)| link.is_overflowing()).map(|(&host, _)| host);
             for host in overflowing.chain(self.view.silent(now)).collect::<Vec<_>>() {
+                self.out.effects.push(Effect::GaveUp(host));
                 self.on_down(now, host);
             }
         }
@@ -260,6 +313,11 @@ impl Node {
         }
         self.out.effects.extend(self.managers.propose(now, &self.view).map(Effect::Record));
 
+        if self.renewer.due() <= now {
+            let jobs = || self.queue.jobs().chain(self.managers.jobs()).collect();
+            let renewal = self.renewer.renew(now, self.here, self.boot, self.managers.count() as u32, jobs);
+            self.out.effects.push(Effect::Renew(renewal));
+        }
         // A report must include every message that its packet acknowledges.
         if broadcasting || self.busy_links.iter().any(|host| is_due(self.links[host].due())) {
             let report = report.filter(|_| !is_due(self.queue.due())).unwrap_or_else(|| self.settle(now));
@@ -300,7 +358,8 @@ impl Node {
     /// When to call [`Self::flush`] if no input comes first. It is always after the last flush.
     pub fn wake_at(&self) -> Moment {
         let links = self.busy_links.iter().map(|host| self.links[host].due());
-        let others = [self.queue.due(), self.managers.acts_due(), self.managers.proposal_due()];
+        let others =
+            [self.queue.due(), self.managers.acts_due(), self.managers.proposal_due(), Some(self.renewer.due())];
         let next = links.chain(others).flatten().fold(self.broadcast.due(), Moment::min);
         if next > self.last_flush { next } else { self.last_flush + SHORTEST }
     }
@@ -325,9 +384,32 @@ impl Node {
         self.managers.count() == 0 && self.queue.is_idle()
     }
 
-    /// Whether every host in the ledger has heard from this one, and answered.
+    pub fn skew(&self) -> Skew {
+        self.renewer.skew()
+    }
+
+    pub fn has_lease(&self, now: Moment) -> bool {
+        self.queue.lease(now).is_some()
+    }
+
+    pub fn managers(&self) -> usize {
+        self.managers.count()
+    }
+
+    /// Whether no attempt runs here, and none has a result that the ledger lacks.
+    pub fn has_emptied(&self) -> bool {
+        self.queue.jobs().next().is_none()
+    }
+
+    pub fn is_running(&self) -> bool {
+        !self.queue.is_idle()
+    }
+
+    /// Whether every host that the ledger takes for present has heard from this one, and answered.
     pub fn is_greeted_by_all(&self) -> bool {
-        self.links.values().all(Link::is_greeted)
+        self.links
+            .iter()
+            .all(|(&host, link)| link.is_greeted() || self.view.record(host).is_none_or(HostRecord::is_gone))
     }
 
     /// Says why, if no host that is up could run some step of the job.
@@ -337,5 +419,10 @@ impl Node {
 
     pub fn pick_manager(&mut self, now: Moment) -> HostId {
         self.picks.pick(now, self.here, self.managers.count(), &self.view, &mut self.rng)
+    }
+
+    /// How many tasks of each step a new job may start in place before it has recorded anything.
+    pub fn head_start(&self) -> u32 {
+        self.view.cpus_up().0.div_ceil(1_000).max(1)
     }
 }

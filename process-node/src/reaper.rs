@@ -1,6 +1,7 @@
 //! The one small process that is the parent of all of a daemon's tasks.
 //!
-//! It is apart from the daemon so that it outlives a daemon that is killed, and can then kill the tasks; so that the
+//! It is apart from the daemon so that it outlives a daemon that is killed, and can then kill the tasks, or freeze them if the daemon only
+//! stands still; so that the
 //! daemon's memory does not count in their peak; and so that orphans come to it and to no library's reaping.
 //! It has one thread, and takes [`Order`]s on its standard input, a socket, where it also writes [`Event`]s. Its
 //! standard output is a locked file, which makes a restarted daemon wait until the last one's tasks are gone.
@@ -12,7 +13,7 @@ pub(crate) mod tree;
 
 use std::ffi::OsString;
 
-use apollo_shared::ids::AttemptId;
+use apollo_shared::ids::{AttemptId, Tenure};
 use apollo_shared::record::{Ending, Usage};
 use apollo_shared::resources::Bytes;
 use apollo_shared::time::Micros;
@@ -40,6 +41,14 @@ pub(crate) enum Order {
     Stop(AttemptId),
     /// Say once when the attempt next writes to a log. A launch implies it.
     Watch(AttemptId),
+    /// Tasks of this tenure stand still from this [`uptime`] on, until the next such order. Those of earlier ones are killed.
+    Lease(Tenure, Micros),
+}
+
+/// The one clock of both the daemon and the reaper. It counts time spent suspended.
+pub(crate) fn uptime() -> Micros {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    Micros::from_secs(time.tv_sec as u64) + Micros(time.tv_nsec as u64 / 1_000)
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -51,6 +60,8 @@ pub(crate) struct Launch {
     pub unset: Vec<OsString>,
     pub dir: OsString,
     pub timeout: Option<Micros>,
+    /// For a task that runs only under a lease.
+    pub tenure: Option<Tenure>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

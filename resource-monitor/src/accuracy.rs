@@ -33,7 +33,7 @@ impl Scorecard {
         if !attempt.ending.as_ref().is_some_and(Ending::is_success) {
             return;
         }
-        let (predicted, actual) = (millis(attempt.predicted), millis(attempt.actual));
+        let (predicted, actual) = (millis(attempt.terms.predicted), millis(attempt.actual));
         for (index, part) in self.parts.iter_mut().enumerate() {
             part.add(predicted[index], actual[index]);
         }
@@ -41,7 +41,7 @@ impl Scorecard {
             self.waited.add(predicted[0], actual[0]);
             self.waited_sum_ms += actual[0] as f64;
         }
-        self.backlogs_ms.push(attempt.backlog.millis());
+        self.backlogs_ms.push(attempt.terms.backlog.millis());
     }
 
     pub fn add_corrections(&mut self, more: Corrections) {

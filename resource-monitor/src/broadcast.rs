@@ -66,9 +66,17 @@ impl Broadcast {
 /// Whether `report` says more than others can tell by ageing the one that they have.
 fn is_news(report: &Report, sent: &Report, age: Micros) -> bool {
     let facts = |report: &Report| {
-        let Load { managers, blame, used, .. } = report.load;
+        let Load { managers, blame, used, tenure, disk, .. } = report.load;
         let room = report.timeline.free_now().cpus;
-        (room, used.cpus, report.claim.map(|claim| (claim.job, claim.overdue)), managers, blame.is_some())
+        (
+            room,
+            used.cpus,
+            report.claim.map(|claim| (claim.job, claim.overdue)),
+            managers,
+            blame.is_some(),
+            tenure,
+            disk.is_pressed(),
+        )
     };
     let has_moved = |(wait, before): (Micros, Micros)| {
         let error = wait.0.abs_diff((before - age).0);

@@ -1,14 +1,14 @@
 //! What this host knows of all hosts: their last reports, how old those are, and what it has sent them since.
 //! All the managers on a host share one view.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use apollo_shared::ids::HostId;
 use apollo_shared::matrix::{CPU_SIZES, MEM_SIZES, Report};
 use apollo_shared::message::LOOKAHEAD;
 use apollo_shared::record::HostRecord;
-use apollo_shared::resources::{MilliCpus, Resources};
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::spec::Labels;
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::timeline::Timeline;
@@ -29,6 +29,7 @@ struct Host {
     heard: Moment,
     /// From its first report until it leaves or falls silent.
     up: bool,
+    is_down: bool,
     report: Option<(Arc<Report>, Moment)>,
     /// Dispatches that the report does not include yet, oldest first.
     bookings: VecDeque<Booking>,
@@ -55,6 +56,8 @@ pub struct View {
     /// When a task could start, by CPU size, memory size and host. One cell across all hosts is contiguous.
     free_at: Array3<Moment>,
     cpus_up: MilliCpus,
+    /// The hosts that are near their disk budgets.
+    pressed: BTreeSet<HostId>,
 }
 
 impl View {
@@ -67,23 +70,25 @@ impl View {
             stale: Vec::new(),
             free_at,
             cpus_up: MilliCpus(0),
+            pressed: BTreeSet::new(),
         }
     }
 
     /// False if the record is not news.
-    pub fn on_host(&mut self, record: HostRecord) -> bool {
+    pub fn on_host(&mut self, now: Moment, record: HostRecord) -> bool {
         let position = *self.positions.entry(record.id).or_insert(self.hosts.len());
         match self.hosts.get_mut(position) {
             None => self.hosts.push(Host {
                 record,
-                heard: Moment(0),
+                heard: now,
                 up: false,
+                is_down: false,
                 report: None,
                 bookings: VecDeque::new(),
                 is_stale: false,
                 counted: MilliCpus(0),
             }),
-            Some(known) if known.record.boot >= record.boot => return false,
+            Some(known) if known.record.version >= record.version => return false,
             Some(known) => known.record = record,
         }
         let (rows, columns, room) = self.free_at.dim();
@@ -103,19 +108,22 @@ impl View {
         if host.report.as_ref().is_some_and(|(known, _)| known.sequence > report.sequence) {
             return false;
         }
-        (host.report, host.heard) = (Some((report, now)), now);
-        while host.bookings.pop_front_if(|booking| booking.included_at.is_some_and(|at| at <= taken)).is_some() {}
-        if std::mem::replace(&mut host.up, true) {
-            self.mark_stale(position);
+        if report.load.disk.is_pressed() {
+            self.pressed.insert(id);
         } else {
-            self.on_membership(position);
+            self.pressed.remove(&id);
         }
+        (host.report, host.heard, host.is_down) = (Some((report, now)), now, false);
+        while host.bookings.pop_front_if(|booking| booking.included_at.is_some_and(|at| at <= taken)).is_some() {}
+        host.up = true;
+        self.on_membership(position);
         true
     }
 
     pub fn on_down(&mut self, id: HostId) {
         if let Some(&position) = self.positions.get(&id) {
-            self.hosts[position].up = false;
+            (self.hosts[position].up, self.hosts[position].is_down) = (false, true);
+            self.pressed.remove(&id);
             self.on_membership(position);
         }
     }
@@ -139,7 +147,7 @@ impl View {
 
     /// This host was not listening for a while, so the silence of others proves nothing.
     pub fn on_own_pause(&mut self, now: Moment) {
-        self.hosts.iter_mut().for_each(|host| host.heard = now);
+        self.hosts.iter_mut().filter(|host| !host.is_down).for_each(|host| host.heard = now);
     }
 
     pub fn silent(&self, now: Moment) -> Vec<HostId> {
@@ -154,8 +162,9 @@ impl View {
         self.hosts.iter().map(|host| &host.record)
     }
 
-    pub fn records_up(&self) -> impl Iterator<Item = &HostRecord> {
-        self.hosts.iter().filter(|host| host.up).map(|host| &host.record)
+    /// Those that are up and take work.
+    pub fn records_working(&self) -> impl Iterator<Item = &HostRecord> {
+        self.hosts.iter().filter(|host| host.is_working()).map(|host| &host.record)
     }
 
     fn host(&self, id: HostId) -> Option<&Host> {
@@ -172,7 +181,7 @@ impl View {
 
     fn on_membership(&mut self, position: usize) {
         let host = &mut self.hosts[position];
-        let cpus = if host.up { host.record.profile.capacity.cpus } else { MilliCpus(0) };
+        let cpus = if host.is_working() { host.record.profile.capacity.cpus } else { MilliCpus(0) };
         self.cpus_up = self.cpus_up - std::mem::replace(&mut host.counted, cpus) + cpus;
         self.mark_stale(position);
     }
@@ -206,8 +215,15 @@ impl View {
 }
 
 impl Host {
+    /// A daemon that has restarted gets no work until the ledger knows, since that ends the tenure that the work would name.
+    fn is_working(&self) -> bool {
+        self.up
+            && self.record.takes_work()
+            && self.report.as_ref().is_some_and(|(report, _)| report.sequence.0 == self.record.boot)
+    }
+
     fn suits(&self, need: Resources, on: &Labels) -> bool {
-        self.up && self.record.profile.capacity.covers(need) && self.record.profile.matches(on)
+        self.is_working() && self.record.profile.capacity.covers(need) && self.record.profile.matches(on)
     }
 }
 
@@ -222,6 +238,43 @@ impl ClusterView for View {
 
     fn is_up(&self, id: HostId) -> bool {
         self.host(id).is_some_and(|host| host.up)
+    }
+
+    fn is_down(&self, id: HostId) -> bool {
+        self.host(id).is_some_and(|host| host.is_down)
+    }
+
+    fn host_ids(&self) -> Vec<HostId> {
+        self.records().map(|record| record.id).collect()
+    }
+
+    fn partner(&self, now: Moment, holders: &[HostId], shunned: &[HostId], salt: u64) -> Option<HostId> {
+        let racks: Vec<_> = holders.iter().filter_map(|&id| self.record(id)?.profile.label("rack")).collect();
+        let is_free = |host: &&Host| {
+            let id = host.record.id;
+            host.is_working() && self.is_heard(now, id) && !holders.contains(&id) && !shunned.contains(&id)
+        };
+        let order = |host: &&Host| {
+            let is_near = host.record.profile.label("rack").is_some_and(|rack| racks.contains(&rack));
+            (
+                self.pressed.contains(&host.record.id),
+                is_near,
+                Rng::with_seed(salt ^ u64::from(host.record.id.0)).u64(..),
+            )
+        };
+        self.hosts.iter().filter(is_free).min_by_key(order).map(|host| host.record.id)
+    }
+
+    fn largest_disk(&self, need: Resources, on: &Labels) -> Bytes {
+        let fits = |host: &&Host| {
+            !host.record.is_forgotten && host.record.profile.capacity.covers(need) && host.record.profile.matches(on)
+        };
+        let budget = |host: &Host| host.report.as_ref().map(|(report, _)| report.load.disk).unwrap_or_default().budget;
+        self.hosts.iter().filter(fits).map(budget).max().unwrap_or_default()
+    }
+
+    fn is_disk_pressed(&self) -> bool {
+        !self.pressed.is_empty()
     }
 
     fn cpus_up(&self) -> MilliCpus {

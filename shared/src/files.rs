@@ -55,3 +55,17 @@ pub struct Pin {
     /// A result outlives its job.
     pub result: bool,
 }
+
+/// Stands for the contents of all of a task's inputs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Versions(u64);
+
+impl FromIterator<Digest> for Versions {
+    fn from_iter<I: IntoIterator<Item = Digest>>(digests: I) -> Self {
+        // Digests are random already, so an odd multiplier is enough to make their order count.
+        let mix = |sum: u64, Digest([a, b, c, d, e, f, g, h, ..])| {
+            sum.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(u64::from_le_bytes([a, b, c, d, e, f, g, h]))
+        };
+        Self(digests.into_iter().fold(0, mix))
+    }
+}

@@ -33,8 +33,22 @@ id! {
     HostKey(u64)
 }
 id! {
-    /// How many times a host's daemon has started.
+    /// Rises with each start of a host's daemon.
     Boot(u32)
+}
+id! {
+    /// Rises each time that a host joins, restarts or comes back after its lease had run out. An attempt that must not
+    /// run twice at once belongs to one tenure of its host, and is surely stopped when that is over.
+    Tenure(u32)
+}
+id! {
+    /// One copy of the ledger: its host, and a number drawn when the copy was made. A copy that is lost takes its
+    /// votes with it, so the next one on that host must not pass for it.
+    Seat(u64)
+}
+id! {
+    /// Rises when the ledger is recovered by hand. Copies of an earlier era give way.
+    Era(u64)
 }
 id! {
     /// The number that users see. Given by the ledger.
@@ -68,6 +82,16 @@ id! {
 id! {
     /// One of a job's submitted files, or one output file of one of its tasks.
     FileId(u64)
+}
+
+impl Seat {
+    pub fn new(host: HostId, drawn: u32) -> Self {
+        Self(u64::from(host.0) << 32 | u64::from(drawn))
+    }
+
+    pub fn host(self) -> HostId {
+        HostId((self.0 >> 32) as u32)
+    }
 }
 
 impl FileId {

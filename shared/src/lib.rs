@@ -6,6 +6,7 @@ pub mod codec;
 pub mod estimate;
 pub mod files;
 pub mod ids;
+pub mod lease;
 pub mod matrix;
 pub mod message;
 pub mod record;

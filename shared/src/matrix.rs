@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::estimate::Slowness;
-use crate::ids::{Boot, JobId};
+use crate::ids::{Boot, JobId, Tenure};
 use crate::message::Standing;
 use crate::resources::{Bytes, MilliCpus, Resources};
 use crate::time::Micros;
@@ -92,6 +92,30 @@ pub struct Load {
     pub has_wide_work: bool,
     pub slowness: Slowness,
     pub blame: Option<Blame>,
+    /// While it holds a lease.
+    pub tenure: Option<Tenure>,
+    pub disk: Disk,
+}
+
+/// How much a host may store, and how much it does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Disk {
+    pub budget: Bytes,
+    pub used: Bytes,
+    /// The part that belongs to jobs which have not ended, and so cannot be dropped.
+    pub live: Bytes,
+}
+
+impl Default for Disk {
+    fn default() -> Self {
+        Self { budget: Bytes(u64::MAX), used: Bytes::ZERO, live: Bytes::ZERO }
+    }
+}
+
+impl Disk {
+    pub fn is_pressed(self) -> bool {
+        self.live.0 > self.budget.0 / 4 * 3
+    }
 }
 
 /// A job's tasks kept failing on this host while the same work succeeded on others.

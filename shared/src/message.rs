@@ -6,10 +6,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::estimate::{Estimate, Pace};
-use crate::files::{Blob, Pin};
-use crate::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey, TaskId};
+use crate::files::{Blob, Digest, Pin};
+use crate::ids::{AttemptId, Boot, Epoch, FileId, HostId, JobId, JobKey, TaskId, Tenure};
 use crate::matrix::Report;
-use crate::record::{Ending, Usage};
+use crate::record::{Ending, Terms, Usage};
 use crate::resources::Resources;
 use crate::spec::Program;
 use crate::time::{Micros, Timing};
@@ -61,7 +61,7 @@ pub enum ToHost {
     },
     /// Give this attempt back, unless it has started.
     Recall(AttemptId),
-    /// Another attempt of the same task has succeeded. Drop or stop this one.
+    /// This attempt no longer counts. Drop or stop it, and forget its result.
     Supersede(AttemptId),
     Pace(Pace),
     /// The job's tasks keep failing here, and the same work succeeds elsewhere. With `false`, one has succeeded here.
@@ -70,8 +70,13 @@ pub enum ToHost {
     Stop,
     /// No task will read these files again.
     Unpin(Vec<Pin>),
-    /// Make the job's results durable, and answer [`ToManager::Synced`].
-    Sync(JobKey),
+    /// The job has a new manager, or its manager has been out of touch. Give back what is queued, answer to this manager
+    /// for the rest, and list it in [`ToManager::Holding`].
+    Adopt,
+    /// The ledger has these attempts' results, so they need not be kept.
+    Recorded(Vec<AttemptId>),
+    /// Answered by [`ToManager::Kept`].
+    Keep(Arc<Keep>),
     /// The job is over. With `purge`, only its results are still wanted.
     Close {
         key: JobKey,
@@ -101,8 +106,59 @@ pub enum ToManager {
         exit: Box<Exit>,
     },
     Offer(Offer),
-    /// With the disk's error, if there was one.
-    Synced(Option<String>),
+    /// The attempt has not started and never will, as another host did not give one of its inputs.
+    Unfetched {
+        attempt: AttemptId,
+        failure: FetchFailure,
+    },
+    /// With `is_last`, these and those before are all the attempts that run here, or have ended and are unrecorded.
+    Holding {
+        attempts: Vec<Held>,
+        tenure: Option<Tenure>,
+        is_last: bool,
+    },
+    Kept {
+        serial: u64,
+        failure: Option<FetchFailure>,
+    },
+}
+
+/// Files for a host to have in its store, sound, whether it has them already or not.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Keep {
+    pub serial: u64,
+    pub files: Vec<InputFile>,
+    /// They must also outlast a power cut.
+    pub sync: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct FetchFailure {
+    pub reason: String,
+    /// The fault is with the disk of the host that was fetching.
+    pub is_local: bool,
+    pub absent: Vec<Absent>,
+}
+
+/// A host has said that it does not have a file.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Absent {
+    pub host: HostId,
+    pub file: FileId,
+    pub digest: Digest,
+}
+
+/// An attempt that has started, as its host knows it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Held {
+    pub attempt: AttemptId,
+    pub task: TaskId,
+    pub terms: Terms,
+    /// Since it started.
+    pub age: Micros,
+    pub actual: Timing,
+    /// `None` while it runs.
+    pub exit: Option<Box<Exit>>,
 }
 
 /// Counts the times that room has freed up on a host.
@@ -161,6 +217,7 @@ pub struct Dispatch {
     pub patience: Micros,
     /// The longest path of the tasks that wait for this one, if any do.
     pub successor_path: Option<Micros>,
+    pub terms: Terms,
     pub work: Work,
 }
 
@@ -175,18 +232,13 @@ pub struct Work {
     pub timeout: Option<Micros>,
     /// The submit directory for a task that runs in place; `None` for a sandbox.
     pub in_place: Option<Arc<str>>,
+    /// It runs only under a lease of the tenure in its terms.
+    pub is_exclusive: bool,
     pub variables: Vec<(String, Variable)>,
     pub inputs: Vec<InputFile>,
     /// Absolute inputs, which must be on the host already.
     pub host_inputs: Vec<String>,
     pub outputs: Vec<OutputFile>,
-}
-
-impl Work {
-    /// What a superseded attempt must not leave behind. Its other outputs go when the job ends.
-    pub fn result_pins(&self) -> Vec<Pin> {
-        self.outputs.iter().map(|output| output.pin).filter(|pin| pin.result).collect()
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -217,10 +269,12 @@ pub struct Exit {
     pub usage: Usage,
     /// On success, one for each of [`Work::outputs`].
     pub outputs: Vec<Blob>,
+    /// Inputs that the store turned out not to have, so that the command never started.
+    pub absent: Vec<Absent>,
 }
 
 impl From<Ending> for Exit {
     fn from(ending: Ending) -> Self {
-        Self { ending, usage: Usage::default(), outputs: Vec::new() }
+        Self { ending, usage: Usage::default(), outputs: Vec::new(), absent: Vec::new() }
     }
 }

@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use crate::estimate::Experience;
-use crate::files::Blob;
-use crate::ids::{AttemptId, Boot, Epoch, HostId, HostKey, JobId, JobKey, Signature, TaskId};
+use crate::files::{Blob, Versions};
+use crate::ids::{AttemptId, Boot, Epoch, HostId, HostKey, JobId, JobKey, Signature, StepId, TaskId, Tenure};
 use crate::resources::{Bytes, Resources};
 use crate::spec::{Labels, Submission};
 use crate::time::{Micros, Moment, Timing};
@@ -17,6 +17,52 @@ pub struct HostRecord {
     pub id: HostId,
     pub boot: Boot,
     pub profile: HostProfile,
+    pub tenure: Tenure,
+    pub presence: Presence,
+    pub is_draining: bool,
+    pub is_forgotten: bool,
+    /// How many changes to any host's record there had been, with the last to this one.
+    pub version: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Presence {
+    Up,
+    /// Its daemon is stopping its tasks.
+    Leaving,
+    Left,
+    /// It was silent until its lease had run out.
+    Lost,
+}
+
+impl HostRecord {
+    /// As a daemon knows itself before the ledger has answered.
+    pub fn unconfirmed(id: HostId, boot: Boot, profile: HostProfile) -> Self {
+        Self {
+            id,
+            boot,
+            profile,
+            tenure: Tenure(0),
+            presence: Presence::Up,
+            is_draining: false,
+            is_forgotten: false,
+            version: 0,
+        }
+    }
+
+    pub fn is_gone(&self) -> bool {
+        matches!(self.presence, Presence::Left | Presence::Lost)
+    }
+
+    /// Whether it may be given tasks, managers and files to keep.
+    pub fn takes_work(&self) -> bool {
+        self.presence == Presence::Up && !self.is_draining && !self.is_forgotten
+    }
+
+    /// Whether all that ran under the leases of `tenure` has surely stopped.
+    pub fn has_outlived(&self, tenure: Tenure) -> bool {
+        self.tenure > tenure || (self.tenure == tenure && self.is_gone())
+    }
 }
 
 /// What a host says of itself when it starts.
@@ -51,6 +97,8 @@ pub struct JobRecord {
     pub after: Vec<JobId>,
     /// The manager has nothing more to record. A cancelled job settles only once its attempts have stopped.
     pub settled: bool,
+    /// It is settled, but has a manager again to make new copies of its files.
+    pub is_repairing: bool,
     /// Why the job ended, where its tasks do not tell.
     pub cause: Option<String>,
     pub submitted: Moment,
@@ -58,6 +106,16 @@ pub struct JobRecord {
     pub progress: Progress,
     /// How many batches have been recorded, in all epochs.
     pub batches: u64,
+    /// The hosts that keep the submitted files.
+    pub input_holders: Vec<HostId>,
+    /// How many tasks of each step are [cleared](Batch::cleared) from the start.
+    pub head_start: u32,
+}
+
+impl JobRecord {
+    pub fn needs_manager(&self) -> bool {
+        !self.settled || self.is_repairing
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,6 +139,8 @@ pub struct Progress {
     pub corrections: Corrections,
     /// The manager's guess, as of the last batch.
     pub expected_end: Option<Moment>,
+    /// A host that is out of reach, and for whose files or lease some tasks wait.
+    pub awaited: Option<HostId>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -124,13 +184,48 @@ pub struct TaskRecord {
     pub state: TaskState,
     pub attempts: Vec<AttemptRecord>,
     pub retries_spent: u32,
+    /// Since the command last ended by itself: attempts whose host died, and those in which Apollo could not do its part.
+    pub crashes: u32,
+    pub mishaps: u32,
     /// It succeeded without something upstream, by way of a `partial` step. A retry of the job runs it again.
     pub incomplete: bool,
-    /// Made by the [deciding](Self::deciding) attempt, on its host.
+    /// Those that wait for it have been let go. That stays so while it runs again to remake its outputs.
+    pub has_succeeded: bool,
+    /// Of its last success.
     pub outputs: Vec<Blob>,
+    /// The hosts that keep its results. Other outputs are only on the host that made them, and on their readers'.
+    pub holders: Vec<HostId>,
+    pub promise: Option<Promise>,
+    /// Why it failed, where its last attempt does not tell.
+    pub cause: Option<String>,
+}
+
+/// An attempt that is dispatched only once the ledger has this, and is not known to have started.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Promise {
+    pub attempt: AttemptId,
+    pub host: HostId,
+    pub terms: Terms,
+}
+
+/// What a manager knew of an attempt when it sent it, which its successor needs to know too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Terms {
+    /// Its host's.
+    pub tenure: Tenure,
+    pub read: Versions,
+    /// From ready to dispatched, spent with the manager.
+    pub backlog: Micros,
+    pub predicted: Timing,
 }
 
 impl TaskRecord {
+    /// Its result no longer counts, so the attempt that made it gets another ending.
+    pub fn revoke(&mut self, why: &Ending) {
+        let endings = self.attempts.iter_mut().filter_map(|attempt| attempt.ending.as_mut());
+        endings.filter(|ending| ending.is_success()).for_each(|ending| ending.clone_from(why));
+    }
+
     /// The attempt that the task's state rests on. It is the last one, unless the task was duplicated.
     pub fn deciding(&self) -> Option<&AttemptRecord> {
         let decides = |attempt: &&AttemptRecord| match self.state {
@@ -157,9 +252,7 @@ pub struct AttemptRecord {
     pub id: AttemptId,
     pub host: HostId,
     pub started: Moment,
-    /// From ready to dispatched, spent with the manager.
-    pub backlog: Micros,
-    pub predicted: Timing,
+    pub terms: Terms,
     pub actual: Timing,
     /// `None` while it runs.
     pub ending: Option<Ending>,
@@ -180,10 +273,14 @@ pub enum Ending {
     BadOutputs(String),
     /// Apollo could not do its part.
     Broken(String),
-    /// Its host or its manager went away.
+    /// Its host died, or fell silent.
     Lost,
+    /// Its host's daemon was stopped, or its lease had run out.
+    Evicted,
+    /// It succeeded, but its outputs were lost.
+    Vanished,
     Cancelled,
-    /// Another attempt of the same task succeeded first.
+    /// Another attempt of the same task succeeded first, or its inputs were made anew and came out differently.
     Superseded,
 }
 
@@ -208,31 +305,88 @@ pub struct Usage {
 /// Every command may be repeated without harm.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Command {
-    /// `start` is drawn anew for each start of the daemon. With `rename`, a name that is taken gets a suffix.
+    /// `id` is the one that the host was given before, if any. With `rename`, a name that is taken gets a suffix.
     Join {
         profile: HostProfile,
-        start: u64,
+        id: Option<HostId>,
+        boot: Boot,
         rename: bool,
     },
-    Submit {
-        key: JobKey,
-        submission: Submission,
-        tasks: u32,
-        after: Vec<JobId>,
-        manager: HostId,
-        at: Moment,
+    /// Takes effect only if the host is still in `tenure`. [`Presence::Up`] takes back a host that was lost.
+    Presence {
+        host: HostId,
+        tenure: Tenure,
+        presence: Presence,
     },
+    Drain {
+        host: HostId,
+        is_draining: bool,
+    },
+    Forget(HostId),
+    Submit(Box<Submit>),
     Record(Vec<Batch>),
     Cancel {
         job: JobId,
         at: Moment,
     },
-    /// Takes effect only if the job is still in `epoch`.
+    /// These three take effect only if the job is still in `epoch`.
     Retry {
         job: JobId,
         epoch: Epoch,
         manager: HostId,
     },
+    Takeover {
+        job: JobId,
+        epoch: Epoch,
+        manager: HostId,
+    },
+    Repair {
+        job: JobId,
+        epoch: Epoch,
+        manager: HostId,
+    },
+    Retain(Retention),
+    /// Drops a job that is still as it ended. A large one takes several of these.
+    Prune(Ended),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Submit {
+    pub key: JobKey,
+    pub submission: Submission,
+    pub tasks: u32,
+    pub after: Vec<JobId>,
+    pub manager: HostId,
+    pub input_holders: Vec<HostId>,
+    pub head_start: u32,
+    pub at: Moment,
+}
+
+/// How long settled jobs are remembered, with their logs and results.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Retention {
+    pub age: Micros,
+    pub jobs: u64,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { age: Micros::from_secs(30 * 86_400), jobs: 100_000 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ended {
+    pub at: Moment,
+    pub job: JobId,
+}
+
+/// Where a settled job's files are.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Custody {
+    pub keepers: Vec<HostId>,
+    /// Some have fewer copies than they should.
+    pub is_short: bool,
 }
 
 /// What changed in one job since its last batch.
@@ -244,6 +398,10 @@ pub struct Batch {
     pub number: u64,
     pub tasks: Vec<TaskRecord>,
     pub progress: Progress,
+    pub input_holders: Vec<HostId>,
+    /// How many of a step's first tasks may be dispatched in place from now on. Should the manager be cut off, its
+    /// successor knows that no other can be running on a host that is silent.
+    pub cleared: Vec<(StepId, u32)>,
     pub end: Option<JobEnd>,
 }
 
@@ -254,6 +412,13 @@ pub struct JobEnd {
     pub at: Moment,
     /// For later jobs with the same steps.
     pub learnt: Vec<(Signature, Experience)>,
+    pub custody: Custody,
+}
+
+impl JobEnd {
+    pub fn bare(state: JobState, cause: Option<String>, at: Moment) -> Self {
+        Self { state, cause, at, learnt: Vec::new(), custody: Custody::default() }
+    }
 }
 
 /// The ledger's answer to a command.
@@ -267,5 +432,7 @@ pub enum Verdict {
     Recorded {
         deposed: Vec<JobId>,
     },
+    /// The name is that of this other host, which has not been given up for lost.
+    NameTaken(HostId),
     Refused(String),
 }

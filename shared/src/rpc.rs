@@ -10,11 +10,13 @@ use serde_bytes::ByteBuf;
 
 use crate::estimate::Experience;
 use crate::files::{Blob, BlobKind, Digest, Pin};
-use crate::ids::{AttemptId, Boot, HostId, JobId, JobKey, Signature, TaskId};
+use crate::ids::{AttemptId, Boot, Era, HostId, JobId, JobKey, Signature, StepId, TaskId};
+use crate::lease::{Grant, Renewal};
 use crate::matrix::Report;
-use crate::record::{Command, Corrections, HostRecord, JobRecord, TaskRecord, Verdict};
+use crate::message::Keep;
+use crate::record::{Command, Corrections, HostRecord, JobRecord, Retention, TaskRecord, Verdict};
 use crate::spec::{JobSpec, Submission};
-use crate::time::Micros;
+use crate::time::{Micros, Moment};
 
 /// The first frame of a stream of packets.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -22,14 +24,25 @@ pub struct Hello {
     pub from: HostId,
     pub boot: Boot,
     pub to: HostId,
+    pub era: Era,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Any host passes these on to the ledger.
     Ledger(LedgerRequest),
+    /// For the ledger's leader. Any other host answers [`Refusal::Unreachable`].
+    Leader(LedgerRequest),
     /// Answered by [`Reply::Roster`] and [`Reply::Job`] without end: every host, and the jobs that this one manages.
     Follow(HostId),
+    /// Between copies of the ledger, in a form that only they know. Answered by data.
+    Raft(ByteBuf),
+    /// What the host knows of the ledger's leader.
+    Probe,
+    /// Answered by data: an image of the ledger. With `true`, a host that does not lead passes it on.
+    Backup(bool),
+    /// A second copy of a job's inputs. They are kept for as long as this stream is open, and then if the job exists.
+    Keep(JobKey, Arc<Keep>),
     Identify,
     Hosts,
     /// The connection closes once the daemon has stopped.
@@ -53,10 +66,10 @@ pub enum Request {
     Environment(JobKey, Vec<(String, OsString)>),
     Cancel(JobId),
     Retry(JobId),
-    /// Answered by data, from this host's store or else from one of `holders`.
+    /// Answered by data, from the store of `holder`.
     Download {
         blob: Blob,
-        holders: Vec<HostId>,
+        holder: HostId,
     },
     /// Many small blobs from this host's store, in one [`Reply::Blobs`].
     Gather(Vec<Digest>),
@@ -83,6 +96,11 @@ pub enum LedgerRequest {
     },
     Accuracy(Option<JobId>),
     History(Vec<Signature>),
+    Cleared(JobId),
+    Renew(Renewal),
+    Retention,
+    /// What has become of the jobs for which a host stores files, and of those for which it has logs.
+    Stages(Vec<JobKey>, Vec<JobId>),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -90,6 +108,8 @@ pub struct LogRequest {
     pub host: HostId,
     pub attempt: AttemptId,
     pub stream: LogStream,
+    /// Leave out this many bytes, which the caller has.
+    pub skip: u64,
     /// Only this many bytes from the end.
     pub tail: Option<u64>,
     /// Go on until the attempt ends.
@@ -107,6 +127,8 @@ pub type Response = Result<Reply, Refusal>;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Reply {
     End,
+    /// No answer: only a sign of life, which may come at any time.
+    Working,
     Data(ByteBuf),
     Verdict(Verdict),
     Identity(Identity),
@@ -124,6 +146,39 @@ pub enum Reply {
     Changes(Changes),
     Accuracy(Box<Accuracy>),
     History(Vec<Option<Experience>>),
+    Cleared(Vec<(StepId, u32)>),
+    /// `None` if the ledger does not know this start of the host's daemon.
+    Grant(Option<Grant>),
+    Retention(Retention),
+    /// The keys' and then the ids'.
+    Stages(Vec<Stage>),
+    Probe(Probe),
+}
+
+/// How far a job has come, as it bears on its files.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stage {
+    /// It was never submitted, or has been pruned.
+    Unknown,
+    Live(JobId),
+    /// Unless it `is_complete`, a retry would need more than its results.
+    Settled {
+        job: JobId,
+        at: Moment,
+        is_complete: bool,
+    },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Probe {
+    pub era: Era,
+    pub leads: bool,
+    /// It leads, or has just heard from a leader.
+    pub is_led: bool,
+    /// The term, leader and index of the last entry in its copy.
+    pub last: Option<(u64, u64, u64)>,
+    /// The hosts that it takes for voters, each with the address at which it last reached them.
+    pub voters: Vec<(HostId, Option<SocketAddr>)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -135,6 +190,9 @@ pub enum Refusal {
     Unreachable(String),
     #[error("{0}")]
     Failed(String),
+    /// The host does not have the file.
+    #[error("{0}")]
+    Absent(String),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -143,6 +201,8 @@ pub struct Identity {
     pub private: bool,
     pub pid: u32,
     pub http: Option<SocketAddr>,
+    /// By the cluster's clock.
+    pub now: Moment,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -156,6 +216,7 @@ pub struct HostStatus {
     pub host: HostRecord,
     pub up: bool,
     pub voter: bool,
+    pub leader: bool,
     /// The newest report and its age.
     pub report: Option<(Report, Micros)>,
 }

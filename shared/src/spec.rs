@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::estimate::Experience;
 use crate::files::Blob;
-use crate::ids::{AxisId, FileId, HostId, Signature, StepId};
+use crate::ids::{AxisId, FileId, Signature, StepId};
 use crate::resources::{Bytes, MilliCpus, Resources};
 use crate::time::Micros;
 
@@ -20,8 +20,7 @@ pub struct Submission {
     pub spec: Arc<JobSpec>,
     /// One for each of [`JobSpec::files`].
     pub blobs: Vec<Blob>,
-    /// The host that stores them.
-    pub origin: HostId,
+
     /// What earlier jobs had shown of each of [`JobSpec::signatures`]. The ledger fills it in.
     pub history: Vec<Option<Experience>>,
 }
@@ -112,6 +111,7 @@ pub struct Step {
     pub retries: u32,
     pub max_parallel: Option<u32>,
     pub partial: bool,
+    pub once: bool,
 }
 
 impl Step {
@@ -129,6 +129,11 @@ impl Step {
 
     pub fn is_sandboxed(&self) -> bool {
         !self.inputs.is_empty() || !self.outputs.is_empty()
+    }
+
+    /// Whether two attempts of one task must never run together.
+    pub fn is_exclusive(&self) -> bool {
+        self.once || !self.is_sandboxed()
     }
 }
 

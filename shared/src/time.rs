@@ -17,6 +17,30 @@ pub struct Micros(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Moment(pub u64);
 
+/// How far the cluster's clock is ahead of this host's. Stored times are the cluster's, so that they can be shown
+/// beside each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Skew(i64);
+
+impl Skew {
+    pub fn between(local: Moment, cluster: Moment) -> Self {
+        Self(cluster.0.wrapping_sub(local.0) as i64)
+    }
+
+    /// A smaller difference may be no more than the time that a message took.
+    pub fn is_large(self) -> bool {
+        self.0.unsigned_abs() > 2_000_000
+    }
+
+    pub fn to_cluster(self, local: Moment) -> Moment {
+        Moment(local.0.saturating_add_signed(self.0))
+    }
+
+    pub fn to_local(self, cluster: Moment) -> Moment {
+        Moment(cluster.0.saturating_add_signed(self.0.saturating_neg()))
+    }
+}
+
 impl Micros {
     pub const ZERO: Self = Self(0);
     pub const MAX: Self = Self(u64::MAX);
@@ -64,6 +88,7 @@ saturating!(Add, add, Micros, Micros, Micros, saturating_add);
 saturating!(Sub, sub, Micros, Micros, Micros, saturating_sub);
 saturating!(Add, add, Moment, Micros, Moment, saturating_add);
 saturating!(Sub, sub, Moment, Moment, Micros, saturating_sub);
+saturating!(Sub, sub, Moment, Micros, Moment, saturating_sub);
 
 impl AddAssign for Micros {
     fn add_assign(&mut self, other: Self) {

@@ -16,6 +16,10 @@ pub struct Tuning {
     /// Off, ready tasks pick their hosts one at a time, in order.
     pub regret: bool,
     pub locality: Locality,
+    /// How many hosts keep each input and result.
+    pub copies: usize,
+    /// Off, a host obeys a manager that has been replaced. That is only for showing that the simulator notices.
+    pub fence: bool,
     /// The longest time between a host's reports. All that is concluded from silence is in proportion to it.
     pub heartbeat: Micros,
 }
@@ -39,6 +43,8 @@ impl Default for Tuning {
             matrix: true,
             regret: true,
             locality: Locality::Weighed,
+            copies: 2,
+            fence: true,
             heartbeat: Micros::from_secs(1),
         }
     }

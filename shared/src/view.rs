@@ -5,7 +5,7 @@ use fastrand::Rng;
 use crate::ids::HostId;
 use crate::matrix::Report;
 use crate::record::HostRecord;
-use crate::resources::{MilliCpus, Resources};
+use crate::resources::{Bytes, MilliCpus, Resources};
 use crate::spec::Labels;
 use crate::time::{Micros, Moment};
 use crate::timeline::Timeline;
@@ -13,17 +13,36 @@ use crate::timeline::Timeline;
 pub trait ClusterView {
     fn record(&self, id: HostId) -> Option<&HostRecord>;
 
+    fn host_ids(&self) -> Vec<HostId>;
+
     /// The newest report, and when it came.
     fn report(&self, id: HostId) -> Option<(&Report, Moment)>;
 
     fn is_up(&self, id: HostId) -> bool;
+
+    /// Whether it has said goodbye, or has been silent for too long. A host that was never heard is neither up nor down.
+    fn is_down(&self, id: HostId) -> bool;
+
+    /// Whether it is up, and its last report is not overdue.
+    fn is_heard(&self, now: Moment, id: HostId) -> bool {
+        self.is_up(id) && self.silence(now, id) == Micros::ZERO
+    }
+
+    /// A host for another copy of what `holders` have: in another rack if there is one, and else by `salt`.
+    fn partner(&self, now: Moment, holders: &[HostId], shunned: &[HostId], salt: u64) -> Option<HostId>;
+
+    /// The largest disk budget among the hosts with these labels and this much room, whether they are up or not.
+    fn largest_disk(&self, need: Resources, on: &Labels) -> Bytes;
+
+    /// Whether running jobs have nearly used up some host's disk budget.
+    fn is_disk_pressed(&self) -> bool;
 
     fn cpus_up(&self) -> MilliCpus;
 
     /// How many tasks of this kind the hosts that are up could run at once.
     fn slots(&self, need: Resources, on: &Labels) -> u64;
 
-    /// Whether the host is up, has these labels and is large enough.
+    /// Whether the host is up, takes work, has these labels and is large enough.
     fn suits(&self, id: HostId, need: Resources, on: &Labels) -> bool;
 
     /// Up to `count` hosts that suit, the least matrix wait first. Ties fall at random, so that managers do not all

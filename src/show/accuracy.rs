@@ -1,7 +1,6 @@
 //! `accuracy`.
 
 use anyhow::Result;
-use apollo_process_node::daemon::Home;
 use apollo_shared::record::Corrections;
 use apollo_shared::rpc::{Accuracy, Backlog, Errors, LedgerRequest};
 use apollo_shared::time::Micros;
@@ -10,9 +9,10 @@ use serde_json::{Value, json};
 use super::{note, print, print_json, print_table, table};
 use crate::args::JobRef;
 use crate::client::{Client, take_reply};
+use crate::site::Site;
 
-pub async fn accuracy(home: &Home, job: Option<JobRef>, json: bool) -> Result<()> {
-    let mut client = Client::connect(home).await?;
+pub async fn accuracy(site: &Site, job: Option<JobRef>, json: bool) -> Result<()> {
+    let mut client = Client::connect(site).await?;
     let job = job.map(|job| client.resolve(job)).transpose()?;
     let found = take_reply!(client.ledger(LedgerRequest::Accuracy(job)).await?, Accuracy);
     if json {

@@ -23,7 +23,13 @@ pub fn exit_code(ending: &Ending) -> Option<i32> {
         Ending::Exited(code) | Ending::Unstartable { code, .. } => Some(*code),
         Ending::Signalled(signal) => Some(signal.saturating_add(128)),
         Ending::BadOutputs(_) => Some(0),
-        Ending::TimedOut | Ending::Broken(_) | Ending::Lost | Ending::Cancelled | Ending::Superseded => None,
+        Ending::TimedOut
+        | Ending::Broken(_)
+        | Ending::Lost
+        | Ending::Evicted
+        | Ending::Vanished
+        | Ending::Cancelled
+        | Ending::Superseded => None,
     }
 }
 
@@ -44,9 +50,11 @@ pub(super) fn cause(ending: &Ending, step: &Step) -> String {
         }
         Ending::TimedOut => format!("stopped at its timeout of {}", step.timeout.unwrap_or_default()),
         Ending::Unstartable { reason, .. } | Ending::BadOutputs(reason) | Ending::Broken(reason) => reason.clone(),
-        Ending::Lost => "its host or its manager went away".into(),
+        Ending::Lost => "its host died, or fell silent".into(),
+        Ending::Evicted => "its host was stopped, or lost its lease".into(),
+        Ending::Vanished => "it succeeded, but its outputs were lost".into(),
         Ending::Cancelled => "cancelled".into(),
-        Ending::Superseded => "another attempt succeeded first".into(),
+        Ending::Superseded => "another attempt succeeded first, or an input of it was made anew".into(),
     }
 }
 
@@ -70,10 +78,12 @@ fn signal_name(signal: i32) -> Option<&'static str> {
 pub async fn failure(client: &mut Client, plan: &Plan, record: &TaskRecord, with_stderr: bool) -> Result<String> {
     let task = safe(&plan.task_name(record.task));
     let Some((last, ending)) = record.attempts.last().and_then(|last| Some((last, last.ending.as_ref()?))) else {
-        return Ok(format!("Task {task} failed."));
+        return Ok(format!("Task {task} failed: {}", safe(record.cause.as_deref().unwrap_or("it never started"))));
     };
-    let (host, cause) =
-        (safe(&client.host_name(last.host).await?), safe(&cause(ending, plan.step(plan.step_of(record.task)))));
+    let (host, cause) = (
+        safe(&client.host_name(last.host).await?),
+        safe(&record.cause.clone().unwrap_or_else(|| cause(ending, plan.step(plan.step_of(record.task))))),
+    );
     let attempt =
         if record.attempts.len() > 1 { format!(" (attempt {})", record.attempts.len()) } else { String::new() };
     let mut text = format!("Task {task} failed on {host}{attempt}: {cause}");
@@ -90,8 +100,7 @@ pub async fn failure(client: &mut Client, plan: &Plan, record: &TaskRecord, with
 }
 
 async fn stderr_tail(client: &mut Client, attempt: &AttemptRecord) -> Result<String> {
-    let (mut reader, mut bytes) =
-        (Reader::open(client, attempt, LogStream::Stderr, Some(TAIL_BYTES), false).await?, Vec::new());
+    let (mut reader, mut bytes) = (Reader::new(client, attempt, LogStream::Stderr, Some(TAIL_BYTES), None), Vec::new());
     while let Some(data) = reader.next().await? {
         bytes.extend(data);
     }

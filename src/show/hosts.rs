@@ -1,7 +1,6 @@
 //! `hosts`, and the wait-time matrices as heat maps.
 
 use anyhow::Result;
-use apollo_process_node::daemon::Home;
 use apollo_shared::matrix::{Blame, WaitMatrix};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::rpc::HostStatus;
@@ -11,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::{coloured, print, print_json, print_table, safe, table};
 use crate::client::Client;
+use crate::site::Site;
 
 /// The least wait of each shade, its colour among the terminal's 256, and its mark where there is no colour.
 const SHADES: [(Micros, u8, char); 5] = [
@@ -22,7 +22,11 @@ const SHADES: [(Micros, u8, char); 5] = [
 ];
 
 fn state(host: &HostStatus) -> &'static str {
-    if host.up { "up" } else { "down" }
+    match (host.up, host.host.takes_work()) {
+        (true, true) => "up",
+        (true, false) => "draining",
+        (false, _) => "down",
+    }
 }
 
 /// The waits as of now, a row for each CPU size. A wait that was not zero does not become zero by age alone.
@@ -77,6 +81,9 @@ fn host_json(status: &HostStatus) -> Value {
         "mem_bytes": host.capacity.mem.0,
         "labels": host.labels,
         "ledger_voter": status.voter,
+        "ledger_leader": status.leader,
+        "disk_budget_bytes": report.map(|_| load.disk.budget.0),
+        "disk_used_bytes": load.disk.used.0,
         "used_cpus": cpus_json(load.used.cpus),
         "used_mem_bytes": load.used.mem.0,
         "running": load.running,
@@ -90,8 +97,8 @@ fn host_json(status: &HostStatus) -> Value {
     })
 }
 
-pub async fn hosts(home: &Home, matrix: bool, json: bool) -> Result<()> {
-    let mut hosts = Client::connect(home).await?.hosts().await?;
+pub async fn hosts(site: &Site, matrix: bool, json: bool) -> Result<()> {
+    let mut hosts = Client::connect(site).await?.hosts().await?;
     hosts.sort_by_key(|status| status.host.id);
     if json {
         return print_json(&hosts.iter().map(host_json).collect::<Vec<_>>());
@@ -100,8 +107,9 @@ pub async fn hosts(home: &Home, matrix: bool, json: bool) -> Result<()> {
         print("How long a new task would wait, by its CPUs (down) and memory (across).")?;
         return hosts.iter().try_for_each(|status| print(format_args!("\n{}", heat_map(status))));
     }
-    let mut rows =
-        table(&["NAME", "ADDRESS", "STATE", ">CPUS", ">MEMORY", ">RUN", ">QUEUE", ">JOBS", "LEDGER", "LABELS"]);
+    let mut rows = table(&[
+        "NAME", "ADDRESS", "STATE", ">CPUS", ">MEMORY", ">DISK", ">RUN", ">QUEUE", ">JOBS", "LEDGER", "LABELS",
+    ]);
     for status in &hosts {
         let host = &status.host.profile;
         let load = status.report.as_ref().filter(|_| status.up).map(|(report, _)| report.load).unwrap_or_default();
@@ -111,10 +119,18 @@ pub async fn hosts(home: &Home, matrix: bool, json: bool) -> Result<()> {
             coloured(state(status)),
             format!("{}/{}", load.used.cpus, host.capacity.cpus),
             format!("{}/{}", load.used.mem, host.capacity.mem),
+            if status.up { format!("{}/{}", load.disk.used, load.disk.budget) } else { String::new() },
             load.running.to_string(),
             load.queued.to_string(),
             load.managers.to_string(),
-            if status.voter { "voter" } else { "" }.into(),
+            if status.leader {
+                "leader"
+            } else if status.voter {
+                "voter"
+            } else {
+                ""
+            }
+            .into(),
             safe(&host.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")),
         ]);
     }

@@ -1,9 +1,9 @@
 //! `jobs` and `status`.
 
-use std::time::SystemTime;
+use std::sync::OnceLock;
+use std::time::{Instant, SystemTime};
 
 use anyhow::Result;
-use apollo_process_node::daemon::Home;
 use apollo_shared::ids::JobId;
 use apollo_shared::record::{JobRecord, JobState, TaskCounts};
 use apollo_shared::rpc::LedgerRequest;
@@ -14,6 +14,7 @@ use super::{JsonArray, coloured, count, failures, note, print, print_json, print
 use crate::args::JobRef;
 use crate::client::{Client, take_reply};
 use crate::job::plan_of;
+use crate::site::Site;
 
 const NEWEST_SHOWN: usize = 40;
 
@@ -27,8 +28,16 @@ pub fn job_state(state: JobState) -> &'static str {
     }
 }
 
+/// Stored times are by the cluster's clock, which this machine's may not agree with.
+static CLOCK: OnceLock<(Moment, Instant)> = OnceLock::new();
+
+pub fn set_clock(now: Moment) {
+    let _ = CLOCK.set((now, Instant::now()));
+}
+
 pub(super) fn now() -> Moment {
-    Moment(0) + Micros::from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+    let own = || Moment(0) + Micros::from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+    CLOCK.get().map_or_else(own, |&(then, at)| then + Micros::from(at.elapsed()))
 }
 
 pub(super) fn timestamp(at: Moment) -> jiff::Timestamp {
@@ -50,6 +59,10 @@ fn time_left(job: &JobRecord) -> Option<Micros> {
 
 pub async fn job_json(client: &mut Client, job: &JobRecord) -> Result<Value> {
     let tasks = job.progress.tasks;
+    let awaited = match job.progress.awaited {
+        Some(host) => Some(client.host_name(host).await?),
+        None => None,
+    };
     Ok(json!({
         "id": job.id.0,
         "name": job.name,
@@ -66,6 +79,7 @@ pub async fn job_json(client: &mut Client, job: &JobRecord) -> Result<Value> {
         },
         "after": job.after.iter().map(|job| job.0).collect::<Vec<_>>(),
         "cause": job.cause,
+        "awaited_host": awaited,
         "submitted_at": timestamp(job.submitted).to_string(),
         "ended_at": job.ended.map(|at| timestamp(at).to_string()),
         "elapsed_ms": elapsed(job).millis(),
@@ -102,8 +116,8 @@ pub fn outcome(job: &JobRecord) -> String {
     }
 }
 
-pub async fn jobs(home: &Home, all: bool, json: bool) -> Result<()> {
-    let mut client = Client::connect(home).await?;
+pub async fn jobs(site: &Site, all: bool, json: bool) -> Result<()> {
+    let mut client = Client::connect(site).await?;
     let mut jobs: Vec<JobRecord> = Vec::new();
     loop {
         let from = JobId(jobs.last().map_or(0, |last| last.id.0.saturating_add(1)));
@@ -146,17 +160,13 @@ pub async fn jobs(home: &Home, all: bool, json: bool) -> Result<()> {
     Ok(())
 }
 
-pub async fn status(home: &Home, job: JobRef, json: bool) -> Result<()> {
-    let mut client = Client::connect(home).await?;
+pub async fn status(site: &Site, job: JobRef, json: bool) -> Result<()> {
+    let mut client = Client::connect(site).await?;
     let job = client.job(job).await?;
     if json {
         return print_json(&job_json(&mut client, &job).await?);
     }
-    let mut manager = safe(&client.host_name(job.manager).await?);
-    if !job.settled && client.hosts().await?.iter().any(|host| host.host.id == job.manager && !host.up) {
-        manager += ", which is down: the job goes on when it is back, or after `cancel` and `retry`";
-    }
-
+    let manager = safe(&client.host_name(job.manager).await?);
     print(format_args!("Job {} ({}): {}", job.id, safe(&job.name), coloured(job_state(job.state))))?;
     print(format_args!("  tasks      {} in all: {}", job.progress.tasks.total, tally(job.progress.tasks)))?;
     print(format_args!("  submitted  {}", local_time(job.submitted)))?;
@@ -169,6 +179,12 @@ pub async fn status(home: &Home, job: JobRef, json: bool) -> Result<()> {
         print(format_args!(
             "  after      job {}",
             job.after.iter().map(JobId::to_string).collect::<Vec<_>>().join(", job ")
+        ))?;
+    }
+    if let Some(host) = job.progress.awaited {
+        let host = safe(&client.host_name(host).await?);
+        print(format_args!(
+            "  waiting    for host {host}, which is out of reach; if it is gone for good, `apollo forget` it"
         ))?;
     }
     if let Some(cause) = &job.cause {

@@ -6,7 +6,6 @@ use anyhow::Result;
 use apollo_job_manager::agenda::{Agenda, Estimator};
 use apollo_job_manager::jobfile;
 use apollo_job_manager::plan::Plan;
-use apollo_process_node::daemon::Home;
 use apollo_shared::estimate::Experience;
 use apollo_shared::ids::StepId;
 use apollo_shared::record::HostProfile;
@@ -21,6 +20,7 @@ use super::{count, note, print, print_json, print_table, safe, table};
 use crate::args::JobArgs;
 use crate::client::{Client, take_reply};
 use crate::flags;
+use crate::site::Site;
 
 /// The steps along the longest path.
 fn critical_path(plan: &Plan, estimator: &Estimator) -> Vec<StepId> {
@@ -31,13 +31,21 @@ fn critical_path(plan: &Plan, estimator: &Estimator) -> Vec<StepId> {
 }
 
 /// The hosts that are up, and what earlier jobs showed of each step. A home that was never used has neither.
-async fn ask_cluster(home: Option<Home>, plan: &Plan) -> Result<(Vec<HostProfile>, Vec<Option<Experience>>)> {
-    let Some(home) = home.filter(|home| !matches!(home.membership(), Ok(None))) else { return Ok(Default::default()) };
-    let mut client = Client::connect(&home).await?;
+async fn ask_cluster(site: Option<Site>, plan: &Plan) -> Result<(Vec<HostProfile>, Vec<Option<Experience>>)> {
+    let Some(site) = site.filter(|site| site.is_remote() || !matches!(site.home.membership(), Ok(None))) else {
+        return Ok(Default::default());
+    };
+    let mut client = Client::connect(&site).await?;
     let history =
         take_reply!(client.ledger(LedgerRequest::History(plan.spec().signatures().collect())).await?, History);
     Ok((
-        client.hosts().await?.into_iter().filter(|status| status.up).map(|status| status.host.profile).collect(),
+        client
+            .hosts()
+            .await?
+            .into_iter()
+            .filter(|status| status.up && status.host.takes_work())
+            .map(|status| status.host.profile)
+            .collect(),
         history,
     ))
 }
@@ -55,9 +63,9 @@ fn predict(agenda: &Agenda, hosts: &[HostProfile]) -> Result<(MilliCpus, Option<
     Ok((cpus, all_fit.then(|| agenda.time_left(Vec::new(), cpus, slots))))
 }
 
-pub async fn plan(home: Option<Home>, args: &JobArgs, json: bool) -> Result<()> {
+pub async fn plan(site: Option<Site>, args: &JobArgs, json: bool) -> Result<()> {
     let plan = Arc::new(flags::compile(args)?);
-    let (hosts, history) = ask_cluster(home, &plan).await.unwrap_or_else(|error| {
+    let (hosts, history) = ask_cluster(site, &plan).await.unwrap_or_else(|error| {
         note(format_args!("warning: predicting for this machine alone, with no history: {error:#}"));
         Default::default()
     });

@@ -1,7 +1,6 @@
 //! `tasks`.
 
 use anyhow::Result;
-use apollo_process_node::daemon::Home;
 use apollo_shared::record::{AttemptRecord, Ending, JobRecord, TaskRecord, TaskState};
 use apollo_shared::spec::Step;
 use apollo_shared::time::{Micros, Timing};
@@ -13,6 +12,7 @@ use super::{JsonArray, coloured, note, print_table, safe, table};
 use crate::args::{JobRef, TaskFilter};
 use crate::client::Client;
 use crate::job::{Records, plan_of};
+use crate::site::Site;
 
 const MOST_ROWS: usize = 1_000;
 
@@ -33,7 +33,7 @@ fn outcome(ending: &Ending) -> &'static str {
         Ending::Exited(0) => "succeeded",
         Ending::Exited(_) | Ending::Signalled(_) | Ending::Unstartable { .. } | Ending::BadOutputs(_) => "failed",
         Ending::TimedOut => "timeout",
-        Ending::Broken(_) | Ending::Lost => "lost",
+        Ending::Broken(_) | Ending::Lost | Ending::Evicted | Ending::Vanished => "lost",
         Ending::Cancelled => "cancelled",
         Ending::Superseded => "superseded",
     }
@@ -57,16 +57,16 @@ fn attempt_json(attempt: &AttemptRecord, host: String, step: &Step) -> Value {
         "outcome": ending.map(outcome),
         "exit_code": ending.and_then(exit_code),
         "cause": ending.filter(|ending| !ending.is_success()).map(|ending| cause(ending, step)),
-        "predicted": timing(attempt.predicted),
+        "predicted": timing(attempt.terms.predicted),
         "actual": timing(actual(attempt)),
-        "backlog_ms": attempt.backlog.millis(),
+        "backlog_ms": attempt.terms.backlog.millis(),
         "started_at": timestamp(attempt.started).to_string(),
         "fetched_bytes": attempt.usage.fetched.0,
     })
 }
 
-pub async fn tasks(home: &Home, job: JobRef, filter: Option<TaskFilter>, json: bool) -> Result<()> {
-    let mut client = Client::connect(home).await?;
+pub async fn tasks(site: &Site, job: JobRef, filter: Option<TaskFilter>, json: bool) -> Result<()> {
+    let mut client = Client::connect(site).await?;
     let job = client.job(job).await?;
     let plan = plan_of(&mut client, job.id).await?;
     let (mut records, mut array) = (Records::new(job.id, &plan), JsonArray::new());
@@ -90,7 +90,11 @@ pub async fn tasks(home: &Home, job: JobRef, filter: Option<TaskFilter>, json: b
             for attempt in &record.attempts {
                 attempts.push(attempt_json(attempt, client.host_name(attempt.host).await?, step));
             }
-            array.push(&json!({ "name": name, "step": step.name, "state": state, "attempts": attempts }))?;
+            let mut holders = Vec::new();
+            for &host in &record.holders {
+                holders.push(client.host_name(host).await?);
+            }
+            array.push(&json!({ "name": name, "step": step.name, "state": state, "cause": record.cause, "holders": holders, "attempts": attempts }))?;
             continue;
         }
         is_cut = rows.row_count() == MOST_ROWS;
@@ -99,12 +103,15 @@ pub async fn tasks(home: &Home, job: JobRef, filter: Option<TaskFilter>, json: b
         }
         let mut row = vec![safe(&name), coloured(state)];
         if let Some(last) = record.deciding() {
-            let (actual, predicted) = (actual(last), last.predicted);
+            let (actual, predicted) = (actual(last), last.terms.predicted);
             let both = |actual: Micros, predicted: Micros| {
                 format!("{actual} {}", console::style(format!("{:>7}", format!("({predicted})"))).dim())
             };
-            let cause =
-                last.ending.as_ref().filter(|_| kind == TaskFilter::Failed).map(|ending| safe(&cause(ending, step)));
+            let cause = last
+                .ending
+                .as_ref()
+                .filter(|_| kind == TaskFilter::Failed)
+                .map(|ending| safe(&record.cause.clone().unwrap_or_else(|| cause(ending, step))));
             row.extend([
                 safe(&client.host_name(last.host).await?),
                 record.attempts.len().to_string(),

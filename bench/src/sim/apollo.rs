@@ -1,4 +1,5 @@
 //! Drives one real [`Node`] for each host, as a daemon does, with the ledger's real state machine behind a delay.
+//! Nothing fails here, so leases last for ever and files have one copy. See [`faults`](super::faults) for the rest.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -9,12 +10,14 @@ use apollo_job_manager::manager::Assignment;
 use apollo_process_node::node::{Effect, Input, Node};
 use apollo_resource_monitor::Scorecard;
 use apollo_shared::files::Blob;
-use apollo_shared::ids::{AttemptId, FileId, HostId, HostKey, JobKey};
+use apollo_shared::ids::{AttemptId, Boot, FileId, HostId, HostKey, JobKey};
+use apollo_shared::lease::Grant;
 use apollo_shared::message::{Dispatch, Exit};
-use apollo_shared::record::{Command, Ending, HostProfile, JobRecord, Verdict};
+use apollo_shared::record::{Command, Ending, HostProfile, JobRecord, Submit, Verdict};
 use apollo_shared::spec::{Labels, Submission};
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::tuning::Tuning;
+use apollo_shared::view::ClusterView;
 use rustc_hash::FxHashMap;
 
 use super::Outcome;
@@ -67,10 +70,14 @@ impl<'a> Cluster<'a> {
         for number in 1..=world.setup.hosts {
             let (key, name, address) = (HostKey(number.into()), format!("h{number}"), (Ipv4Addr::LOCALHOST, 0).into());
             let profile = HostProfile { key, name, address, capacity: world.setup.capacity, labels: Labels::new() };
-            ledger::apply(&mut records, Command::Join { profile, start: 0, rename: false }, &mut Vec::new())?;
+            ledger::apply(
+                &mut records,
+                Command::Join { profile, id: None, boot: Boot(1), rename: false },
+                &mut Vec::new(),
+            )?;
         }
         let (hosts, tuning) =
-            (Reader(&records).hosts()?, Tuning { heartbeat: world.heartbeat(), ..world.setup.tuning });
+            (Reader(&records).hosts()?, Tuning { heartbeat: world.heartbeat(), copies: 1, ..world.setup.tuning });
         let mut nodes: Vec<_> =
             hosts.iter().map(|host| Node::new(Moment(0), host.clone(), world.rng.u64(..), tuning)).collect();
         for (host, node) in nodes.iter_mut().enumerate() {
@@ -108,10 +115,7 @@ impl<'a> Cluster<'a> {
                 let files: Vec<_> =
                     inputs.filter_map(|input| Some((input.pin.file, index(*input.holders.first()?)))).collect();
                 self.world.fetch(job, host, &files, |moved| {
-                    Happened::Input(
-                        host,
-                        Input::Fetched(dispatch.attempt, moved.ok_or_else(|| "its holder lacks it".into())),
-                    )
+                    Happened::Input(host, Input::Fetched(dispatch.attempt, moved.ok_or_else(Default::default)))
                 });
             }
             Effect::Start(dispatch) => {
@@ -129,8 +133,15 @@ impl<'a> Cluster<'a> {
                     .filter(|pin| !pin.result)
                     .for_each(|pin| self.world.drop_file(pin.job.index(), pin.file, host));
             }
-            Effect::Sync(_, sender) => self.world.at(now + SYNC, Happened::Input(host, Input::Synced(sender, None))),
-            Effect::Close { .. } => {}
+            Effect::Keep(sender, keep) => {
+                self.world.at(now + SYNC, Happened::Input(host, Input::Kept(sender, keep.serial, None)))
+            }
+            Effect::Renew(renewal) => {
+                let tenure = self.nodes[host].view().record(renewal.host).map(|record| record.tenure);
+                let grant = Grant { asked: renewal.asked, tenure, lasts: Micros::MAX, time: now, fates: Vec::new() };
+                self.world.send(Happened::Input(host, Input::Granted(grant)));
+            }
+            Effect::Close { .. } | Effect::Lease(..) | Effect::GaveUp(_) => {}
         }
     }
 
@@ -148,10 +159,22 @@ impl<'a> Cluster<'a> {
     fn submit(&mut self, job: usize, host: usize) {
         let (now, plan) = (self.world.now(), &self.world.jobs[job].plan);
         let blobs = (0..plan.spec().files.len() as u32).map(|file| self.blob(job, FileId::submitted(file))).collect();
-        let submission =
-            Submission { spec: plan.spec().clone(), blobs, origin: HostId(host as u32 + 1), history: Vec::new() };
+        let submission = Submission { spec: plan.spec().clone(), blobs, history: Vec::new() };
         let (key, tasks, manager) = (JobKey(job as u64), plan.task_count(), self.nodes[host].pick_manager(now));
-        self.propose(host, Command::Submit { key, submission, tasks, after: Vec::new(), manager, at: now });
+        let (input_holders, head_start) = (vec![HostId(host as u32 + 1)], self.nodes[host].head_start());
+        self.propose(
+            host,
+            Command::Submit(Box::new(Submit {
+                key,
+                submission,
+                tasks,
+                after: Vec::new(),
+                manager,
+                input_holders,
+                head_start,
+                at: now,
+            })),
+        );
     }
 
     fn propose(&mut self, host: usize, command: Command) {
@@ -167,10 +190,12 @@ impl<'a> Cluster<'a> {
         }
         for change in changes {
             match change {
-                Change::Duty(record) => {
+                Change::Duty(_, record) => {
                     let submission = Reader(&self.records).submission(record.id)?.context("the ledger lost a job")?;
-                    let (host, assignment) =
-                        (index(record.manager), Assignment { record, submission, tasks: Vec::new() });
+                    let (host, assignment) = (
+                        index(record.manager),
+                        Assignment { record, submission, tasks: Vec::new(), cleared: Vec::new() },
+                    );
                     // The news, and then a round trip for the job itself.
                     let at = self.world.now() + self.world.setup.delay * 3;
                     self.world.at(at, Happened::Input(host, Input::Manage(Box::new(assignment))));

@@ -141,7 +141,7 @@ impl<N> Board<'_, N> {
         let Some((agenda, left)) = self.jobs.get_mut(&task.job) else { return };
         agenda.observe(task.ready.step, input, runtime, Bytes::ZERO);
         agenda.settle(now, task.ready.task, Legacy::Whole);
-        agenda.retire(task.ready.step);
+        agenda.retire(task.ready.task);
         agenda.reorder(now);
         *left -= 1;
         if *left == 0 {

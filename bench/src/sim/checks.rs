@@ -25,7 +25,7 @@ impl OpenJob {
     fn release(&mut self) {
         while let Some(ready) = self.agenda.take(&BTreeSet::new()) {
             self.startable[ready.task.index()] = true;
-            self.agenda.retire(ready.step);
+            self.agenda.retire(ready.task);
         }
     }
 }

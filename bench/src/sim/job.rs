@@ -90,12 +90,12 @@ impl Job {
             (Agenda::new(Moment(0), self.plan.clone(), &[]), BinaryHeap::new(), Moment(0));
         loop {
             while let Some(ready) = agenda.take(&BTreeSet::new()) {
-                running.push(Reverse((now + self.runtimes[ready.task.index()], ready.task, ready.step)));
+                running.push(Reverse((now + self.runtimes[ready.task.index()], ready.task)));
             }
-            let Some(Reverse((end, task, step))) = running.pop() else { return now - Moment(0) };
+            let Some(Reverse((end, task))) = running.pop() else { return now - Moment(0) };
             now = end;
             agenda.settle(now, task, Legacy::Whole);
-            agenda.retire(step);
+            agenda.retire(task);
         }
     }
 }

@@ -29,6 +29,7 @@ struct Line {
     /// How many tasks have been taken, and how many `max_parallel` allows.
     out: u32,
     most_out: u32,
+    is_paused: bool,
 }
 
 pub(super) struct Backlog {
@@ -44,7 +45,14 @@ impl Backlog {
         let lines = plan.steps().zip(ranks).map(|((_, step), rank)| {
             let next = Shape(shapes.len());
             let shape = *shapes.entry((step.cpus, step.mem, &step.on)).or_insert(next);
-            Line { shape, rank, runs: VecDeque::new(), out: 0, most_out: step.max_parallel.unwrap_or(u32::MAX) }
+            Line {
+                shape,
+                rank,
+                runs: VecDeque::new(),
+                out: 0,
+                most_out: step.max_parallel.unwrap_or(u32::MAX),
+                is_paused: false,
+            }
         });
         Self { lines: lines.collect(), open: BTreeMap::new(), len: 0 }
     }
@@ -102,6 +110,17 @@ impl Backlog {
         self.retire(ready.step);
     }
 
+    /// Counts a task as out that was not taken in its turn.
+    pub fn count_out(&mut self, step: StepId) {
+        self.lines[step.index()].out += 1;
+        self.relist(step);
+    }
+
+    pub fn pause(&mut self, step: StepId, is_paused: bool) {
+        self.lines[step.index()].is_paused = is_paused;
+        self.relist(step);
+    }
+
     /// A task that was taken is out no longer.
     pub fn retire(&mut self, step: StepId) {
         self.lines[step.index()].out -= 1;
@@ -119,7 +138,7 @@ impl Backlog {
     fn relist(&mut self, step: StepId) {
         let line = &self.lines[step.index()];
         let key = (Reverse(line.rank), step);
-        if line.out < line.most_out && !line.runs.is_empty() {
+        if !line.is_paused && line.out < line.most_out && !line.runs.is_empty() {
             self.open.entry(line.shape).or_default().insert(key);
         } else if let Some(steps) = self.open.get_mut(&line.shape)
             && steps.remove(&key)

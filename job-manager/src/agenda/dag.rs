@@ -22,12 +22,19 @@ pub enum Legacy {
 struct Link {
     consumer: StepId,
     key: Space,
-    /// The producers that have yet to end, and the worst legacy so far.
-    gates: Vec<(u32, Legacy)>,
+    /// The producers that have yet to end, the worst legacy so far, and [`FRESH`] if one of them was.
+    gates: Vec<(u32, Legacy, u8)>,
 }
 
+/// Its legacy has been passed on.
 const SETTLED: u8 = 1;
-const INCOMPLETE: u8 = 2;
+/// It is settled, and is not to run again.
+const DONE: u8 = 2;
+pub(super) const INCOMPLETE: u8 = 4;
+/// It has been taken from the backlog.
+pub(super) const OUT: u8 = 8;
+/// See [`Agenda::mark_fresh`](super::Agenda::mark_fresh).
+pub(super) const FRESH: u8 = 16;
 
 #[derive(Default)]
 pub(super) struct Released {
@@ -92,7 +99,7 @@ impl Dag {
         let producers = &plan.layout(producer).space;
         let key = plan.layout(consumer).space.shared_with(producers);
         let (rest, mut gates) = (producers.without(&key), Vec::new());
-        key.visit(&Point::default(), |point| gates.push((plan.count_tasks(producer, &rest, point), Legacy::Whole)));
+        key.visit(&Point::default(), |point| gates.push((plan.count_tasks(producer, &rest, point), Legacy::Whole, 0)));
         self.joined[producer.index()].push(self.links.len());
         self.add(Link { consumer, key, gates });
     }
@@ -111,7 +118,7 @@ impl Dag {
                     }
                 }
             });
-            gates.push((producers, Legacy::Whole));
+            gates.push((producers, Legacy::Whole, 0));
         });
         self.add(Link { consumer, key, gates });
     }
@@ -126,13 +133,28 @@ impl Dag {
         self.gates_in[step.index()] == 0
     }
 
-    pub fn is_settled(&self, task: TaskId) -> bool {
-        self.flags[task.index()] & SETTLED != 0
+    pub fn has(&self, task: TaskId, flag: u8) -> bool {
+        self.flags[task.index()] & flag != 0
     }
 
-    /// Whether something upstream of the task is missing.
-    pub fn is_incomplete(&self, task: TaskId) -> bool {
-        self.flags[task.index()] & INCOMPLETE != 0
+    pub fn set(&mut self, task: TaskId, flag: u8, on: bool) {
+        let flags = &mut self.flags[task.index()];
+        *flags = if on { *flags | flag } else { *flags & !flag };
+    }
+
+    pub fn is_done(&self, task: TaskId) -> bool {
+        self.has(task, DONE)
+    }
+
+    /// Whether it waits for no other task.
+    pub fn is_ready(&self, plan: &Plan, task: TaskId) -> bool {
+        self.has(task, SETTLED) || self.passed[task.index()] == self.gates_in[plan.step_of(task).index()]
+    }
+
+    /// A task that is done is to run again. The gates that it has opened stay open.
+    pub fn reopen(&mut self, plan: &Plan, task: TaskId) {
+        self.unsettled[plan.step_of(task).index()] += u32::from(self.is_done(task));
+        self.set(task, DONE, false);
     }
 
     pub fn unsettled(&self, step: StepId) -> u32 {
@@ -141,8 +163,10 @@ impl Dag {
 
     /// Ends a task. False if it had ended already.
     pub fn settle(&mut self, plan: &Plan, task: TaskId, legacy: Legacy, released: &mut Released) -> bool {
-        if !self.mark_settled(plan, task) {
-            return false;
+        let (was_done, was_settled) = (self.is_done(task), self.has(task, SETTLED));
+        self.mark_settled(plan, task);
+        if was_settled {
+            return !was_done;
         }
         let mut next_skipped = released.skipped.len();
         self.pass_on(plan, task, legacy, released);
@@ -153,11 +177,9 @@ impl Dag {
         true
     }
 
-    fn mark_settled(&mut self, plan: &Plan, task: TaskId) -> bool {
-        let is_new = !self.is_settled(task);
-        self.flags[task.index()] |= SETTLED;
-        self.unsettled[plan.step_of(task).index()] -= u32::from(is_new);
-        is_new
+    fn mark_settled(&mut self, plan: &Plan, task: TaskId) {
+        self.unsettled[plan.step_of(task).index()] -= u32::from(!self.is_done(task));
+        self.set(task, SETTLED | DONE, true);
     }
 
     fn pass_on(&mut self, plan: &Plan, task: TaskId, legacy: Legacy, released: &mut Released) {
@@ -168,8 +190,9 @@ impl Dag {
             feeds.extend(joined.iter().map(|&link| (link, self.links[link].key.index(&point) as u32)));
         }
         for (link, gate) in feeds {
-            let (left, worst) = &mut self.links[link].gates[gate as usize];
+            let (left, worst, fresh) = &mut self.links[link].gates[gate as usize];
             (*left, *worst) = (*left - 1, legacy.max(*worst));
+            *fresh |= self.flags[task.index()] & FRESH;
             if *left == 0 {
                 self.open(plan, link, gate as usize, released);
             }
@@ -178,10 +201,10 @@ impl Dag {
 
     fn open(&mut self, plan: &Plan, link: usize, gate: usize, released: &mut Released) {
         let Link { consumer, ref key, ref gates } = self.links[link];
-        let (step, legacy, base) = (plan.step(consumer), gates[gate].1, key.point(gate as u64));
+        let (step, (_, legacy, fresh), base) = (plan.step(consumer), gates[gate], key.point(gate as u64));
         plan.layout(consumer).space.without(key).visit(&base, |point| {
             let task = plan.task_at(consumer, point);
-            if point.is_excluded(&step.exclude) || self.is_settled(task) {
+            if point.is_excluded(&step.exclude) || self.has(task, SETTLED) {
                 return;
             }
             if legacy == Legacy::Missing && !step.partial {
@@ -191,6 +214,7 @@ impl Dag {
             if legacy != Legacy::Whole {
                 self.flags[task.index()] |= INCOMPLETE;
             }
+            self.flags[task.index()] |= fresh;
             self.passed[task.index()] += 1;
             if self.passed[task.index()] == self.gates_in[consumer.index()] {
                 released.ready.push(task);

@@ -14,7 +14,7 @@ use super::value::Entry;
 use super::{Origin, Place};
 use crate::plan::path;
 
-const KEYS: [&str; 17] = [
+const KEYS: [&str; 18] = [
     "run",
     "each",
     "exclude",
@@ -32,8 +32,9 @@ const KEYS: [&str; 17] = [
     "env",
     "setup",
     "partial",
+    "once",
 ];
-const UNSUPPORTED: [&str; 5] = ["gpus", "resources", "class", "group", "once"];
+const UNSUPPORTED: [&str; 4] = ["gpus", "resources", "class", "group"];
 const MAX_RETRIES: u32 = 1_000;
 const MAX_EACH: usize = 64;
 
@@ -138,8 +139,17 @@ impl Reader<'_> {
             retries: keys.get("retries").and_then(|retries| retries.integer(problems, 0..=MAX_RETRIES)).unwrap_or(0),
             max_parallel: keys.get("max_parallel").and_then(|cap| cap.integer(problems, 1..=u32::MAX)),
             partial: keys.get("partial").and_then(|partial| partial.flag(problems)).unwrap_or(false),
+            once: keys.get("once").and_then(|once| once.flag(problems)).unwrap_or(false),
             ..Step::default()
         };
+        if step.once
+            && std::mem::take(&mut step.retries) > 0
+            && let Some(retries) = keys.own.iter().find(|entry| entry.key == "retries")
+        {
+            problems
+                .error(retries.key_span.clone(), "a step with `once` cannot have `retries`")
+                .help("drop one of them");
+        }
         for rule in keys.items("exclude") {
             step.exclude.extend(self.exclusion(&rule, &step.each, problems));
         }

@@ -1,6 +1,7 @@
 //! The layout of the ledger's keys: a tag, then big-endian numbers. It is part of the stored format.
 
-use apollo_shared::ids::{HostId, HostKey, JobId, JobKey, Signature, TaskId};
+use apollo_shared::ids::{HostId, HostKey, JobId, JobKey, Signature, StepId, TaskId};
+use apollo_shared::record::Ended;
 
 fn key(tag: u8, numbers: &[u64]) -> Vec<u8> {
     [tag].into_iter().chain(numbers.iter().flat_map(|number| number.to_be_bytes())).collect()
@@ -11,12 +12,19 @@ pub const LAST_HOST: &[u8] = b"#host";
 /// The highest `JobId` given.
 pub const LAST_JOB: &[u8] = b"#job";
 
+/// The highest `HostRecord::version`.
+pub const ROSTER: &[u8] = b"#roster";
+/// A `Retention`.
+pub const RETENTION: &[u8] = b"#retention";
+/// How many jobs are listed under [`ended`].
+pub const ENDED: &[u8] = b"#ended";
+
 /// A `HostRecord`.
 pub fn host(id: HostId) -> Vec<u8> {
     key(b'h', &[id.0.into()])
 }
 
-/// A `HostId`, and the `start` of its last join.
+/// A `HostId`.
 pub fn host_by_key(host: HostKey) -> Vec<u8> {
     key(b'K', &[host.0])
 }
@@ -61,7 +69,32 @@ pub fn dependant(awaited: JobId, waiting: JobId) -> Vec<u8> {
     key(b'd', &[awaited.0, waiting.0])
 }
 
-/// An `Experience`.
+/// An `Experience`, and the `JobId` that it was last learnt from.
 pub fn history(step: Signature) -> Vec<u8> {
     key(b'e', &[step.0])
+}
+
+/// The `Signature`s that a job has taught.
+pub fn taught(job: JobId) -> Vec<u8> {
+    key(b'l', &[job.0])
+}
+
+/// A `StepId`, and how many of its tasks are cleared.
+pub fn cleared(job: JobId, step: StepId) -> Vec<u8> {
+    key(b'w', &[job.0, step.0.into()])
+}
+
+/// The `JobId` and `Epoch` of a job that has had more than one manager. The newest jobs come first.
+pub fn fence(job: JobId) -> Vec<u8> {
+    key(b'f', &[!job.0])
+}
+
+/// The `JobId` and `Custody` of a settled job that has files.
+pub fn custody(job: JobId) -> Vec<u8> {
+    key(b'c', &[job.0])
+}
+
+/// An `Ended`, for each settled job.
+pub fn ended(ended: Ended) -> Vec<u8> {
+    key(b'z', &[ended.at.0, ended.job.0])
 }

@@ -4,15 +4,19 @@ use std::ops::ControlFlow;
 
 use apollo_shared::codec::STORED;
 use apollo_shared::estimate::Experience;
-use apollo_shared::ids::{HostId, JobId, Signature, TaskId};
-use apollo_shared::record::{HostRecord, JobRecord, TaskRecord};
+use apollo_shared::ids::{Epoch, HostId, JobId, JobKey, Signature, StepId, TaskId};
+use apollo_shared::record::{Custody, Ended, HostRecord, JobRecord, Retention, TaskRecord};
+use apollo_shared::rpc::Stage;
 use apollo_shared::spec::Submission;
+use apollo_shared::time::Moment;
 use serde::de::DeserializeOwned;
 
 use super::{Records, Result, keys};
 
 /// A page ends with the record that takes it past this many bytes.
 const PAGE: usize = 1 << 20;
+/// For the warden, which reads between other work.
+const SMALL_PAGE: usize = 2 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Reader<'a>(pub &'a dyn Records);
@@ -59,7 +63,55 @@ impl Reader<'_> {
     }
 
     pub fn history(self, steps: impl IntoIterator<Item = Signature>) -> Result<Vec<Option<Experience>>> {
-        steps.into_iter().map(|step| self.value(&keys::history(step))).collect()
+        let learnt = |step| Ok(self.value::<(Experience, JobId)>(&keys::history(step))?.map(|(learnt, _)| learnt));
+        steps.into_iter().map(learnt).collect()
+    }
+
+    pub fn cleared(self, job: JobId) -> Result<Vec<(StepId, u32)>> {
+        self.values(&keys::cleared(job, StepId(0)), &keys::cleared(job, StepId(u32::MAX)), usize::MAX)
+    }
+
+    pub fn retention(self) -> Result<Retention> {
+        Ok(self.value(keys::RETENTION)?.unwrap_or_default())
+    }
+
+    pub fn roster_version(self) -> Result<u64> {
+        Ok(self.value(keys::ROSTER)?.unwrap_or_default())
+    }
+
+    pub fn stage(self, job: JobId) -> Result<Stage> {
+        Ok(match self.job(job)? {
+            None => Stage::Unknown,
+            Some(record) if record.needs_manager() => Stage::Live(job),
+            Some(record) => {
+                let tasks = record.progress.tasks;
+                Stage::Settled {
+                    job,
+                    at: record.ended.unwrap_or_default(),
+                    is_complete: tasks.succeeded == tasks.total,
+                }
+            }
+        })
+    }
+
+    pub fn stage_by_key(self, key: JobKey) -> Result<Stage> {
+        self.value(&keys::job_by_key(key))?.map_or(Ok(Stage::Unknown), |job| self.stage(job))
+    }
+
+    /// A page, newest first.
+    pub(super) fn fences(self) -> Result<Vec<(JobId, Epoch)>> {
+        self.values(&keys::fence(JobId(u64::MAX)), &keys::fence(JobId(0)), PAGE)
+    }
+
+    /// A small page.
+    pub(super) fn custodies(self, from: JobId) -> Result<Vec<(JobId, Custody)>> {
+        self.values(&keys::custody(from), &keys::custody(JobId(u64::MAX)), SMALL_PAGE)
+    }
+
+    /// A small page of the settled jobs, oldest first, and how many there are in all.
+    pub(super) fn oldest_ended(self) -> Result<(Vec<Ended>, u64)> {
+        let [from, to] = [0, u64::MAX].map(|end| keys::ended(Ended { at: Moment(end), job: JobId(end) }));
+        Ok((self.values(&from, &to, SMALL_PAGE)?, self.value(keys::ENDED)?.unwrap_or_default()))
     }
 
     pub fn submission(self, job: JobId) -> Result<Option<Submission>> {

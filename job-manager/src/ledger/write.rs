@@ -1,60 +1,33 @@
 //! The ledger's commands.
 
 use apollo_shared::codec::STORED;
-use apollo_shared::ids::{Boot, Epoch, HostId, JobId};
+use apollo_shared::ids::{Epoch, HostId, JobId, Tenure};
 use apollo_shared::record::{
-    Batch, Command, HostProfile, HostRecord, JobEnd, JobRecord, JobState, Progress, TaskCounts, TaskState, Verdict,
+    Batch, Command, Ending, HostRecord, JobEnd, JobRecord, JobState, Presence, Progress, Submit, TaskCounts, TaskState,
+    Verdict,
 };
 use apollo_shared::time::Moment;
 use serde::Serialize;
 
-use super::{Reader, RecordsMut, Result, keys};
+use super::{Reader, RecordsMut, Result, keys, prune};
 
 /// What those who follow the ledger need to hear of.
 #[derive(Clone, Debug)]
 pub enum Change {
     Host(HostRecord),
-    /// The job's manager has something to do: start, or stop.
-    Duty(JobRecord),
+    /// This host has something to do about the job: start to manage it, stop it, or leave it to another.
+    Duty(HostId, JobRecord),
     Job(JobId),
 }
 
 pub fn apply(records: &mut dyn RecordsMut, command: Command, changes: &mut Vec<Change>) -> Result<Verdict> {
     let mut ledger = Writer { records, changes };
     match command {
-        Command::Join { profile, start, rename } => ledger.join(profile, start, rename),
-        Command::Submit { key, mut submission, tasks, after, manager, at } => {
-            if let Some(id) = ledger.read().value(&keys::job_by_key(key))? {
-                return ledger.with_job(id, |_, job| Ok(Verdict::Job(job)));
-            }
-            let id = JobId(ledger.read().last_job()?.0 + 1);
-            let mut job = JobRecord {
-                id,
-                key,
-                name: submission.spec.name.clone(),
-                state: JobState::Pending,
-                manager,
-                epoch: Epoch(1),
-                after,
-                settled: false,
-                cause: None,
-                submitted: at,
-                ended: None,
-                progress: Progress {
-                    tasks: TaskCounts { total: tasks, ..TaskCounts::default() },
-                    ..Progress::default()
-                },
-                batches: 0,
-            };
-            if let Some(refusal) = ledger.await_others(&mut job)? {
-                return Ok(refusal);
-            }
-            submission.history = ledger.read().history(submission.spec.signatures())?;
-            ledger.put(keys::LAST_JOB, &id)?;
-            ledger.put(&keys::job_by_key(key), &id)?;
-            ledger.put(&keys::submission(id), &submission)?;
-            ledger.assign(job)
-        }
+        Command::Join { profile, id, boot, rename } => ledger.join(profile, id, boot, rename),
+        Command::Presence { host, tenure, presence } => ledger.set_presence(host, tenure, presence),
+        Command::Drain { host, is_draining } => ledger.change_host(host, |host| host.is_draining = is_draining),
+        Command::Forget(host) => ledger.forget(host),
+        Command::Submit(submit) => ledger.submit(*submit),
         Command::Record(batches) => {
             let mut deposed = Vec::new();
             for batch in batches {
@@ -67,20 +40,56 @@ pub fn apply(records: &mut dyn RecordsMut, command: Command, changes: &mut Vec<C
         }
         Command::Cancel { job, at } => ledger.with_job(job, |ledger, job| ledger.cancel(job, at)),
         Command::Retry { job, epoch, manager } => ledger.with_job(job, |ledger, job| ledger.retry(job, epoch, manager)),
+        Command::Takeover { job, epoch, manager } => match ledger.read().job(job)? {
+            Some(job) if job.epoch == epoch && job.needs_manager() => ledger.reassign(job, manager),
+            _ => Ok(Verdict::Done),
+        },
+        Command::Repair { job, epoch, manager } => match ledger.read().job(job)? {
+            Some(job) if job.epoch == epoch && !job.needs_manager() => {
+                ledger.reassign(JobRecord { is_repairing: true, ..job }, manager)
+            }
+            _ => Ok(Verdict::Done),
+        },
+        Command::Retain(retention) => ledger.put(keys::RETENTION, &retention).map(|()| Verdict::Done),
+        Command::Prune(ended) => ledger.prune(ended),
     }
 }
 
-struct Writer<'a> {
-    records: &'a mut dyn RecordsMut,
-    changes: &'a mut Vec<Change>,
+/// Makes a copy that may be out of date fit to be the ledger. Hosts may have seen later numbers than it has, so every
+/// counter leaps past them. Gives a host id that is free.
+pub fn recover(records: &mut dyn RecordsMut) -> Result<HostId> {
+    const LEAP: u32 = 10_000;
+    let mut ledger = Writer { records, changes: &mut Vec::new() };
+    let last_host: HostId = ledger.read().value(keys::LAST_HOST)?.unwrap_or_default();
+    let free = HostId(last_host.0.saturating_add(100 * LEAP));
+    ledger.put(keys::LAST_HOST, &free)?;
+    ledger.put(keys::LAST_JOB, &JobId(ledger.read().last_job()?.0.saturating_add(100 * u64::from(LEAP))))?;
+    ledger.put(keys::ROSTER, &ledger.read().roster_version()?.saturating_add(u64::from(u32::MAX)))?;
+    for host in ledger.read().hosts()? {
+        let id = host.id;
+        ledger.save_host(HostRecord {
+            tenure: Tenure(host.tenure.0.saturating_add(LEAP)),
+            presence: Presence::Lost,
+            ..host
+        })?;
+        for job in ledger.read().managed_by(id)? {
+            ledger.reassign(JobRecord { epoch: Epoch(job.epoch.0.saturating_add(LEAP)), ..job }, id)?;
+        }
+    }
+    Ok(free)
+}
+
+pub(super) struct Writer<'a> {
+    pub records: &'a mut dyn RecordsMut,
+    pub changes: &'a mut Vec<Change>,
 }
 
 impl Writer<'_> {
-    fn read(&self) -> Reader<'_> {
+    pub fn read(&self) -> Reader<'_> {
         Reader(self.records)
     }
 
-    fn put(&mut self, key: &[u8], value: &impl Serialize) -> Result<()> {
+    pub fn put(&mut self, key: &[u8], value: &impl Serialize) -> Result<()> {
         self.records.put(key, &STORED.encode(value))
     }
 
@@ -92,9 +101,10 @@ impl Writer<'_> {
     }
 
     fn save(&mut self, job: &JobRecord) -> Result<()> {
-        if job.settled {
+        if !job.needs_manager() {
             self.records.remove(&keys::managed(job.manager, job.id))?;
         }
+        prune::ended(job).map(|ended| self.list_ended(ended, true)).transpose()?;
         self.changes.push(Change::Job(job.id));
         self.put(&keys::job(job.id), job)
     }
@@ -103,46 +113,54 @@ impl Writer<'_> {
     fn assign(&mut self, job: JobRecord) -> Result<Verdict> {
         self.put(&keys::managed(job.manager, job.id), &job.id)?;
         self.save(&job)?;
-        self.changes.push(Change::Duty(job.clone()));
+        self.changes.push(Change::Duty(job.manager, job.clone()));
         Ok(Verdict::Job(job))
     }
 
-    fn join(&mut self, mut profile: HostProfile, start: u64, rename: bool) -> Result<Verdict> {
-        let known: Option<(HostId, u64)> = self.read().value(&keys::host_by_key(profile.key))?;
-        let before = known.map(|(id, _)| self.read().host(id)).transpose()?.flatten();
-        if let Some(host) = before.clone().filter(|_| known.is_some_and(|(_, last)| last == start)) {
-            return Ok(Verdict::Joined(host));
+    /// Starts a new epoch.
+    pub fn reassign(&mut self, job: JobRecord, manager: HostId) -> Result<Verdict> {
+        let before = job.manager;
+        let job = JobRecord { manager, epoch: Epoch(job.epoch.0.saturating_add(1)), ..job };
+        self.records.remove(&keys::managed(before, job.id))?;
+        if !job.is_repairing {
+            self.put(&keys::fence(job.id), &(job.id, job.epoch))?;
         }
-        let last: HostId = self.read().value(keys::LAST_HOST)?.unwrap_or_default();
-        let id = known.map_or(HostId(last.0 + 1), |(id, _)| id);
-        let wanted = profile.name.clone();
-        for suffix in 2.. {
-            match self.read().value::<HostId>(&keys::host_by_name(&profile.name))? {
-                Some(other) if other != id && rename => profile.name = format!("{wanted}-{suffix}"),
-                Some(other) if other != id => {
-                    return Ok(Verdict::Refused(format!(
-                        "another host is named `{wanted}`; choose another with --name"
-                    )));
-                }
-                _ => break,
-            }
-        }
-        if let Some(before) = &before {
-            self.records.remove(&keys::host_by_name(&before.profile.name))?;
-        }
-        let host = HostRecord { id, boot: Boot(before.map_or(1, |before| before.boot.0 + 1)), profile };
-        self.put(keys::LAST_HOST, &last.max(id))?;
-        self.put(&keys::host_by_key(host.profile.key), &(id, start))?;
-        self.put(&keys::host_by_name(&host.profile.name), &id)?;
-        self.put(&keys::host(id), &host)?;
-        self.changes.push(Change::Host(host.clone()));
+        self.changes.extend((before != manager).then(|| Change::Duty(before, job.clone())));
+        self.assign(job)
+    }
 
-        // The managers that the host had died with its last daemon.
-        for mut job in self.read().managed_by(id)? {
-            job.epoch.0 += 1;
-            self.assign(job)?;
+    fn submit(&mut self, submit: Submit) -> Result<Verdict> {
+        let Submit { key, mut submission, tasks, after, manager, input_holders, head_start, at } = submit;
+        if let Some(id) = self.read().value(&keys::job_by_key(key))? {
+            return self.with_job(id, |_, job| Ok(Verdict::Job(job)));
         }
-        Ok(Verdict::Joined(host))
+        let id = JobId(self.read().last_job()?.0 + 1);
+        let mut job = JobRecord {
+            id,
+            key,
+            name: submission.spec.name.clone(),
+            state: JobState::Pending,
+            manager,
+            epoch: Epoch(1),
+            after,
+            settled: false,
+            is_repairing: false,
+            cause: None,
+            submitted: at,
+            ended: None,
+            progress: Progress { tasks: TaskCounts { total: tasks, ..TaskCounts::default() }, ..Progress::default() },
+            batches: 0,
+            input_holders,
+            head_start,
+        };
+        if let Some(refusal) = self.await_others(&mut job)? {
+            return Ok(refusal);
+        }
+        submission.history = self.read().history(submission.spec.signatures())?;
+        self.put(keys::LAST_JOB, &id)?;
+        self.put(&keys::job_by_key(key), &id)?;
+        self.put(&keys::submission(id), &submission)?;
+        self.assign(job)
     }
 
     /// Leaves in `job.after` the jobs that have yet to succeed, or refuses if one of them never will.
@@ -170,17 +188,30 @@ impl Writer<'_> {
     }
 
     fn record(&mut self, mut job: JobRecord, batch: Batch) -> Result<()> {
-        if batch.number != job.batches || job.settled {
+        if batch.number != job.batches || !job.needs_manager() {
             return Ok(());
         }
         for task in &batch.tasks {
             self.put(&keys::task(job.id, task.task), task)?;
         }
         self.put(&keys::batch(job.id, job.batches), &batch.tasks.iter().map(|task| task.task).collect::<Vec<_>>())?;
-        for (step, experience) in batch.end.iter().flat_map(|end| &end.learnt) {
-            self.put(&keys::history(*step), experience)?;
+        for cleared in &batch.cleared {
+            self.put(&keys::cleared(job.id, cleared.0), cleared)?;
         }
-        job.batches += 1;
+        (job.batches, job.input_holders) = (job.batches + 1, batch.input_holders);
+        match batch.end.as_ref().map(|end| &end.custody) {
+            Some(custody) if custody.keepers.is_empty() => self.records.remove(&keys::custody(job.id))?,
+            Some(custody) => self.put(&keys::custody(job.id), &(job.id, custody))?,
+            None => {}
+        }
+        if job.is_repairing {
+            job.is_repairing = batch.end.is_none();
+            return self.save(&job);
+        }
+        if let Some(JobEnd { learnt, .. }) = batch.end.as_ref().filter(|end| !end.learnt.is_empty()) {
+            learnt.iter().try_for_each(|(step, learnt)| self.put(&keys::history(*step), &(learnt, job.id)))?;
+            self.put(&keys::taught(job.id), &learnt.iter().map(|(step, _)| step).collect::<Vec<_>>())?;
+        }
         job.progress = batch.progress;
         job.settled = batch.end.is_some();
         match batch.end {
@@ -197,8 +228,8 @@ impl Writer<'_> {
         if !job.state.has_ended() {
             // A job that waits for others has no manager yet.
             job.settled = !job.after.is_empty();
-            job = self.end(job, JobEnd { state: JobState::Cancelled, cause: None, at, learnt: Vec::new() })?;
-            self.changes.push(Change::Duty(job.clone()));
+            job = self.end(job, JobEnd::bare(JobState::Cancelled, None, at))?;
+            self.changes.push(Change::Duty(job.manager, job.clone()));
         }
         Ok(Verdict::Job(job))
     }
@@ -221,8 +252,7 @@ impl Writer<'_> {
                 } else {
                     let cause = Some(format!("it was to run after job {id}, which did not succeed"));
                     waiting.settled = true;
-                    let waiting =
-                        self.mark_ended(waiting, JobEnd { state: JobState::Cancelled, cause, at, learnt: Vec::new() })?;
+                    let waiting = self.mark_ended(waiting, JobEnd::bare(JobState::Cancelled, cause, at))?;
                     ended.push((waiting.id, waiting.state));
                 }
             }
@@ -233,7 +263,7 @@ impl Writer<'_> {
     fn mark_ended(&mut self, mut job: JobRecord, end: JobEnd) -> Result<JobRecord> {
         (job.state, job.cause, job.ended) = (end.state, end.cause, Some(end.at));
         job.progress.tasks.cancel_rest();
-        job.progress.expected_end = None;
+        (job.progress.expected_end, job.progress.awaited) = (None, None);
         self.save(&job)?;
         Ok(job)
     }
@@ -258,21 +288,26 @@ impl Writer<'_> {
             if task.state == TaskState::Succeeded && !task.incomplete { succeeded += 1 } else { again.push(task) }
         })?;
         for mut task in again {
-            (task.state, task.retries_spent, task.incomplete) = (TaskState::Waiting, 0, false);
-            task.outputs.clear();
+            if std::mem::take(&mut task.incomplete) {
+                (task.has_succeeded, task.outputs, task.holders) = (false, Vec::new(), Vec::new());
+                task.revoke(&Ending::Superseded);
+            }
+            (task.state, task.retries_spent, task.crashes, task.mishaps, task.cause) =
+                (TaskState::Waiting, 0, 0, 0, None);
             self.put(&keys::task(id, task.task), &task)?;
         }
-        self.records.remove(&keys::managed(job.manager, id))?;
+        prune::ended(&job).map(|ended| self.list_ended(ended, false)).transpose()?;
         job.progress.tasks = TaskCounts { total: job.progress.tasks.total, succeeded, ..TaskCounts::default() };
-        let epoch = Epoch(epoch.0 + 1);
-        self.assign(JobRecord {
-            state: JobState::Pending,
+        self.reassign(
+            JobRecord {
+                state: JobState::Pending,
+                settled: false,
+                is_repairing: false,
+                cause: None,
+                ended: None,
+                ..job
+            },
             manager,
-            epoch,
-            settled: false,
-            cause: None,
-            ended: None,
-            ..job
-        })
+        )
     }
 }

@@ -1,26 +1,58 @@
 //! What the start and the end of an attempt mean for its task, and for the tasks that wait for it.
 
-use std::collections::BTreeMap;
-
-use apollo_shared::files::Pin;
 use apollo_shared::ids::{AttemptId, FileId, HostId, TaskId};
 use apollo_shared::message::{Exit, ToHost};
-use apollo_shared::record::{AttemptRecord, Ending, JobState, TaskRecord, TaskState, Usage};
+use apollo_shared::record::{AttemptRecord, Ending, JobState, TaskState, Usage};
 use apollo_shared::time::{Micros, Moment, Timing};
 
 use super::{Live, Manager};
 use crate::agenda::{Legacy, Ready};
 
 /// Endings that are not the command's fault spend no retry, but this many in a row fail the task.
-const MOST_MISHAPS: usize = 5;
+const MOST_MISHAPS: u32 = 5;
+/// A task whose host dies this many times in a row is taken to be the cause.
+pub(super) const MOST_CRASHES: u32 = 4;
 
 impl Manager {
     /// The attempt is gone without having started, so it leaves no record.
-    pub(super) fn on_bounced(&mut self, attempt: AttemptId) {
-        match self.remove_live(attempt) {
-            Some(Live { twin: None, ready, .. }) => self.agenda.put_back(ready),
-            Some(Live { ready, .. }) => self.review.on_single_again(ready.task),
-            None => {}
+    pub(super) fn on_bounced(&mut self, now: Moment, attempt: AttemptId) {
+        if let Some(ready) = self.withdraw(now, attempt) {
+            self.agenda.put_back(ready);
+        }
+    }
+
+    /// Gives the attempt's task, unless that has another.
+    pub(super) fn withdraw(&mut self, now: Moment, attempt: AttemptId) -> Option<Ready> {
+        let Live { ready, twin, .. } = self.remove_live(attempt)?;
+        self.drop_promise(now, ready.task, attempt);
+        if twin.is_some() {
+            self.review.on_single_again(ready.task);
+        }
+        twin.is_none().then_some(ready)
+    }
+
+    fn drop_promise(&mut self, now: Moment, task: TaskId, attempt: AttemptId) {
+        if self.journal.get(task).and_then(|record| record.promise).is_some_and(|promise| promise.attempt == attempt) {
+            self.promised.remove(&attempt);
+            self.journal.edit(now, task).promise = None;
+        }
+    }
+
+    pub(super) fn withdraw_promises(&mut self, now: Moment, chosen: impl Fn(&Live) -> bool) {
+        let unsent = self.promised.keys().copied().filter(|attempt| self.live.get(attempt).is_some_and(&chosen));
+        unsent.collect::<Vec<_>>().into_iter().for_each(|attempt| self.on_bounced(now, attempt));
+    }
+
+    /// Its host will not answer for the attempt. With `may_have_started`, that host might not have got to say so.
+    pub(super) fn on_gone(&mut self, now: Moment, attempt: AttemptId, ending: Ending, may_have_started: bool) {
+        let Some(&live) = self.live.get(&attempt) else { return };
+        let is_once = self.plan.step(live.ready.step).once;
+        let is_suspect = is_once || (ending == Ending::Lost && live.due_to_start() <= now);
+        let unseen = (may_have_started && is_suspect && !self.promised.contains_key(&attempt)).then(Timing::default);
+        self.unsent.push((live.host, ToHost::Supersede(attempt)));
+        match self.time_so_far(now, attempt).or(unseen) {
+            Some(actual) => self.on_finished(now, attempt, actual, ending.into()),
+            None => self.on_bounced(now, attempt),
         }
     }
 
@@ -39,16 +71,17 @@ impl Manager {
     pub(super) fn on_started(&mut self, now: Moment, attempt: AttemptId, actual: Timing) {
         let Some(live) = self.live.get_mut(&attempt).filter(|live| live.started.is_none()) else { return };
         let started = *live.started.insert(live.dispatched + actual.wait + actual.transfer);
+        let live = *live;
         self.progress.corrections.duplicated += u64::from(live.twin.is_some_and(|twin| twin < attempt));
+        self.drop_promise(now, live.ready.task, attempt);
         let record = self.journal.edit(now, live.ready.task);
         self.progress.tasks.running += u32::from(record.state != TaskState::Running);
         record.state = TaskState::Running;
         record.attempts.push(AttemptRecord {
             id: attempt,
             host: live.host,
-            started,
-            backlog: live.dispatched - live.ready.since,
-            predicted: live.predicted,
+            started: self.skew.to_cluster(started),
+            terms: live.terms,
             actual,
             ending: None,
             usage: Usage::default(),
@@ -56,10 +89,10 @@ impl Manager {
     }
 
     /// `None` if the attempt has not started.
-    pub(super) fn time_so_far(&self, now: Moment, attempt: AttemptId) -> Option<Timing> {
-        let record =
-            self.journal.get(self.live.get(&attempt)?.ready.task)?.attempts.iter().rfind(|past| past.id == attempt)?;
-        Some(Timing { runtime: now - record.started, ..record.actual })
+    fn time_so_far(&self, now: Moment, attempt: AttemptId) -> Option<Timing> {
+        let live = self.live.get(&attempt)?;
+        let record = self.journal.get(live.ready.task)?.attempts.iter().rfind(|past| past.id == attempt)?;
+        Some(Timing { runtime: now - live.started?, ..record.actual })
     }
 
     fn record_ending(&mut self, now: Moment, task: TaskId, attempt: AttemptId, actual: Timing, exit: &Exit) {
@@ -78,58 +111,71 @@ impl Manager {
         if exit.ending.is_success() && exit.outputs.len() != self.plan.output_count(task) {
             exit.ending = Ending::Broken("its host reported the wrong number of outputs".into());
         }
+        self.on_absent(now, &exit.absent);
+        let is_own = is_commands_own(&exit.ending);
+        if is_own && live.terms.read != self.catalog.versions(&self.plan.input_files(task)) {
+            exit.ending = Ending::Superseded;
+        }
         self.record_ending(now, task, attempt, actual, &exit);
-        if !matches!(exit.ending, Ending::Lost | Ending::Cancelled) {
+        let is_mishap = matches!(exit.ending, Ending::Broken(_)) && exit.absent.is_empty();
+        if is_own || is_mishap {
             let verdicts = self.health.on_ended(now, step, live.host, exit.ending.is_success());
             self.unsent.extend(verdicts.into_iter().map(|(host, is_blamed)| (host, ToHost::Blame(is_blamed))));
         }
+        let record = self.journal.edit(now, task);
+        (record.crashes, record.mishaps) = match is_own {
+            true => (0, 0),
+            false => (
+                record.crashes.saturating_add((exit.ending == Ending::Lost).into()),
+                record.mishaps.saturating_add(is_mishap.into()),
+            ),
+        };
         match live.twin {
             Some(twin) if exit.ending.is_success() => self.supersede(now, twin),
             // The task's fate is its twin's now.
             Some(twin) if self.live.get(&twin).is_some_and(|twin| twin.started.is_some()) => return,
             Some(_) => {
                 self.progress.tasks.running -= 1;
-                return self.journal.edit(now, task).state = TaskState::Waiting;
+                return record.state = TaskState::Waiting;
             }
             None => {}
         }
         self.progress.tasks.running -= 1;
-
-        let record = self.journal.edit(now, task);
-        let is_mishap = |ending: &Ending| matches!(ending, Ending::Lost | Ending::Broken(_) | Ending::Cancelled);
-        let attempts = record.attempts.iter().rev().take_while(|past| past.id.epoch == attempt.epoch);
-        let mishaps = attempts.take_while(|past| past.ending.as_ref().is_some_and(is_mishap)).count();
-        let may_retry = match mishaps {
-            0 => record.retries_spent < self.plan.step(step).retries,
-            _ => mishaps < MOST_MISHAPS,
-        };
-        record.state = match self.stop {
-            _ if exit.ending.is_success() => TaskState::Succeeded,
-            Some(_) if may_retry || exit.ending == Ending::Cancelled => TaskState::Cancelled,
-            None if may_retry => TaskState::Waiting,
-            _ => TaskState::Failed,
-        };
-        match record.state {
-            TaskState::Waiting => {
-                record.retries_spent += u32::from(mishaps == 0);
-                return self.agenda.put_back(Ready { since: now, ..live.ready });
-            }
-            TaskState::Succeeded => {
-                (record.incomplete, record.outputs) = (self.agenda.is_incomplete(task), exit.outputs);
-                let record = record.clone();
-                self.tell_pace(&live, actual.runtime);
-                self.agenda.observe(
-                    step,
-                    live.input,
-                    actual.runtime.times(1.0 / live.slowness.factor()),
-                    exit.usage.peak_mem,
-                );
-                self.on_succeeded(now, &record, live.host);
-            }
-            TaskState::Failed => self.on_failed(now, task),
-            _ => {}
+        if exit.ending.is_success() {
+            self.on_succeeded(now, &live, actual, exit)
+        } else {
+            self.on_unsuccessful(now, &live, &exit)
         }
-        self.agenda.retire(step);
+    }
+
+    fn on_unsuccessful(&mut self, now: Moment, live: &Live, exit: &Exit) {
+        let (task, step) = (live.ready.task, self.plan.step(live.ready.step));
+        let (record, is_own) = (self.journal.edit(now, task), is_commands_own(&exit.ending));
+        let may_retry = match is_own {
+            _ if step.once => !exit.absent.is_empty(),
+            true => record.retries_spent < step.retries,
+            false => record.crashes < MOST_CRASHES && record.mishaps < MOST_MISHAPS,
+        };
+        if self.stop.is_some() && (may_retry || exit.ending == Ending::Cancelled) {
+            record.state = TaskState::Cancelled;
+            return self.agenda.retire(task);
+        }
+        if may_retry {
+            (record.state, record.retries_spent) = (TaskState::Waiting, record.retries_spent + u32::from(is_own));
+            return self.agenda.put_back(Ready { since: now, ..live.ready });
+        }
+        let cause = match exit.ending {
+            Ending::Lost | Ending::Evicted | Ending::Cancelled if step.once => {
+                Some("its host went away, and a `once` task is never started again".into())
+            }
+            Ending::Superseded => Some(super::rebuild::STALE_ONCE.into()),
+            Ending::Lost => {
+                Some(format!("its host died under it {MOST_CRASHES} times in a row, so it may be what kills them"))
+            }
+            _ => None,
+        };
+        self.agenda.retire(task);
+        self.fail(now, task, cause);
     }
 
     /// The job does not wait to hear that the attempt has stopped, since its host may be the trouble.
@@ -139,13 +185,11 @@ impl Manager {
         let task = live.ready.task;
         if let Some(actual) = so_far {
             self.record_ending(now, task, attempt, actual, &Ending::Superseded.into());
-            if actual.runtime > live.predicted.runtime * 2 && !live.fell_silent {
+            if actual.runtime > live.terms.predicted.runtime * 2 && !live.fell_silent {
                 self.tell_pace(&live, actual.runtime);
             }
         }
-        // It may have ended already, with that news on its way.
-        let results = self.plan.work(self.key, task, 0, |_| None).result_pins();
-        self.unsent.extend([(live.host, ToHost::Supersede(attempt)), (live.host, ToHost::Unpin(results))]);
+        self.unsent.push((live.host, ToHost::Supersede(attempt)));
     }
 
     fn tell_pace(&mut self, live: &Live, runtime: Micros) {
@@ -161,83 +205,81 @@ impl Manager {
         }
     }
 
-    fn on_succeeded(&mut self, now: Moment, record: &TaskRecord, host: HostId) {
-        for (position, &blob) in (0..).zip(&record.outputs) {
-            let file = FileId::output(record.task, position);
-            self.catalog.add(file, blob, host, Some(self.plan.readers(file)));
-            if self.plan.is_result(file) {
-                self.unsynced.insert(host);
-            }
+    fn on_succeeded(&mut self, now: Moment, live: &Live, actual: Timing, exit: Exit) {
+        let Ready { task, step, .. } = live.ready;
+        self.tell_pace(live, actual.runtime);
+        self.agenda.observe(step, live.input, actual.runtime.times(1.0 / live.slowness.factor()), exit.usage.peak_mem);
+        let record = self.journal.edit(now, task);
+        (record.state, record.has_succeeded, record.incomplete) =
+            (TaskState::Succeeded, true, self.agenda.is_incomplete(task));
+        record.holders = Vec::from_iter((!exit.outputs.is_empty()).then_some(live.host));
+        record.outputs = exit.outputs;
+        // A `partial` task may have been started by a manager that saw things fail which here succeed.
+        if live.is_fresh && self.adoption.is_in_doubt() && self.plan.steps().all(|(_, step)| !step.partial) {
+            self.agenda.mark_fresh(task);
         }
-        let legacy = if record.incomplete { Legacy::Incomplete } else { Legacy::Whole };
-        self.progress.tasks.succeeded += u32::from(self.settle(now, record.task, legacy));
+        self.agenda.retire(task);
+        self.publish(now, task, Some(live.host));
+        self.progress.tasks.succeeded += 1;
+        self.on_made(now, task);
     }
 
-    fn on_failed(&mut self, now: Moment, task: TaskId) {
+    /// Lists the outputs of a task that has succeeded, and lets go those that wait for it.
+    pub(super) fn publish(&mut self, now: Moment, task: TaskId, maker: Option<HostId>) {
+        let (Some(record), is_once) = (self.journal.get(task), self.plan.step(self.plan.step_of(task)).once) else {
+            return;
+        };
+        for (position, &blob) in (0..).zip(&record.outputs) {
+            let file = FileId::output(task, position);
+            let (readers, is_kept) = (self.plan.readers(file), is_once || self.plan.is_result(file));
+            if is_kept {
+                self.keeper.add(Some(task));
+            }
+            if readers > 0 {
+                self.catalog.add(
+                    file,
+                    blob,
+                    if is_kept { &record.holders } else { maker.as_slice() },
+                    (!is_kept).then_some(readers),
+                );
+            }
+        }
+        self.settle(now, task, if record.incomplete { Legacy::Incomplete } else { Legacy::Whole });
+    }
+
+    /// The task must not be out.
+    pub(super) fn fail(&mut self, now: Moment, task: TaskId, cause: Option<String>) {
+        let record = self.journal.edit(now, task);
+        (record.state, record.cause) = (TaskState::Failed, cause);
+        self.on_failed(now, task);
+    }
+
+    pub(super) fn on_failed(&mut self, now: Moment, task: TaskId) {
         self.progress.tasks.failed += u32::from(self.settle(now, task, Legacy::Missing));
         if let Some(most) = self.plan.spec().max_failures.filter(|&most| self.progress.tasks.failed > most) {
             self.stop_as(JobState::Failed, Some(format!("more tasks failed than max_failures = {most} allows")));
         }
     }
 
-    fn settle(&mut self, now: Moment, task: TaskId, legacy: Legacy) -> bool {
+    pub(super) fn settle(&mut self, now: Moment, task: TaskId, legacy: Legacy) -> bool {
         let is_new = self.agenda.settle(now, task, legacy);
-        self.record_skipped(now);
-        is_new
-    }
-
-    pub(super) fn record_skipped(&mut self, now: Moment) {
+        self.unpark_readers(task);
         for task in self.agenda.take_skipped() {
             self.progress.tasks.skipped += 1;
             self.journal.skip(now, task);
+            self.unpark_readers(task);
         }
+        is_new
     }
+}
 
-    /// Takes up what earlier managers recorded, so that no finished task runs again.
-    pub(super) fn restore(&mut self, now: Moment, mut records: Vec<TaskRecord>) {
-        records.retain(|record| self.plan.contains(record.task));
-        self.hosts_used.extend(records.iter().flat_map(|record| &record.attempts).map(|attempt| attempt.host));
-        let has_ended = |record: &TaskRecord| match record.state {
-            TaskState::Succeeded => {
-                !record.attempts.is_empty() && record.outputs.len() == self.plan.output_count(record.task)
-            }
-            state => state == TaskState::Failed,
-        };
-        let (ended, open): (Vec<_>, Vec<_>) = records.into_iter().partition(has_ended);
-        for record in open {
-            let (task, was_running) = (record.task, record.state == TaskState::Running);
-            self.journal.restore(record);
-            if was_running {
-                let record = self.journal.edit(now, task);
-                record.state = TaskState::Waiting;
-                for attempt in &mut record.attempts {
-                    attempt.ending.get_or_insert(Ending::Lost);
-                }
-            }
-        }
-        for record in &ended {
-            match record.deciding().filter(|_| record.state == TaskState::Succeeded) {
-                Some(accepted) => {
-                    let (step, input) = (
-                        self.plan.step_of(record.task),
-                        self.catalog.locality(&self.plan.input_files(record.task)).bytes(),
-                    );
-                    self.agenda.observe(step, input, accepted.actual.runtime, accepted.usage.peak_mem);
-                    self.on_succeeded(now, record, accepted.host);
-                }
-                None => self.on_failed(now, record.task),
-            }
-        }
-        // The earlier manager has told the hosts of these already.
-        self.release_inputs(&ended);
-    }
-
-    /// Gives up the inputs of tasks whose success the ledger has. Any sooner, and a new manager might need them.
-    pub(super) fn release_inputs(&mut self, recorded: &[TaskRecord]) -> BTreeMap<HostId, Vec<Pin>> {
-        let mut unpin = BTreeMap::new();
-        for record in recorded.iter().filter(|record| record.state == TaskState::Succeeded && !record.incomplete) {
-            self.catalog.release(&self.plan.input_files(record.task), &mut unpin);
-        }
-        unpin
-    }
+fn is_commands_own(ending: &Ending) -> bool {
+    matches!(
+        ending,
+        Ending::Exited(_)
+            | Ending::Signalled(_)
+            | Ending::TimedOut
+            | Ending::Unstartable { .. }
+            | Ending::BadOutputs(_)
+    )
 }

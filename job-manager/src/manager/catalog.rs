@@ -1,10 +1,10 @@
-//! Which hosts hold the files that tasks have yet to read.
+//! The files that tasks read: their contents as of now, and which hosts hold them.
 
 use std::collections::BTreeMap;
 
-use apollo_shared::files::{Blob, Pin};
+use apollo_shared::files::{Blob, Pin, Versions};
 use apollo_shared::ids::{FileId, HostId, JobKey};
-use apollo_shared::message::InputFile;
+use apollo_shared::message::{Absent, InputFile};
 use apollo_shared::resources::Bytes;
 use rustc_hash::FxHashMap;
 
@@ -19,7 +19,7 @@ struct File {
     holders: Vec<HostId>,
     /// Hosts that are fetching it for a queued attempt.
     fetchers: Vec<HostId>,
-    /// `None` for a submitted file, which stays until the job has succeeded.
+    /// `None` for a file that stays until the job has succeeded.
     readers_left: Option<u32>,
 }
 
@@ -78,9 +78,39 @@ impl Catalog {
         Self { job, files: FxHashMap::default() }
     }
 
-    pub fn add(&mut self, file: FileId, blob: Blob, holder: HostId, readers: Option<u32>) {
-        if readers != Some(0) {
-            self.files.insert(file, File { blob, holders: vec![holder], fetchers: Vec::new(), readers_left: readers });
+    pub fn is_empty(&self) -> bool {
+        self.files.is_empty()
+    }
+
+    /// `readers` counts only when the file is first made. Copies of other contents are forgotten.
+    pub fn add(&mut self, id: FileId, blob: Blob, holders: &[HostId], readers: Option<u32>) {
+        let file = self.files.entry(id).or_insert(File {
+            blob,
+            holders: Vec::new(),
+            fetchers: Vec::new(),
+            readers_left: readers,
+        });
+        let same = std::mem::replace(&mut file.blob, blob) == blob;
+        file.holders.retain(|holder| same && !holders.contains(holder));
+        file.fetchers.retain(|fetcher| same && !holders.contains(fetcher));
+        file.holders.splice(..0, holders.iter().copied());
+    }
+
+    pub fn blob(&self, id: FileId) -> Option<Blob> {
+        self.files.get(&id).map(|file| file.blob)
+    }
+
+    pub fn holders(&self, id: FileId) -> &[HostId] {
+        self.files.get(&id).map_or(&[], |file| &file.holders)
+    }
+
+    pub fn versions(&self, inputs: &[FileId]) -> Versions {
+        inputs.iter().filter_map(|&id| self.blob(id)).map(|blob| blob.digest).collect()
+    }
+
+    pub fn on_absent(&mut self, absent: Absent) {
+        if let Some(file) = self.files.get_mut(&absent.file).filter(|file| file.blob.digest == absent.digest) {
+            file.holders.retain(|&holder| holder != absent.host);
         }
     }
 
@@ -100,11 +130,25 @@ impl Catalog {
     }
 
     /// The file as an input of a task on `host`. The newest copies come first, to spare the original's host.
-    pub fn input(&self, id: FileId, path: String, host: HostId) -> Option<InputFile> {
+    pub fn input(
+        &self,
+        id: FileId,
+        path: String,
+        host: HostId,
+        is_heard: impl Fn(HostId) -> bool,
+    ) -> Option<InputFile> {
         let file = self.files.get(&id)?;
+        let heard = |holder: &&HostId| is_heard(**holder);
         let holders = match file.holders.split_first()? {
             _ if file.holders.contains(&host) => vec![host],
-            (original, copies) => copies.iter().rev().take(NAMED_HOLDERS - 1).chain([original]).copied().collect(),
+            (original, copies) => copies
+                .iter()
+                .rev()
+                .filter(heard)
+                .take(NAMED_HOLDERS - 1)
+                .chain(Some(original).filter(heard))
+                .copied()
+                .collect(),
         };
         Some(InputFile { path, pin: self.pin(id), blob: file.blob, holders })
     }
@@ -135,15 +179,23 @@ impl Catalog {
         }
     }
 
-    /// A task will never need its inputs again. Adds those that no other task needs to `unpin`.
+    /// A task needs its inputs no longer. Adds those that no other task needs to `unpin`.
     pub fn release(&mut self, inputs: &[FileId], unpin: &mut BTreeMap<HostId, Vec<Pin>>) {
         for &id in inputs {
-            let Some(left) = self.files.get_mut(&id).and_then(|file| file.readers_left.as_mut()) else { continue };
+            let pin = self.pin(id);
+            let Some(File { readers_left: Some(left), holders, .. }) = self.files.get_mut(&id) else { continue };
             *left = left.saturating_sub(1);
             if *left == 0 {
-                for holder in self.files.remove(&id).into_iter().flat_map(|file| file.holders) {
-                    unpin.entry(holder).or_default().push(self.pin(id));
-                }
+                std::mem::take(holders).into_iter().for_each(|holder| unpin.entry(holder).or_default().push(pin));
+            }
+        }
+    }
+
+    /// A task that had released its inputs is to run again.
+    pub fn reclaim(&mut self, inputs: &[FileId]) {
+        for id in inputs {
+            if let Some(File { readers_left: Some(left), .. }) = self.files.get_mut(id) {
+                *left += 1;
             }
         }
     }

@@ -5,11 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use apollo_shared::ids::{AttemptId, HostId, TaskId};
 use apollo_shared::message::{Offer, ToHost};
+use apollo_shared::record::Ending;
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::view::ClusterView;
 use rustc_hash::FxHashSet;
 
+use super::attempts::MOST_CRASHES;
 use super::placement::Pass;
+use super::rebuild::patience;
 use super::{Context, Live, Manager};
 
 /// A review looks at every live attempt, so a large job does it less often.
@@ -70,6 +73,7 @@ impl Manager {
         let mut cases = self.find_cases(cx);
         cases.sort_by_key(|case| std::cmp::Reverse(case.worth));
         cases.truncate(MOST_REVIEWED);
+        cases.retain(|case| case.remedy == Remedy::Recall || self.can_copy(cx, case));
 
         let (plan, standing, mut chosen) = (self.plan.clone(), self.standing(cx.now, cx.view), Vec::new());
         let mut pass = Pass::new(cx.now, cx.here, cx.tuning, cx.view, standing, offers, MOST_REVIEWED);
@@ -108,6 +112,20 @@ impl Manager {
         }
     }
 
+    /// If the inputs went silent together with the attempt, it is given up in time, so that they are made again.
+    fn can_copy(&mut self, cx: &Context, case: &Case) -> bool {
+        let live = self.live[&case.attempt];
+        if self.inputs_are_at_hand(cx, live.ready.task) {
+            return true;
+        }
+        let silence = cx.view.silence(cx.now, live.host);
+        if case.remedy == Remedy::Rescue && silence >= patience(cx.now - live.dispatched - silence) {
+            self.on_gone(cx.now, case.attempt, Ending::Lost, true);
+        }
+        self.recheck_by(self.review.allowed.max(cx.now + cx.tuning.heartbeat / 4));
+        false
+    }
+
     fn may_duplicate_more(&self) -> bool {
         let tasks = self.progress.tasks;
         (self.review.duplicated.len() as u32)
@@ -116,17 +134,26 @@ impl Manager {
 
     fn find_cases(&mut self, cx: &Context) -> Vec<Case> {
         let (now, mut cases, mut next) = (cx.now, Vec::new(), None::<Moment>);
-        // A job of one task has its output streamed to its user, who would see it twice.
-        let may_duplicate = cx.tuning.duplicate && self.progress.tasks.total > 1;
-        for (&attempt, live) in self.live.iter().filter(|(_, live)| live.twin.is_none()) {
+        for (&attempt, live) in
+            self.live.iter().filter(|(attempt, live)| live.twin.is_none() && !self.promised.contains_key(attempt))
+        {
             let step = self.plan.step(live.ready.step);
             let wait = live.due_to_start() - now;
-            if may_duplicate && step.is_sandboxed() && step.max_parallel.is_none() {
+            if cx.tuning.duplicate && !step.is_exclusive() && step.max_parallel.is_none() {
                 if cx.view.silence(now, live.host) > Micros::ZERO {
-                    cases.push(Case { attempt, remedy: Remedy::Rescue, worth: Micros::MAX / 2 });
+                    let crashes = self.journal.get(live.ready.task).map_or(0, |record| record.crashes);
+                    cases.extend((crashes < MOST_CRASHES - 1).then_some(Case {
+                        attempt,
+                        remedy: Remedy::Rescue,
+                        worth: Micros::MAX / 2,
+                    }));
+                    next = [next, Some(now + cx.tuning.heartbeat)].into_iter().flatten().min();
                     continue;
                 }
-                let is_allowed = self.may_duplicate_more() && !self.review.duplicated.contains(&live.ready.task);
+                // A job of one task has its output streamed to its user, who would see it twice.
+                let is_allowed = self.progress.tasks.total > 1
+                    && self.may_duplicate_more()
+                    && !self.review.duplicated.contains(&live.ready.task);
                 match if is_allowed { self.straggling(now, live, cx.view) } else { Err(None) } {
                     Ok(worth) => {
                         cases.push(Case { attempt, remedy: Remedy::Duplicate, worth });
@@ -160,8 +187,8 @@ impl Manager {
             // Its host is known to be slow.
             _ if left > usual.mean + margin => Ok(left - margin / 2),
             // Nothing says when it will end, so it is given as long again.
-            age if age >= usual.mean + margin && age > live.predicted.runtime + margin => Ok(age),
-            _ => Err(Some(started + usual.mean.max(live.predicted.runtime) + margin + REVIEW_GAP)),
+            age if age >= usual.mean + margin && age > live.terms.predicted.runtime + margin => Ok(age),
+            _ => Err(Some(started + usual.mean.max(live.terms.predicted.runtime) + margin + REVIEW_GAP)),
         }
     }
 }

@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
-use apollo_shared::ids::{AttemptId, HostId, TaskId};
+use apollo_shared::ids::{AttemptId, FileId, HostId, TaskId};
 use apollo_shared::message::{Dispatch, Offer, ToHost};
-use apollo_shared::record::Ending;
+use apollo_shared::record::{Ending, Promise, Terms};
 use apollo_shared::time::{Micros, Moment, Timing};
 use apollo_shared::tuning::Locality as Policy;
 
@@ -17,6 +17,7 @@ use super::catalog::Locality;
 use super::interest::{MOST_INTERESTS, interest_limit};
 use super::matching::Batch;
 use super::placement::{Choice, Decision, Pass, SUSPECT_PENALTY, Want};
+use super::screen::Screened;
 use super::{Context, Live, Manager};
 use crate::agenda::{Ready, Shape};
 use crate::plan::Plan;
@@ -55,12 +56,25 @@ struct Outcome<'a> {
 impl Manager {
     pub(super) fn place(&mut self, cx: &mut Context) {
         let (mut offers, plan) = (std::mem::take(&mut self.offers), self.plan.clone());
-        let can_place = self.has_backlog() && !self.journal.is_full();
+        let awaited = self.adoption.awaited_until(cx.now, cx.view).inspect(|&until| self.recheck_by(until));
+        let can_place = self.has_backlog() && !self.journal.is_full() && awaited.is_none();
+        let reopenings = self.lineage.reopenings;
         let mut outcome = if can_place { self.pass(cx, &plan, &offers) } else { Outcome::default() };
         for (want, decision) in &outcome.send {
-            self.dispatch(cx, want, decision, None);
+            // Screening a later task may have found that a producer of this one has to run again.
+            if self.lineage.reopenings == reopenings || self.inputs_are_at_hand(cx, want.ready.task) {
+                self.dispatch(cx, want, decision, None);
+            } else {
+                self.catalog.on_not_fetched(&plan.input_files(want.ready.task), decision.best.host);
+                self.agenda.put_back(want.ready);
+                self.recheck_by(cx.now);
+            }
         }
         self.correct(cx, &mut offers);
+        // The room that a promised attempt is for stays on offer until that is sent.
+        for live in self.promised.keys().filter_map(|attempt| self.live.get(attempt)) {
+            self.offers.extend(offers.remove_entry(&live.host));
+        }
         outcome.wanted.extend(&self.review.wanted);
         self.declare_interest(cx, &offers, &outcome.wanted);
         let overdue_at = self.agenda.overdue_at(cx.view.cpus_up());
@@ -74,7 +88,7 @@ impl Manager {
             (self.standing(cx.now, cx.view), LARGEST_POOL.min(self.agenda.backlog() + MOST_INTERESTS));
         let horizon = cx.view.cpus_up().time_for(standing.work);
         let mut pass = Pass::new(cx.now, cx.here, cx.tuning, cx.view, standing, offers, pool_size);
-        let mut outcome = Outcome::default();
+        let (mut outcome, may_promise, mut rng) = (Outcome::default(), self.promised.is_empty(), cx.rng.fork());
         while outcome.held.len() < MOST_HELD
             && let Some(ready) = self.agenda.take(&outcome.blocked)
         {
@@ -84,17 +98,27 @@ impl Manager {
             let mut batch = self.batch(cx.now, plan, first, stake, horizon, &outcome.blocked);
             let most_misses = MOST_MISSES.max(batch.len() / 8);
             while !outcome.blocked.contains(&ready.shape)
-                && let Some(want) = batch.next(&mut pass, cx.rng)
+                && let Some(want) = batch.next(&mut pass, &mut rng)
             {
-                let Some(decision) = pass.consider(&want, cx.rng) else {
+                let Some(decision) = pass.consider(&want, &mut rng) else {
                     outcome.blocked.insert(ready.shape);
                     outcome.held.push(want.ready);
                     break;
                 };
                 let best = decision.best;
+                let is_wanted = best.is_due() || self.should_reserve(&best, standing.overdue, offers, &outcome);
+                match if is_wanted { self.screen(cx, &want, &best, may_promise) } else { Screened::Passed } {
+                    Screened::Passed => {}
+                    Screened::Paused => {
+                        outcome.held.push(want.ready);
+                        outcome.wanted.push(best.host);
+                        continue;
+                    }
+                    Screened::Withheld => continue,
+                }
                 pass.book(&best);
                 batch.on_booked(best.host);
-                if best.is_due() || self.should_reserve(&best, standing.overdue, offers, &outcome) {
+                if is_wanted {
                     self.catalog.on_dispatched(&plan.input_files(want.ready.task), best.host);
                     outcome.send.push((want, decision));
                 } else {
@@ -166,6 +190,7 @@ impl Manager {
         outcome: &Outcome,
     ) -> bool {
         choice.is_wide
+            && choice.is_able
             && !choice.claimed
             && (overdue || offers.get(&choice.host).is_some_and(|offer| offer.contested))
             && outcome.send.iter().all(|(_, decision)| decision.best.host != choice.host)
@@ -177,8 +202,14 @@ impl Manager {
         let locality = self.locality(ready.task);
         let estimator = self.agenda.estimator();
         let runtime = estimator.runtime(ready.step, Some(locality.bytes()));
-        let failed_on =
-            self.journal.get(ready.task).into_iter().flat_map(|record| &record.attempts).map(|past| past.host);
+        let failed_on = self
+            .journal
+            .get(ready.task)
+            .into_iter()
+            .flat_map(|record| &record.attempts)
+            .filter(|past| !matches!(past.ending, Some(Ending::Vanished | Ending::Superseded | Ending::Evicted)))
+            .map(|past| past.host);
+        let failed_on = failed_on.chain(self.parked.could_not_fetch(ready.task));
         let suspects = self.health.suspects(now, ready.step).map(|(host, _)| (host, SUSPECT_PENALTY));
         Want {
             ready,
@@ -211,7 +242,17 @@ impl Manager {
 
         let attempt = AttemptId { job: self.job, epoch: self.epoch, serial: self.serial };
         let number = self.journal.get(task).map_or(0, |record| record.attempts.len() as u32) + 1;
-        let find = |file| self.catalog.input(file, self.plan.file_path(file), choice.host);
+        let find = |file: FileId| {
+            file.producer().is_none_or(|producer| self.has_succeeded(producer)).then_some(())?;
+            self.catalog.input(file, self.plan.file_path(file), choice.host, |host| cx.view.is_heard(cx.now, host))
+        };
+        let terms = Terms {
+            tenure: cx.view.record(choice.host).map(|host| host.tenure).unwrap_or_default(),
+            read: self.catalog.versions(&self.plan.input_files(task)),
+            backlog: if twin.is_some() { Micros::ZERO } else { cx.now - want.ready.since },
+            predicted: choice.timing,
+        };
+        let is_promised = twin.is_none() && self.needs_promise(cx, want.ready, choice.host);
         // The longer the second-best host would take, the less a bounce can gain.
         let tolerance =
             (runtime / 4).clamp(LEAST_TOLERANCE, MOST_TOLERANCE) + decision.regret.min(runtime + choice.fetch);
@@ -234,19 +275,20 @@ impl Manager {
             runtime: want.runtime.on(choice.slowness),
             patience: wait + transfer + tolerance + reserving,
             successor_path: self.plan.downstream_of(step).iter().map(|&next| self.agenda.rank(next)).max(),
+            terms,
             work: self.plan.work(self.key, task, number, find),
         };
         let live = Live {
             ready: Ready { since: if twin.is_some() { cx.now } else { want.ready.since }, ..want.ready },
             host: choice.host,
             dispatched: cx.now,
-            predicted: choice.timing,
+            terms,
             input: want.locality.bytes(),
             slowness: choice.slowness,
             started: None,
             fell_silent: false,
-
             twin,
+            is_fresh: want.step.is_exclusive(),
         };
         self.live.insert(attempt, live);
         if let Some(twin) = twin.and_then(|twin| self.live.get_mut(&twin)) {
@@ -257,7 +299,17 @@ impl Manager {
             return self.on_finished(cx.now, attempt, Timing::default(), Ending::Broken(reason).into());
         }
         self.hosts_used.insert(choice.host);
-        cx.view.book(choice.host, choice.need, choice.fetch, runtime);
-        self.send(cx, choice.host, ToHost::Dispatch(Arc::new(dispatch)));
+        if is_promised {
+            self.journal.edit(cx.now, task).promise = Some(Promise { attempt, host: choice.host, terms });
+            self.journal.hurry(cx.now);
+            self.promised.insert(attempt, Arc::new(dispatch));
+        } else {
+            self.send_dispatch(cx, choice.host, Arc::new(dispatch));
+        }
+    }
+
+    pub(super) fn send_dispatch(&self, cx: &mut Context, host: HostId, dispatch: Arc<Dispatch>) {
+        cx.view.book(host, dispatch.need, dispatch.fetch, dispatch.runtime.mean);
+        self.send(cx, host, ToHost::Dispatch(dispatch));
     }
 }

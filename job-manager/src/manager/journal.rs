@@ -18,7 +18,7 @@ const MOST_UNRECORDED: usize = 100_000;
 
 #[derive(Default)]
 pub(super) struct Journal {
-    /// Tasks that are under way or unrecorded, and whether each is in `changed`.
+    /// Tasks that are under way, unrecorded or kept, and whether each is in `changed`.
     records: FxHashMap<TaskId, (TaskRecord, bool)>,
     /// Oldest first, so that a task is recorded before any that read its outputs. One with no record was skipped.
     changed: VecDeque<TaskId>,
@@ -27,9 +27,13 @@ pub(super) struct Journal {
 }
 
 impl Journal {
-    /// Remembers what an earlier manager recorded of a task that has not ended.
+    /// Remembers what an earlier manager recorded of a task.
     pub fn restore(&mut self, record: TaskRecord) {
         self.records.insert(record.task, (record, false));
+    }
+
+    pub fn forget(&mut self, chosen: impl Fn(&TaskRecord) -> bool) {
+        self.records.retain(|_, (record, is_changed)| *is_changed || !chosen(record));
     }
 
     pub fn get(&self, task: TaskId) -> Option<&TaskRecord> {
@@ -55,7 +59,7 @@ impl Journal {
         }
     }
 
-    fn schedule(&mut self, now: Moment) {
+    pub fn schedule(&mut self, now: Moment) {
         self.due.get_or_insert((now + FIRST_DELAY).max(self.last_batch + INTERVAL));
     }
 
@@ -75,7 +79,8 @@ impl Journal {
         self.changed.len() >= MOST_UNRECORDED
     }
 
-    pub fn take(&mut self, now: Moment) -> Vec<TaskRecord> {
+    /// Forgets the tasks that have ended, unless they are to be `kept`.
+    pub fn take(&mut self, now: Moment, kept: impl Fn(TaskId) -> bool) -> Vec<TaskRecord> {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         while batch.len() < BATCH_TASKS
             && bytes < BATCH_BYTES
@@ -85,7 +90,8 @@ impl Journal {
                 Some((record, _)) => record,
                 None => TaskRecord { task, state: TaskState::Skipped, ..TaskRecord::default() },
             };
-            if matches!(record.state, TaskState::Waiting | TaskState::Running) {
+            let has_ended = matches!(record.state, TaskState::Succeeded | TaskState::Failed | TaskState::Skipped);
+            if !has_ended || (record.has_succeeded && kept(task)) {
                 self.restore(record.clone());
             }
             bytes += encoded_size(&record);

@@ -13,7 +13,7 @@ use apollo_shared::message::{LOOKAHEAD, Offer, Standing};
 use apollo_shared::resources::{Bytes, Resources};
 use apollo_shared::spec::Step;
 use apollo_shared::time::{Micros, Moment, Timing};
-use apollo_shared::timeline::Timeline;
+use apollo_shared::timeline::{BUSY, Timeline};
 use apollo_shared::tuning::{Locality as Policy, Tuning};
 use apollo_shared::view::ClusterView;
 use fastrand::Rng;
@@ -68,11 +68,13 @@ pub(super) struct Choice {
     pub claimed: bool,
     /// Some room will be free before there is enough for it.
     pub is_wide: bool,
+    /// The host has a lease, or the task needs none.
+    pub is_able: bool,
 }
 
 impl Choice {
     pub fn is_due(&self) -> bool {
-        !self.claimed && self.slack == Micros::ZERO
+        self.is_able && !self.claimed && self.slack == Micros::ZERO
     }
 }
 
@@ -117,6 +119,8 @@ struct Outlook {
     fetching_before: Micros,
     bandwidth: Bytes,
     has_wide_work: bool,
+    has_lease: bool,
+    disk_budget: Bytes,
     slowness: Slowness,
     /// The share of a task's run time that a recent blame adds to its cost.
     risk: f64,
@@ -281,7 +285,9 @@ impl<'a> Pass<'a> {
         let behind = if missing.files > 0 || missing.in_transit { outlook.fetching } else { Micros::ZERO };
         let fetch = behind + own_fetch;
 
-        let not_before = outlook.claimed_for.unwrap_or_default() + outlook.silence;
+        let is_able = outlook.has_lease || !want.step.is_exclusive();
+        let not_before =
+            outlook.claimed_for.unwrap_or_default() + outlook.silence + if is_able { Micros::ZERO } else { BUSY };
         let runtime = want.runtime.on(outlook.slowness).mean;
         let wait = outlook.timeline.earliest(need, not_before, runtime)?;
         let start = if fetch > wait { outlook.timeline.earliest(need, fetch, runtime)? } else { wait };
@@ -291,7 +297,8 @@ impl<'a> Pass<'a> {
         // While the job has other work for longer than this, a slow host's help is better than none.
         let extra = runtime.times(1.0 + outlook.risk) - want.runtime.mean;
         let penalties = want.shunned.iter().filter(|(shunned, _)| *shunned == host).map(|&(_, penalty)| penalty);
-        let handicap = (extra - want.spare) + penalties.max().unwrap_or_default();
+        let too_small = (want.locality.bytes() > outlook.disk_budget).then_some(SUSPECT_PENALTY * 2);
+        let handicap = (extra - want.spare) + penalties.chain(too_small).max().unwrap_or_default();
         // Fetches that this pass has booked are left out of the cost. Counted, they would scatter a batch away from its
         // data, and their sources, which are as likely to be the narrow link, would only have more to send.
         let counted_start = if self.tuning.locality == Policy::Ignored {
@@ -309,6 +316,7 @@ impl<'a> Pass<'a> {
             fetch,
             slack: (wait - own_fetch - LOOKAHEAD).max(link_slack),
             claimed: outlook.claimed_for.is_some(),
+            is_able,
             is_wide: wait > LOOKAHEAD
                 && !outlook.timeline.free_now().covers(need)
                 && outlook.timeline.has_room_within(wait - LOOKAHEAD),
@@ -331,6 +339,8 @@ impl<'a> Pass<'a> {
             fetching_before: fetching,
             bandwidth: report.load.bandwidth,
             has_wide_work: report.load.has_wide_work,
+            has_lease: report.load.tenure == Some(self.view.record(host)?.tenure),
+            disk_budget: report.load.disk.budget,
             slowness: report.load.slowness,
             risk: report
                 .load

@@ -102,6 +102,7 @@ impl Plan {
             program: step.program.clone(),
             timeout: step.timeout,
             in_place: (!step.is_sandboxed()).then(|| self.spec.dir.clone()),
+            is_exclusive: step.is_exclusive(),
             ..Work::default()
         };
         for (&axis, declared) in step.each.iter().filter_map(|axis| Some((axis, axes.get(axis.index())?))) {

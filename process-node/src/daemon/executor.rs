@@ -1,6 +1,6 @@
 //! Carries an attempt from the queue's "start" to its exit: sandbox, reaper, outputs.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -10,9 +10,11 @@ use std::process::{Child, Command};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use apollo_shared::ids::{AttemptId, JobKey};
-use apollo_shared::message::{Dispatch, Exit};
-use apollo_shared::record::{Ending, Usage};
+use apollo_shared::ids::{AttemptId, HostId, JobId, JobKey, Tenure};
+use apollo_shared::message::{Absent, Dispatch, Exit};
+use apollo_shared::record::{Ending, HostRecord, Usage};
+use apollo_shared::resources::Bytes;
+use apollo_shared::time::Micros;
 use apollo_shared::transport::{frame, read_frame};
 use parking_lot::Mutex;
 use tokio::io::{AsyncWriteExt, BufReader};
@@ -41,7 +43,11 @@ struct Active {
 }
 
 pub(super) struct Executor {
+    here: HostId,
     host: String,
+    log_cap: Bytes,
+    /// The size of each job's logs.
+    pub logged: Mutex<BTreeMap<JobId, Bytes>>,
     work: PathBuf,
     store: Arc<Store>,
     node: NodeHandle,
@@ -59,6 +65,8 @@ pub(super) struct Executor {
 struct Footprint {
     sandbox: Option<Sandbox>,
     files: Vec<PathBuf>,
+    /// Inputs that should have been there.
+    absent: Vec<Absent>,
 }
 
 /// The reaper, started and not yet spoken to.
@@ -93,17 +101,31 @@ impl Reaper {
 impl Executor {
     /// The handle resolves once the reaper has exited.
     pub fn new(
-        host: String,
+        host: &HostRecord,
         home: &Home,
         reaper: Reaper,
         store: Arc<Store>,
         node: NodeHandle,
+        log_cap: Bytes,
     ) -> (Arc<Self>, JoinHandle<()>) {
         let (events, line) = reaper.socket.into_split();
         let (orders, queued) = mpsc::channel(ORDER_QUEUE);
         tokio::spawn(write_orders(line, queued));
-        let (active, have_dir, environments) = Default::default();
-        let executor = Arc::new(Self { host, work: home.work(), store, node, orders, active, have_dir, environments });
+        let ((active, have_dir, environments, logged), here, host) =
+            (Default::default(), host.id, host.profile.name.clone());
+        let executor = Arc::new(Self {
+            here,
+            host,
+            log_cap,
+            logged,
+            work: home.work(),
+            store,
+            node,
+            orders,
+            active,
+            have_dir,
+            environments,
+        });
         (executor.clone(), tokio::spawn(executor.read_events(events, reaper.process)))
     }
 
@@ -137,6 +159,14 @@ impl Executor {
 
     pub fn stop(&self, attempt: AttemptId) {
         self.active.lock().get_mut(&attempt).and_then(|active| active.stop.take()).map(|stop| stop.send(()));
+    }
+
+    pub fn on_lease(self: &Arc<Self>, tenure: Tenure, until: Micros) {
+        // At once if it can, so that it is ahead of the launches that it allows.
+        if self.orders.try_send(Some(Order::Lease(tenure, until))).is_err() {
+            let executor = self.clone();
+            tokio::spawn(async move { executor.order(Order::Lease(tenure, until)).await });
+        }
     }
 
     pub fn forget(&self, job: JobKey) {
@@ -217,7 +247,12 @@ impl Executor {
         };
         self.active.lock().remove(&attempt);
         let Ok((ending, usage)) = ended else { return };
-        let mut exit = Box::new(Exit { ending, usage, outputs: Vec::new() });
+        if usage.logged != [Bytes::ZERO; 2] {
+            *self.logged.lock().entry(attempt.job).or_default() +=
+                usage.logged[0].min(self.log_cap) + usage.logged[1].min(self.log_cap);
+        }
+        let mut exit =
+            Box::new(Exit { ending, usage, outputs: Vec::new(), absent: std::mem::take(&mut footprint.absent) });
         let Some(mut sandbox) = footprint.sandbox.take() else {
             self.node.tell(Input::Exited(attempt, exit)).await;
             if !footprint.files.is_empty() {
@@ -226,6 +261,12 @@ impl Executor {
             return;
         };
         spawn_blocking(move || {
+            if matches!(exit.ending, Ending::Exited(_) | Ending::Signalled(_))
+                && dispatch.work.in_place.is_none()
+                && let Err(full) = sandbox.check_space()
+            {
+                exit.ending = full;
+            }
             if exit.ending.is_success() {
                 match sandbox.collect(&dispatch.work, &self.store) {
                     Ok(outputs) => exit.outputs = outputs,
@@ -264,7 +305,13 @@ impl Executor {
             }
             None => {
                 let sandbox = footprint.sandbox.insert(Sandbox::new(stem, work));
-                sandbox.fill(work, &self.store)?;
+                if let Err(ending) = sandbox.fill(work, &self.store) {
+                    let missing = work.inputs.iter().filter(|input| !self.store.has(input.blob.digest));
+                    footprint.absent = missing
+                        .map(|input| Absent { host: self.here, file: input.pin.file, digest: input.blob.digest })
+                        .collect();
+                    return Err(ending);
+                }
                 sandbox.dir()
             }
         };

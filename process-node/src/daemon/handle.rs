@@ -1,12 +1,13 @@
 //! How the daemon's other tasks reach the loop that owns the [`Node`].
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use apollo_shared::rpc::Refusal;
 use apollo_shared::time::{Micros, Moment};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::node::{Input, Node};
+use crate::reaper::uptime;
 
 pub(super) const INBOX: usize = 1_024;
 
@@ -18,25 +19,30 @@ pub(super) enum Event {
     Leave,
 }
 
-/// The Unix time at the daemon's start, plus the time since, so that setting the system's clock changes nothing.
+/// The Unix time at the daemon's start, plus the time since, so that setting the system's clock changes nothing. It
+/// runs on while the machine is suspended, as other hosts' clocks do.
 #[derive(Clone, Copy)]
 pub(super) struct Clock {
-    origin: Instant,
+    origin: Micros,
     at_origin: Moment,
 }
 
 impl Clock {
     pub fn start() -> Self {
         let unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self { origin: Instant::now(), at_origin: Moment(0) + Micros::from(unix) }
+        Self { origin: uptime(), at_origin: Moment(0) + Micros::from(unix) }
     }
 
     pub fn now(self) -> Moment {
-        self.at_origin + Micros::from(self.origin.elapsed())
+        self.at_origin + (uptime() - self.origin)
+    }
+
+    pub fn uptime_at(self, at: Moment) -> Micros {
+        self.origin + (at - self.at_origin)
     }
 
     pub fn instant(self, at: Moment) -> tokio::time::Instant {
-        (self.origin + Duration::from(at - self.at_origin)).into()
+        tokio::time::Instant::now() + Duration::from(at - self.now())
     }
 }
 
@@ -69,5 +75,21 @@ impl NodeHandle {
         let (answer, answered) = oneshot::channel();
         let _ = self.0.send(Event::Question(Box::new(|node, now| _ = answer.send(question(node, now))))).await;
         answered.await.map_err(|_| Refusal::Unreachable("the daemon is stopping".into()))
+    }
+}
+
+impl NodeHandle {
+    /// False if `condition` did not come true in time.
+    pub async fn wait_until(
+        &self,
+        patience: Duration,
+        condition: impl Fn(&mut Node, Moment) -> bool + Clone + Send + 'static,
+    ) -> bool {
+        let waiting = async {
+            while !self.ask(condition.clone()).await.unwrap_or(true) {
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+        };
+        tokio::time::timeout(patience, waiting).await.is_ok()
     }
 }

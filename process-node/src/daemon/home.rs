@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use apollo_shared::codec::STORED;
-use apollo_shared::ids::{HostId, HostKey};
+use apollo_shared::ids::{Boot, HostId, HostKey};
+use apollo_shared::record::HostRecord;
 use apollo_shared::transport::Token;
 use serde::{Deserialize, Serialize};
 use tokio::net::{UnixListener, UnixStream};
@@ -28,16 +29,48 @@ pub struct Membership {
     pub key: HostKey,
     /// `None` until the first join has succeeded.
     pub host: Option<HostId>,
+    pub boot: Boot,
     /// Only commands have started a daemon here, never `apollo up`.
     pub private: bool,
-    /// Where to find the cluster. Empty if this host keeps the ledger.
-    pub contacts: Vec<SocketAddr>,
+    /// As last heard.
+    pub voters: Vec<HostId>,
+    /// Some other hosts, by which to find the ledger.
+    pub contacts: Vec<Contact>,
     pub name: Option<String>,
     pub listen: Option<SocketAddr>,
     pub advertise: Option<String>,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Contact {
+    pub id: HostId,
+    pub name: String,
+    pub address: SocketAddr,
+}
+
+impl From<&HostRecord> for Contact {
+    fn from(host: &HostRecord) -> Self {
+        Self { id: host.id, name: host.profile.name.clone(), address: host.profile.address }
+    }
+}
+
 impl Membership {
+    pub(super) fn new(token: Token, private: bool) -> io::Result<Self> {
+        let (key, (voters, contacts)) = (HostKey(apollo_shared::transport::random_u64()?), Default::default());
+        Ok(Self {
+            token,
+            key,
+            host: None,
+            boot: Boot(0),
+            private,
+            voters,
+            contacts,
+            name: None,
+            listen: None,
+            advertise: None,
+        })
+    }
+
     /// Whether `apollo up` has made this home a host.
     pub fn is_in_cluster(&self) -> bool {
         !self.private && self.host.is_some()

@@ -1,42 +1,39 @@
-//! Getting into a cluster: founding one, joining one, or coming back to the one that the home remembers.
+//! Getting an identity and an address: by founding a cluster, by joining one, or from the home. A host that has been in
+//! a cluster needs nobody's answer for this, since it may be the one that the others are waiting for.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use apollo_shared::ids::HostKey;
+use apollo_shared::ids::{Boot, HostId};
 use apollo_shared::record::{Command, HostProfile, HostRecord, Verdict};
 use apollo_shared::resources::Resources;
-use apollo_shared::rpc::{LedgerRequest, Refusal, Reply, Request, Roster};
-use apollo_shared::transport::{Channel, DialError, Endpoint, Token, random_u64};
+use apollo_shared::rpc::{LedgerRequest, Refusal, Reply, Request};
+use apollo_shared::transport::{Channel, DialError, Endpoint, Token};
 use quinn::Connection;
 
 use super::Options;
 use super::address::{self, DEFAULT_PORT};
 use super::home::{Home, Membership};
-use super::ledger::Voter;
+use super::ledger;
 
-/// After a power cut, the host with the ledger may take this much longer to come back.
-const REJOIN_PATIENCE: Duration = Duration::from_secs(30);
 const JOIN_PATIENCE: Duration = Duration::from_secs(7);
+const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
+/// A host that is wiped gets its name back once the ledger has given up its last daemon.
+const NAME_PATIENCE: Duration = Duration::from_secs(30);
+const NAME_AGAIN: Duration = Duration::from_millis(250);
 
-pub(super) struct Joined {
+pub(super) struct Admitted {
     pub endpoint: Endpoint,
     pub membership: Membership,
     pub host: HostRecord,
-    pub roster: Roster,
-    pub seat: Seat,
+    /// The host that `--join` named, and the connection to it.
+    pub contact: Option<(HostRecord, Connection)>,
+    pub is_new: bool,
 }
 
-pub(super) enum Seat {
-    Voter(Arc<Voter>),
-    /// The host that let us in, and the connection to it.
-    Guest(HostRecord, Connection),
-}
-
-pub(super) async fn join(home: &Home, options: &Options) -> Result<Joined> {
-    let before = home.membership()?.filter(|membership| membership.host.is_some() || membership.contacts.is_empty());
+pub(super) async fn admit(home: &Home, options: &Options) -> Result<Admitted> {
+    let before = home.membership()?;
     let given = options
         .join
         .as_deref()
@@ -44,8 +41,51 @@ pub(super) async fn join(home: &Home, options: &Options) -> Result<Joined> {
         .transpose()
         .map_err(invalid)?
         .unwrap_or_default();
-    let mut membership = choose_membership(home, before.clone(), &given, options).map_err(invalid)?;
-    let contact = membership.contacts.first().copied();
+    let mut membership = choose_membership(home, before.clone(), !given.is_empty(), options).map_err(invalid)?;
+    let (endpoint, profile) = bind(&mut membership, given.first().copied(), options)?;
+    // By the clock too, so that a home which is put back from a copy still goes forward.
+    let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().try_into().unwrap_or(0);
+    membership.boot = Boot(membership.boot.0.saturating_add(1).max(clock));
+    let is_new = membership.host.is_none();
+    let mut host = HostRecord::unconfirmed(membership.host.unwrap_or(HostId(1)), membership.boot, profile);
+    let mut contact = None;
+    if is_new && given.is_empty() {
+        let has_ledger = home.ledger().exists();
+        ensure!(
+            !has_ledger || before.is_some(),
+            "{} has a ledger but no `membership` file; put that back, or use another --home",
+            home.path().display()
+        );
+        // Saved first, so that a start which is cut short leaves no ledger without it.
+        home.save(&membership)?;
+        ledger::found(&home.ledger(), host.id)
+            .with_context(|| format!("cannot make the ledger {}", home.ledger().display()))?;
+        membership.voters = vec![host.id];
+    } else if is_new {
+        let (other, connection, mut channel) = reach(&endpoint, &given, JOIN_PATIENCE).await?;
+        host = join_through(&mut channel, host, options.name.is_none()).await?;
+        // Only now, so that a wrong token or address leaves the home as it was.
+        if before.is_some() {
+            let aside = home.set_history_aside()?;
+            tracing::info!("the private daemon's jobs are kept apart: `apollo --home {} jobs`", aside.display());
+        }
+        contact = Some((other, connection));
+    } else if !given.is_empty() {
+        let reached =
+            reach(&endpoint, &given, Duration::from_secs(1)).await.inspect_err(|error| tracing::warn!("{error}"));
+        contact = reached.ok().map(|(other, connection, _)| (other, connection));
+    }
+    if let Some((other, _)) = contact.as_ref().filter(|(other, _)| other.id != host.id) {
+        membership.contacts.retain(|known| known.id != other.id);
+        membership.contacts.insert(0, other.into());
+    }
+    membership.host = Some(host.id);
+    home.save(&membership)?;
+    Ok(Admitted { endpoint, membership, host, contact, is_new })
+}
+
+fn bind(membership: &mut Membership, given: Option<SocketAddr>, options: &Options) -> Result<(Endpoint, HostProfile)> {
+    let contact = given.or(membership.contacts.first().map(|contact| contact.address));
     let listen = match (&options.listen, membership.listen) {
         _ if membership.private => (Ipv4Addr::LOCALHOST, 0).into(),
         (Some(text), _) => address::resolve(text, DEFAULT_PORT).map_err(invalid)?[0],
@@ -54,7 +94,9 @@ pub(super) async fn join(home: &Home, options: &Options) -> Result<Joined> {
     let endpoint = Endpoint::bind(listen, &membership.token)
         .with_context(|| format!("cannot listen on UDP {listen}; choose another address or port with --listen"))?;
     let bound = endpoint.address()?;
-    membership.advertise = options.advertise.clone().or(membership.advertise.filter(|_| options.listen.is_none()));
+    membership.listen = (!membership.private).then_some(bound);
+    membership.advertise =
+        options.advertise.clone().or(membership.advertise.take().filter(|_| options.listen.is_none()));
     let address = match &membership.advertise {
         Some(text) => address::resolve(text, bound.port()).map_err(invalid)?[0],
         None => address::advertised(bound, contact),
@@ -63,7 +105,6 @@ pub(super) async fn join(home: &Home, options: &Options) -> Result<Joined> {
         !address.ip().is_unspecified() && address.port() != 0,
         "other hosts cannot reach {address}; give --advertise a real address"
     );
-
     let detected = apollo_resource_monitor::detect_capacity().context("cannot tell this host's CPUs and memory")?;
     let machine_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
     let profile = HostProfile {
@@ -73,41 +114,51 @@ pub(super) async fn join(home: &Home, options: &Options) -> Result<Joined> {
         capacity: Resources { cpus: options.cpus.unwrap_or(detected.cpus), mem: options.mem.unwrap_or(detected.mem) },
         labels: options.labels.clone(),
     };
-    let request =
-        LedgerRequest::Propose(Command::Join { profile, start: random_u64()?, rename: options.name.is_none() });
-    let (seat, joined, roster) = if membership.contacts.is_empty() {
-        let voter = open_ledger(home, &membership).await?;
-        (Seat::Voter(voter.clone()), voter.call(request).await?, voter.call(LedgerRequest::Roster).await?)
-    } else {
-        let patience = if membership.host.is_some() { REJOIN_PATIENCE } else { JOIN_PATIENCE };
-        let (contact, connection, mut channel) = reach(&endpoint, &membership.contacts, patience).await?;
-        // Only now, so that a wrong token or address leaves the home as it was.
-        if before.is_some_and(|before| before.private) {
-            let aside = home.set_history_aside()?;
-            tracing::info!("the private daemon's jobs are kept apart: `apollo --home {} jobs`", aside.display());
-        }
-        home.save(&membership)?;
-        let joined = channel.call(&Request::Ledger(request)).await?;
-        (Seat::Guest(contact, connection), joined, channel.call(&Request::Ledger(LedgerRequest::Roster)).await?)
-    };
-    let (host, roster) = match (joined, roster) {
-        (Reply::Verdict(Verdict::Joined(host)), Reply::Roster(roster)) => (host, roster),
-        (Reply::Verdict(Verdict::Refused(reason)), _) => bail!(Refusal::Invalid(reason)),
-        _ => bail!(Refusal::unexpected()),
-    };
+    Ok((endpoint, profile))
+}
 
-    membership.host = Some(host.id);
-    if !membership.private {
-        (membership.name, membership.listen) = (Some(host.profile.name.clone()), Some(bound));
+async fn join_through(channel: &mut Channel, host: HostRecord, rename: bool) -> Result<HostRecord> {
+    let (start, name) = (Instant::now(), host.profile.name.clone());
+    let request = Request::Ledger(LedgerRequest::Propose(Command::Join {
+        profile: host.profile,
+        id: None,
+        boot: host.boot,
+        rename,
+    }));
+    let mut has_told = false;
+    loop {
+        let holder = match channel.call(&request).await? {
+            Reply::Verdict(Verdict::NameTaken(holder)) => holder,
+            Reply::Verdict(verdict) => return Ok(welcome(verdict, &name)?),
+            _ => bail!(Refusal::unexpected()),
+        };
+        tokio::time::sleep(NAME_AGAIN).await;
+        let Reply::Hosts(hosts) = channel.call(&Request::Hosts).await? else { bail!(Refusal::unexpected()) };
+        let age = hosts
+            .into_iter()
+            .find(|status| status.host.id == holder)
+            .and_then(|status| status.report)
+            .map(|(_, age)| Duration::from(age));
+        // It is alive if it has spoken since this daemon started.
+        if age.is_some_and(|age| age + NAME_AGAIN < start.elapsed()) || start.elapsed() > NAME_PATIENCE {
+            return Ok(welcome(Verdict::NameTaken(holder), &name)?);
+        }
+        if start.elapsed() > 8 * NAME_AGAIN && !std::mem::replace(&mut has_told, true) {
+            tracing::info!("the host named `{name}` is silent; this one takes its place once its lease is over");
+        }
     }
-    if let Seat::Guest(_, connection) = &seat {
-        let voters =
-            roster.hosts.iter().filter(|host| roster.voters.contains(&host.id)).map(|host| host.profile.address);
-        membership.contacts = [connection.remote_address()].into_iter().chain(voters).collect();
-        membership.contacts.dedup();
+}
+
+/// What the answer to a join means.
+pub(super) fn welcome(verdict: Verdict, name: &str) -> Result<HostRecord, Refusal> {
+    match verdict {
+        Verdict::Joined(host) => Ok(host),
+        Verdict::NameTaken(_) => {
+            Err(Refusal::Invalid(format!("another host is named `{name}`; choose another with --name")))
+        }
+        Verdict::Refused(reason) => Err(Refusal::Invalid(reason)),
+        _ => Err(Refusal::unexpected()),
     }
-    home.save(&membership)?;
-    Ok(Joined { endpoint, membership, host, roster, seat })
 }
 
 /// Marks an error as the user's to mend.
@@ -118,61 +169,38 @@ fn invalid(error: anyhow::Error) -> Refusal {
 fn choose_membership(
     home: &Home,
     before: Option<Membership>,
-    given: &[SocketAddr],
+    is_joining: bool,
     options: &Options,
 ) -> Result<Membership> {
     let private = options.private_for.is_some();
-    let start_over = format!("use another --home, or delete {} with all its jobs and results", home.path().display());
-    let fresh = |token: Token| -> Result<_> {
-        let (key, contacts) = (HostKey(random_u64()?), given.to_vec());
-        Ok(Membership { token, key, host: None, private, contacts, name: None, listen: None, advertise: None })
-    };
     match before {
-        Some(mut member) if member.is_in_cluster() => {
+        Some(member) if member.is_in_cluster() => {
             ensure!(!private, "this home belongs to a cluster; start its daemon with `apollo up`");
-            let same_token = options.token.as_ref().is_none_or(|token| *token == member.token);
-            ensure!(same_token, "this home belongs to a cluster with another token; {start_over}");
-            ensure!(given.is_empty() || !member.contacts.is_empty(), "this home founded a cluster, so it cannot join one; drop --join, {start_over}");
-            member.contacts.splice(..0, given.iter().copied());
+            ensure!(
+                options.token.as_ref().is_none_or(|token| *token == member.token),
+                "this home belongs to a cluster with another token; use another --home, or delete {} with all its jobs and results",
+                home.path().display()
+            );
             Ok(member)
         }
-        _ if !given.is_empty() => {
-            fresh(options.token.clone().context("joining needs the cluster's token: set APOLLO_TOKEN or pass --token-file; `apollo token` prints it on any of its hosts")?)
+        _ if is_joining => {
+            let missing = "joining needs the cluster's token: set APOLLO_TOKEN or pass --token-file; `apollo token` prints it on any of its hosts";
+            Ok(Membership::new(options.token.clone().context(missing)?, private)?)
         }
         Some(own) => Ok(Membership { token: options.token.clone().unwrap_or(own.token), private, ..own }),
-        None => fresh(options.token.clone().map_or_else(Token::generate, Ok)?),
+        None => Ok(Membership::new(options.token.clone().map_or_else(Token::generate, Ok)?, private)?),
     }
 }
 
-async fn open_ledger(home: &Home, membership: &Membership) -> Result<Arc<Voter>> {
-    let path = home.ledger();
-    let is_there = path.metadata().is_ok_and(|meta| meta.len() > 0);
-    ensure!(
-        is_there || membership.host.is_none(),
-        "the ledger {} is missing or empty; put it back, or use another --home",
-        path.display()
-    );
-    if membership.host.is_none() {
-        ensure!(
-            !is_there || home.membership()?.is_some(),
-            "{} has a ledger but no `membership` file; put that back, or use another --home",
-            home.path().display()
-        );
-        // Saved first, so that the key is the same if this start is cut short.
-        home.save(membership)?;
-    }
-    Ok(Arc::new(Voter::open(&path).await.with_context(|| format!("cannot open the ledger {}", path.display()))?))
-}
-
-/// The first of `contacts` that answers.
+/// The first of `addresses` that answers.
 async fn reach(
     endpoint: &Endpoint,
-    contacts: &[SocketAddr],
+    addresses: &[SocketAddr],
     patience: Duration,
 ) -> Result<(HostRecord, Connection, Channel)> {
     let (start, mut failure) = (Instant::now(), String::new());
-    for &contact in contacts.iter().cycle().take_while(|_| start.elapsed() < patience) {
-        let connection = match endpoint.dial(contact).await {
+    for &address in addresses.iter().cycle().take_while(|_| start.elapsed() < patience) {
+        let connection = match endpoint.dial(address).await {
             Ok(connection) => connection,
             Err(error @ (DialError::WrongToken(_) | DialError::WrongVersion(_))) => {
                 bail!(Refusal::Unreachable(format!("cannot join: {error}")))
@@ -184,7 +212,7 @@ async fn reach(
             }
         };
         let (writer, reader) = connection.open_bi().await.map_err(|error| Refusal::Unreachable(error.to_string()))?;
-        let mut channel = Channel::new(reader, writer);
+        let mut channel = Channel::new(reader, writer).patient_for(ANSWER_PATIENCE);
         let Reply::Identity(identity) = channel.call(&Request::Identify).await? else { bail!(Refusal::unexpected()) };
         return Ok((identity.host, connection, channel));
     }

@@ -1,64 +1,298 @@
-//! The ledger as the rest of the daemon sees it, whether it is kept here or on another host.
+//! The ledger as the rest of the daemon sees it. Requests go to whichever host leads, and are repeated until one does.
+//! Every daemon has a [`Replica`], which stays empty until a leader gives it a seat.
 
-mod alone;
 mod disk;
+mod election;
+mod image;
+mod network;
+mod office;
+mod queries;
+mod recovery;
+mod replica;
 mod storage;
 mod stored;
-mod voter;
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use apollo_job_manager::manager::Assignment;
-use apollo_shared::ids::{HostId, TaskId};
-use apollo_shared::record::{Command, JobRecord, JobState, Verdict};
-use apollo_shared::rpc::{LedgerRequest, Refusal, Reply, Request, Response};
+use anyhow::{Context, Result, bail};
+use apollo_shared::ids::HostId;
+use apollo_shared::lease::{Grant, Renewal};
+use apollo_shared::record::{Command, HostRecord, Verdict};
+use apollo_shared::rpc::{LedgerRequest, Probe, Refusal, Reply, Request, Response};
 use apollo_shared::transport::Channel;
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-pub(super) use self::voter::{FOUNDER, Voter};
-use super::handle::NodeHandle;
+use self::disk::Damaged;
+pub use self::image::check as check_backup;
+pub(super) use self::recovery::found;
+pub use self::recovery::{Recovered, recover};
+use self::replica::Replica;
+use super::handle::Clock;
+use super::home::{Home, Membership};
 use super::peers::Peers;
-use crate::node::Input;
+use super::transfer::relay;
 
-const PATIENCE: Duration = Duration::from_secs(10);
-const FOLLOW_AGAIN: Duration = Duration::from_millis(250);
+/// Several times what an election takes.
+const PATIENCE: Duration = Duration::from_secs(8);
+const AGAIN: Duration = Duration::from_millis(50);
+/// A leader that takes longer than this over a renewal may be dead, so the others are asked.
+const PROMPT: Duration = Duration::from_millis(500);
+const PROBE_TIME: Duration = Duration::from_millis(400);
+const MOST_PROBED: usize = 16;
+const REOPEN_GAP: Duration = Duration::from_millis(500);
 
-#[derive(Clone)]
-pub(super) enum Ledger {
-    Here(Arc<Voter>),
-    At(HostId, Arc<Peers>),
+/// What the ledger's parts on one host share.
+struct Common {
+    here: HostId,
+    name: String,
+    path: PathBuf,
+    /// For images on their way in or out.
+    scratch: PathBuf,
+    clock: Clock,
+    peers: Arc<Peers>,
+    leader: watch::Sender<Option<HostId>>,
+    voters: watch::Sender<Vec<HostId>>,
+}
+
+pub(super) struct Ledger {
+    common: Arc<Common>,
+    /// `None` while the disk fails it.
+    replica: watch::Sender<Option<Arc<Replica>>>,
+    seek: Notify,
+    is_closed: watch::Sender<bool>,
 }
 
 impl Ledger {
-    pub fn voter(&self) -> HostId {
-        match self {
-            Self::Here(_) => FOUNDER,
-            Self::At(voter, _) => *voter,
+    /// Also gives what the user has to be told, if the copy was damaged.
+    pub async fn open(
+        home: &Home,
+        host: &HostRecord,
+        membership: &Membership,
+        is_new: bool,
+        clock: Clock,
+        peers: Arc<Peers>,
+    ) -> Result<(Arc<Self>, Option<String>)> {
+        let (leader, voters) = (watch::Sender::new(None), watch::Sender::new(membership.voters.clone()));
+        let common = Common {
+            here: host.id,
+            name: host.profile.name.clone(),
+            path: home.ledger(),
+            scratch: home.work(),
+            clock,
+            peers,
+            leader,
+            voters,
+        };
+        let ledger = Arc::new(Self {
+            common: Arc::new(common),
+            replica: watch::Sender::new(None),
+            seek: Notify::new(),
+            is_closed: watch::Sender::new(false),
+        });
+        let (replica, damage) = ledger.open_replica(is_new).await?;
+        ledger.replica.send_replace(Some(replica));
+        tokio::spawn(ledger.clone().keep_open());
+        tokio::spawn(ledger.clone().seek_leaders());
+        Ok((ledger, damage))
+    }
+
+    /// A damaged copy is set aside, for an empty one with a new seat, only if some other host could have the records.
+    async fn open_replica(&self, may_be_new: bool) -> Result<(Arc<Replica>, Option<String>)> {
+        let Common { path, here, peers, voters, .. } = &*self.common;
+        let error = match Replica::open(&self.common, may_be_new).await {
+            Err(error) if error.is::<Damaged>() => format!("the ledger {} is {error}", path.display()),
+            opened => return Ok((opened.with_context(|| format!("cannot open the ledger {}", path.display()))?, None)),
+        };
+        if peers.known().is_empty() {
+            bail!("{error}, and no other host has a copy; put it back, or run `apollo restore FILE` with a backup");
+        }
+        let remedy = match *voters.borrow() == [*here] {
+            true => "it was the only voter's, so run `apollo recover` on the host with the other copy",
+            false => "it is repaired from the other hosts' copies",
+        };
+        let damage = format!("{error}; {remedy}");
+        tracing::error!("{damage}");
+        recovery::set_aside(path, "damaged")?;
+        Ok((Replica::open(&self.common, true).await?, Some(damage)))
+    }
+
+    /// A full disk stops a replica, and a recovery elsewhere outdates it. Either way it is opened anew.
+    async fn keep_open(self: Arc<Self>) {
+        let (mut era, mut is_closed) = (self.common.peers.era(), self.is_closed.subscribe());
+        while let Some(replica) = self.replica() {
+            let mut running = JoinSet::new();
+            running.spawn(replica.clone().run());
+            let is_outdated = tokio::select! {
+                _ = era.wait_for(|&era| era > replica.era) => true,
+                Some(ended) = running.join_next() => {
+                    tracing::error!(error = ended.unwrap_or_else(|panic| panic.to_string()), "this host's copy of the ledger has stopped");
+                    false
+                }
+                _ = is_closed.wait_for(|&is_closed| is_closed) => false,
+            };
+            running.shutdown().await;
+            replica.close().await;
+            self.replica.send_replace(None);
+            if is_outdated {
+                self.common.leader.send_replace(None);
+                if replica.has_records() {
+                    tracing::warn!("the ledger has been recovered on another host, so this host's copy is set aside");
+                }
+                let _ = recovery::set_aside(&self.common.path, "old");
+            }
+            drop(replica);
+            let mut failure = String::new();
+            if !is_outdated && !*self.is_closed.borrow() {
+                sleep(REOPEN_GAP).await;
+            }
+            while self.replica().is_none() && !*self.is_closed.borrow() {
+                match self.open_replica(is_outdated).await {
+                    Ok((replica, _)) => _ = self.replica.send_replace(Some(replica)),
+                    Err(error) => {
+                        if std::mem::replace(&mut failure, format!("{error:#}")) != failure {
+                            tracing::warn!("{failure}");
+                        }
+                        sleep(REOPEN_GAP).await;
+                    }
+                }
+            }
         }
     }
 
-    pub async fn call(&self, request: LedgerRequest) -> Response {
-        let (voter, peers) = match self {
-            Self::Here(voter) => return voter.call(request).await,
-            Self::At(voter, peers) => (*voter, peers),
-        };
-        let patience =
-            PATIENCE + if let LedgerRequest::Changes { .. } = request { voter::LONG_POLL } else { Duration::ZERO };
-        let request = Request::Ledger(request);
-        let call = async {
-            // The first try may be the one that finds a connection dead. Every request can be repeated.
-            match peers.channel(voter).await?.call(&request).await {
-                Err(Refusal::Unreachable(_)) => peers.channel(voter).await?.call(&request).await,
-                response => response,
-            }
-        };
-        let silent = || Refusal::Unreachable(format!("host `{}` does not answer", peers.name(voter)));
-        match tokio::time::timeout(patience, call).await.unwrap_or_else(|_| Err(silent())) {
-            Err(Refusal::Unreachable(reason)) => {
-                Err(Refusal::Unreachable(format!("cannot reach the ledger: {reason}")))
-            }
-            response => response,
+    pub async fn close(&self) {
+        self.is_closed.send_replace(true);
+        let _ = timeout(PROMPT, self.replica.subscribe().wait_for(Option::is_none)).await;
+    }
+
+    fn replica(&self) -> Option<Arc<Replica>> {
+        self.replica.borrow().clone()
+    }
+
+    fn working_replica(&self) -> Result<Arc<Replica>, Refusal> {
+        self.replica().ok_or_else(|| Refusal::Unreachable("this host cannot use its copy of the ledger".into()))
+    }
+
+    /// As this host's own copy has them, which may be out of date.
+    pub fn stored_hosts(&self) -> Vec<HostRecord> {
+        self.replica().and_then(|replica| replica.read_now(|ledger| ledger.hosts()).ok()).unwrap_or_default()
+    }
+
+    pub fn leader(&self) -> Option<HostId> {
+        *self.common.leader.borrow()
+    }
+
+    pub async fn leader_changed(&self) {
+        let mut leader = self.common.leader.subscribe();
+        let _ = leader.wait_for(Option::is_some).await.map(drop);
+        let _ = leader.changed().await;
+    }
+
+    pub fn voters(&self) -> watch::Receiver<Vec<HostId>> {
+        self.common.voters.subscribe()
+    }
+
+    pub fn on_voters(&self, voters: Vec<HostId>) {
+        self.common.voters.send_replace(voters);
+    }
+
+    pub fn probe(&self) -> Probe {
+        let Common { peers, voters, .. } = &*self.common;
+        let voters = voters.borrow().iter().map(|&voter| (voter, peers.reached_at(voter))).collect();
+        Probe {
+            era: *peers.era().borrow(),
+            voters,
+            ..self.replica().map(|replica| replica.probe()).unwrap_or_default()
         }
+    }
+
+    async fn seek_leaders(self: Arc<Self>) {
+        let (Common { peers, leader, voters, here, .. }, mut rng) =
+            (&*self.common, fastrand::Rng::with_seed(self.common.clock.now().0));
+        loop {
+            self.seek.notified().await;
+            let (mut hinted, mut gap) = (Vec::new(), AGAIN / 10);
+            'seeking: while !self.probe().leads {
+                let mut others = peers.known();
+                rng.shuffle(&mut others);
+                let mut asked: BTreeSet<_> = voters.borrow().iter().copied().chain(hinted.drain(..)).collect();
+                asked.extend(others.into_iter().take(MOST_PROBED.saturating_sub(asked.len())));
+                let mut probes = probe_all(peers, asked.into_iter().filter(|host| host != here));
+                while let Some(answer) = probes.join_next().await {
+                    let Ok(Some((host, probe))) = answer else { continue };
+                    if probe.leads {
+                        self.common.set_leader(host);
+                        break 'seeking;
+                    }
+                    hinted.extend(probe.voters.iter().take(MOST_PROBED).map(|&(voter, _)| voter));
+                }
+                // This host may come to lead meanwhile.
+                let _ = timeout(gap, leader.subscribe().changed()).await;
+                gap = (gap + gap / 4).min(PROBE_TIME / 2);
+            }
+            if self.probe().leads {
+                self.common.set_leader(*here);
+            }
+        }
+    }
+
+    /// Does something with the leader, again and again while that is out of reach, and anew if another comes to lead.
+    async fn with_leader<T, F: Future<Output = Result<T, Refusal>>>(
+        &self,
+        patience: Duration,
+        act: impl Fn(HostId) -> F,
+    ) -> Result<T, Refusal> {
+        let (deadline, mut leader) = (Instant::now() + patience, self.common.leader.subscribe());
+        while Instant::now() < deadline {
+            let Some(current) = *leader.borrow_and_update() else {
+                self.seek.notify_one();
+                let _ = timeout_at(deadline, leader.changed()).await;
+                continue;
+            };
+            tokio::select! {
+                done = act(current) => match done {
+                    Err(Refusal::Unreachable(reason)) => tracing::debug!(reason, "the ledger's leader did not answer"),
+                    done => return done,
+                },
+                _ = leader.changed() => continue,
+            }
+            self.seek.notify_one();
+            let _ = timeout(AGAIN, leader.changed()).await;
+        }
+        Err(Refusal::Unreachable(format!("cannot reach the ledger: {}", self.what_is_missing())))
+    }
+
+    pub fn what_is_missing(&self) -> String {
+        let Common { here, name, peers, voters, .. } = &*self.common;
+        let names: Vec<_> = voters
+            .borrow()
+            .iter()
+            .map(|voter| format!("`{}`", if voter == here { name.clone() } else { peers.name(*voter) }))
+            .collect();
+        match names.as_slice() {
+            [] => "no host that answers knows its leader".into(),
+            [_] if *voters.borrow() == [*here] => {
+                "this host is its only voter, and cannot use its copy; the daemon's log says why".into()
+            }
+            [only] => format!("its only voter, {only}, does not answer"),
+            _ => format!("this host is not in touch with a majority of its voters ({})", names.join(", ")),
+        }
+    }
+
+    async fn ask(&self, leader: HostId, request: &LedgerRequest) -> Response {
+        if leader == self.common.here {
+            return self.lead(request.clone()).await;
+        }
+        self.common.peers.channel(leader).await?.call(&Request::Leader(request.clone())).await
+    }
+
+    /// Every request can be repeated.
+    pub async fn call(&self, request: LedgerRequest) -> Response {
+        self.with_leader(PATIENCE, |leader| self.ask(leader, &request)).await
     }
 
     pub async fn propose(&self, command: Command) -> Result<Verdict, Refusal> {
@@ -69,77 +303,82 @@ impl Ledger {
         }
     }
 
-    /// Keeps the node told of the hosts and of its duties, for as long as the daemon runs.
-    pub async fn follow(self, here: HostId, peers: Arc<Peers>, node: NodeHandle) {
-        loop {
-            let Err(error) = self.follow_once(here, &peers, &node).await;
-            tracing::debug!(%error, "lost the ledger's feed");
-            tokio::time::sleep(FOLLOW_AGAIN).await;
-        }
-    }
-
-    async fn follow_once(
-        &self,
-        here: HostId,
-        peers: &Peers,
-        node: &NodeHandle,
-    ) -> Result<std::convert::Infallible, Refusal> {
-        let mut feed = match self {
-            Self::Here(voter) => {
-                let (voter, [ours, mut theirs]) = (voter.clone(), in_memory());
-                tokio::spawn(async move { voter.feed(here, &mut theirs).await });
-                ours
-            }
-            Self::At(voter, peers) => {
-                let mut channel = peers.channel(*voter).await?;
-                channel.send(&Request::Follow(here)).await?;
-                channel
+    pub async fn renew(&self, renewal: Renewal) -> Option<Grant> {
+        let request = LedgerRequest::Renew(Renewal { seat: self.replica().map(|replica| replica.seat), ..renewal });
+        let mut renewing = std::pin::pin!(self.with_leader(PROMPT * 2, |leader| self.ask(leader, &request)));
+        let reply = match timeout(PROMPT, &mut renewing).await {
+            Ok(reply) => reply,
+            Err(_) => {
+                self.seek.notify_one();
+                timeout(PROMPT * 8, renewing).await.ok()?
             }
         };
-        loop {
-            match feed.reply().await? {
-                Reply::Roster(roster) => {
-                    for host in roster.hosts {
-                        peers.on_host(&host);
-                        node.tell(Input::Host(host)).await;
-                    }
-                }
-                Reply::Job(job) if job.settled || !job.after.is_empty() => {}
-                Reply::Job(job) => {
-                    let (id, epoch, cancelled) = (job.id, job.epoch, job.state == JobState::Cancelled);
-                    if !cancelled || !node.ask(move |node, _| node.manages(id, epoch)).await? {
-                        tracing::debug!(job = %id, %epoch, "managing");
-                        node.tell(Input::Manage(Box::new(self.assignment(job).await?))).await;
-                    }
-                    if cancelled {
-                        node.tell(Input::Cancel(id)).await;
-                    }
-                }
-                _ => return Err(Refusal::unexpected()),
-            }
-        }
+        if let Ok(Reply::Grant(grant)) = reply { grant } else { None }
     }
 
-    async fn assignment(&self, record: JobRecord) -> Result<Assignment, Refusal> {
-        let Reply::Submission(submission) = self.call(LedgerRequest::Submission(record.id)).await? else {
-            return Err(Refusal::unexpected());
+    /// The roster, this host's duties, and then every change to them.
+    pub async fn feed(&self) -> Result<Channel, Refusal> {
+        let here = self.common.here;
+        let open = async |leader| {
+            if leader != here {
+                let mut channel = self.common.peers.channel(leader).await?;
+                return channel.send(&Request::Follow(here)).await.map(|()| channel).map_err(Refusal::from);
+            }
+            let (replica, (ours, theirs)) = (self.working_replica()?, tokio::io::duplex(64 << 10));
+            let [ours, mut theirs] =
+                [ours, theirs].map(tokio::io::split).map(|(reader, writer)| Channel::new(reader, writer));
+            tokio::spawn(async move { replica.feed(here, &mut theirs).await });
+            Ok(ours)
         };
-        let (mut tasks, mut from) = (Vec::new(), (record.batches > 0).then_some(TaskId(0)));
-        while let Some(first) = from {
-            let Reply::Tasks(page) = self.call(LedgerRequest::Tasks(record.id, first)).await? else {
-                return Err(Refusal::unexpected());
-            };
-            from = page.last().and_then(|last| last.task.0.checked_add(1)).map(TaskId);
-            tasks.extend(page);
+        self.with_leader(PATIENCE, open).await
+    }
+
+    /// Answers as the leader, or refuses.
+    pub async fn lead(&self, request: LedgerRequest) -> Response {
+        self.working_replica()?.answer(request).await
+    }
+
+    pub async fn serve_feed(&self, follower: HostId, channel: &mut Channel) -> Response {
+        self.working_replica()?.feed(follower, channel).await
+    }
+
+    pub async fn serve_raft(&self, message: &[u8], channel: &mut Channel) -> Response {
+        network::serve(&*self.working_replica()?, message, channel).await
+    }
+
+    pub async fn serve_backup(&self, may_pass_on: bool, channel: &mut Channel) -> Response {
+        if may_pass_on {
+            channel.working(self.call(LedgerRequest::Retention)).await??;
         }
-        Ok(Assignment { record, submission, tasks })
+        match self.leader().filter(|&leader| may_pass_on && leader != self.common.here) {
+            Some(leader) => relay(self.common.peers.channel(leader), &Request::Backup(false), channel).await,
+            None => self.working_replica()?.send_backup(channel).await,
+        }
     }
 }
 
-fn in_memory() -> [Channel; 2] {
-    let (one, other) = tokio::io::duplex(64 << 10);
-    [one, other].map(|end| {
-        let (reader, writer) = tokio::io::split(end);
-        Channel::new(reader, writer)
-    })
+impl Common {
+    fn set_leader(&self, host: HostId) {
+        self.leader.send_if_modified(|leader| leader.replace(host) != Some(host));
+    }
+}
+
+/// Each gives its answer, unless that is late or from an earlier era.
+fn probe_all(peers: &Arc<Peers>, hosts: impl Iterator<Item = HostId>) -> JoinSet<Option<(HostId, Probe)>> {
+    let probe = |host| {
+        let peers = peers.clone();
+        async move {
+            let asking = async { peers.channel(host).await?.call(&Request::Probe).await };
+            let Ok(Ok(Reply::Probe(probe))) = timeout(PROBE_TIME, asking).await else { return None };
+            peers.on_era(probe.era).then_some(())?;
+            probe
+                .voters
+                .iter()
+                .take(MOST_PROBED)
+                .filter_map(|&(voter, address)| Some((voter, address?)))
+                .for_each(|(voter, address)| peers.suggest(voter, address));
+            Some((host, probe))
+        }
+    };
+    hosts.map(probe).collect()
 }

@@ -95,6 +95,7 @@ async fn read_packets(host: &Host, connection: &Connection, stream: RecvStream) 
         connection.close(MALFORMED, b"this address is another host's now");
         return Ok(());
     }
+    host.peers.on_era(hello.era);
     host.peers.adopt(hello.from, hello.boot, connection);
     loop {
         host.node.tell(Input::Packet(read_frame(&mut stream).await?)).await;

@@ -1,132 +1,154 @@
 //! The QUIC connections to other hosts. A connection serves both directions, whichever side dialled it.
+//! None of this waits for the ledger, whose own copies have to find each other through it.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use apollo_shared::codec::WIRE;
-use apollo_shared::ids::{Boot, HostId};
+use apollo_shared::ids::{Boot, Era, HostId};
 use apollo_shared::message::Packet;
 use apollo_shared::record::HostRecord;
 use apollo_shared::rpc::{Hello, Refusal};
-use apollo_shared::transport::{Channel, DATAGRAM_BUDGET, Endpoint, frame};
+use apollo_shared::transport::{Channel, DATAGRAM_BUDGET, DialError, Endpoint, SILENCE, frame};
 use parking_lot::Mutex;
-use quinn::{Connection, SendStream, VarInt};
-use tokio::sync::mpsc;
-use tokio::task::AbortHandle;
+use quinn::{Connection, SendStream};
+use tokio::sync::{mpsc, watch};
+
+use super::home::Contact;
 
 /// Packets beyond this are dropped, and the node sends their messages again.
 const OUTBOX: usize = 256;
 
+#[derive(Default)]
 struct Route {
-    name: String,
-    advertised: SocketAddr,
-    /// Where its last connection came from or went to, for when the advertised address does not work from here.
+    name: Option<String>,
+    advertised: Option<SocketAddr>,
+    /// Where it was last reached, for when the advertised address is old or does not work from here.
     proven: Option<SocketAddr>,
-    connection: Option<Connection>,
-}
-
-/// One start of one host's daemon.
-struct Peer {
+    /// The latest start of its daemon that has spoken to us.
     boot: Boot,
-    line: Arc<Line>,
-    outbox: mpsc::Sender<Packet>,
-    sender: AbortHandle,
+    connection: Option<Connection>,
+    is_dialling: bool,
+    failure: String,
 }
 
 struct Line {
-    route: Mutex<Route>,
-    dialling: tokio::sync::Mutex<()>,
+    host: HostId,
+    route: watch::Sender<Route>,
+    own: Arc<Own>,
+}
+
+struct Own {
+    host: HostId,
+    boot: Boot,
+    era: watch::Sender<Era>,
     endpoint: Endpoint,
+    /// Takes each connection that we dial, so that it is served like one that we accept.
     dialled: mpsc::Sender<Connection>,
 }
 
 pub(super) struct Peers {
-    here: HostId,
-    boot: Boot,
-    endpoint: Endpoint,
-    /// Takes each connection that we dial, so that it is served like one that we accept.
-    dialled: mpsc::Sender<Connection>,
-    peers: Mutex<BTreeMap<HostId, Peer>>,
+    own: Arc<Own>,
+    lines: Mutex<BTreeMap<HostId, (Arc<Line>, mpsc::Sender<Packet>)>>,
 }
 
 impl Peers {
     pub fn new(host: &HostRecord, endpoint: Endpoint, dialled: mpsc::Sender<Connection>) -> Self {
-        Self { here: host.id, boot: host.boot, endpoint, dialled, peers: Mutex::default() }
+        let own = Own { host: host.id, boot: host.boot, era: watch::Sender::default(), endpoint, dialled };
+        Self { own: Arc::new(own), lines: Mutex::default() }
+    }
+
+    /// The latest era of the ledger that this host has heard of.
+    pub fn era(&self) -> watch::Receiver<Era> {
+        self.own.era.subscribe()
+    }
+
+    /// False if a later one is known.
+    pub fn on_era(&self, era: Era) -> bool {
+        self.own.era.send_if_modified(|known| era > std::mem::replace(known, era.max(*known)));
+        *self.own.era.borrow() == era
+    }
+
+    fn change(&self, host: HostId, change: impl FnOnce(&mut Route)) {
+        if host != self.own.host {
+            let mut lines = self.lines.lock();
+            let (line, _) = lines.entry(host).or_insert_with(|| {
+                let (line, (outbox, packets)) = (
+                    Arc::new(Line { host, route: watch::Sender::default(), own: self.own.clone() }),
+                    mpsc::channel(OUTBOX),
+                );
+                tokio::spawn(send_packets(line.clone(), packets));
+                (line, outbox)
+            });
+            line.route.send_modify(change);
+        }
+    }
+
+    fn line(&self, host: HostId) -> Option<Arc<Line>> {
+        self.lines.lock().get(&host).map(|(line, _)| line.clone())
+    }
+
+    pub fn on_contact(&self, contact: Contact) {
+        self.change(contact.id, |route| {
+            if route.advertised.replace(contact.address).is_some_and(|before| before != contact.address)
+                && route.live().is_none()
+            {
+                route.proven = None;
+            }
+            route.name = Some(contact.name);
+        });
     }
 
     pub fn on_host(&self, host: &HostRecord) {
-        if host.id == self.here {
-            return;
-        }
-        let (name, advertised) = (host.profile.name.clone(), host.profile.address);
-        let mut peers = self.peers.lock();
-        match peers.get(&host.id) {
-            Some(known) if known.boot > host.boot => {}
-            Some(known) if known.boot == host.boot => {
-                let mut route = known.line.route.lock();
-                (route.name, route.advertised) = (name, advertised);
-            }
-            _ => {
-                self.replace(&mut peers, host.id, host.boot, Route { name, advertised, proven: None, connection: None })
-            }
+        if host.is_forgotten && host.is_gone() {
+            self.lines.lock().remove(&host.id);
+        } else {
+            self.on_contact(host.into());
         }
     }
 
-    /// `connection` is known to lead to this start of this host.
+    /// Another host has reached this one there.
+    pub fn suggest(&self, host: HostId, address: SocketAddr) {
+        self.change(host, |route| route.proven = route.proven.filter(|_| route.live().is_some()).or(Some(address)));
+    }
+
+    /// `connection` is known to lead to this start of this host. One to an earlier start is dead, whatever it thinks.
     pub fn adopt(&self, host: HostId, boot: Boot, connection: &Connection) {
-        let address = connection.remote_address();
-        let mut peers = self.peers.lock();
-        match peers.get(&host) {
-            Some(known) if known.boot > boot => {}
-            Some(known) if known.boot == boot => {
-                let mut route = known.line.route.lock();
-                route.proven = Some(address);
-                route.connection = route.live().or(Some(connection.clone()));
+        self.change(host, |route| {
+            if boot > route.boot || route.live().is_none() {
+                (route.boot, route.proven) = (boot.max(route.boot), Some(connection.remote_address()));
+                route.connection = Some(connection.clone());
             }
-            known => {
-                let name = known.map_or_else(|| address.to_string(), |known| known.line.route.lock().name.clone());
-                let route = Route { name, advertised: address, proven: None, connection: Some(connection.clone()) };
-                self.replace(&mut peers, host, boot, route);
-            }
-        }
-    }
-
-    /// The connection to a daemon that has restarted is dead, though it would take an idle timeout to say so.
-    fn replace(&self, peers: &mut BTreeMap<HostId, Peer>, host: HostId, boot: Boot, route: Route) {
-        let (endpoint, dialled) = (self.endpoint.clone(), self.dialled.clone());
-        let line =
-            Arc::new(Line { route: Mutex::new(route), dialling: tokio::sync::Mutex::default(), endpoint, dialled });
-        let (outbox, packets) = mpsc::channel(OUTBOX);
-        let hello = Hello { from: self.here, boot: self.boot, to: host };
-        let sender = tokio::spawn(send_packets(line.clone(), hello, packets)).abort_handle();
-        if let Some(old) = peers.insert(host, Peer { boot, line, outbox, sender }) {
-            old.sender.abort();
-            if let Some(connection) = old.line.route.lock().connection.take() {
-                connection.close(VarInt::from_u32(0), b"restarted");
-            }
-        }
+        });
     }
 
     pub fn send(&self, host: HostId, packet: Packet) {
-        if let Some(peer) = self.peers.lock().get(&host) {
-            let _ = peer.outbox.try_send(packet);
+        if let Some((_, outbox)) = self.lines.lock().get(&host) {
+            let _ = outbox.try_send(packet);
         }
     }
 
+    pub fn known(&self) -> Vec<HostId> {
+        self.lines.lock().keys().copied().collect()
+    }
+
+    pub fn reached_at(&self, host: HostId) -> Option<SocketAddr> {
+        Some(self.line(host)?.route.borrow().live()?.remote_address())
+    }
+
     pub fn name(&self, host: HostId) -> String {
-        self.peers.lock().get(&host).map_or_else(|| format!("#{host}"), |peer| peer.line.route.lock().name.clone())
+        self.line(host).and_then(|line| line.route.borrow().name.clone()).unwrap_or_else(|| format!("#{host}"))
     }
 
     /// A new stream for requests.
     pub async fn channel(&self, host: HostId) -> Result<Channel, Refusal> {
         let unreachable =
             |reason: String| Refusal::Unreachable(format!("host `{}` is out of reach: {reason}", self.name(host)));
-        let line = self.peers.lock().get(&host).map(|peer| peer.line.clone());
-        let connection =
-            line.ok_or_else(|| unreachable("it is not known here".into()))?.connection().await.map_err(unreachable)?;
+        let line = self.line(host).ok_or_else(|| unreachable("it is not known here".into()))?;
+        let connection = line.connection().await.map_err(unreachable)?;
         let (writer, reader) = connection.open_bi().await.map_err(|error| unreachable(error.to_string()))?;
-        Ok(Channel::new(reader, writer))
+        Ok(Channel::new(reader, writer).patient_for(SILENCE))
     }
 }
 
@@ -137,50 +159,75 @@ impl Route {
 }
 
 impl Line {
-    async fn connection(&self) -> Result<Connection, String> {
-        if let Some(connection) = self.route.lock().live() {
-            return Ok(connection);
+    /// All who wait here share one dial, and a connection that the other side makes meanwhile does as well.
+    async fn connection(self: &Arc<Self>) -> Result<Connection, String> {
+        let mut route = self.route.subscribe();
+        if self
+            .route
+            .send_if_modified(|route| route.live().is_none() && !std::mem::replace(&mut route.is_dialling, true))
+        {
+            tokio::spawn(self.clone().dial());
         }
-        // Those who wait here share the outcome of the dial that is under way.
-        let Ok(_dialling) = self.dialling.try_lock() else {
-            let _done = self.dialling.lock().await;
-            return self.route.lock().live().ok_or_else(|| "it does not answer".into());
+        let route = route
+            .wait_for(|route| route.live().is_some() || !route.is_dialling)
+            .await
+            .map_err(|error| error.to_string())?;
+        route.live().ok_or_else(|| route.failure.clone())
+    }
+
+    async fn dial(self: Arc<Self>) {
+        let mut address = None;
+        self.route.send_modify(|route| address = route.proven.take().or(route.advertised));
+        let dialled = match address {
+            Some(address) => self.own.endpoint.dial(address).await,
+            None => {
+                return self.route.send_modify(|route| {
+                    (route.is_dialling, route.failure) = (false, "its address is not known".into())
+                });
+            }
         };
-        let address = {
-            let mut route = self.route.lock();
-            route.proven.take().unwrap_or(route.advertised)
-        };
-        let connection = self.endpoint.dial(address).await.map_err(|error| error.to_string())?;
-        let _ = self.dialled.send(connection.clone()).await;
-        let mut route = self.route.lock();
-        route.proven = Some(address);
-        route.connection = route.live().or(Some(connection.clone()));
-        Ok(route.connection.clone().unwrap_or(connection))
+        if let Ok(connection) = &dialled {
+            let _ = self.open(connection).await;
+            let _ = self.own.dialled.send(connection.clone()).await;
+        }
+        self.route.send_modify(|route| {
+            route.is_dialling = false;
+            match dialled {
+                Ok(connection) => (route.proven, route.connection) = (address, route.live().or(Some(connection))),
+                Err(error) => {
+                    let is_news = std::mem::replace(&mut route.failure, error.to_string()) != route.failure;
+                    if is_news && matches!(error, DialError::WrongVersion(_) | DialError::WrongToken(_)) {
+                        tracing::warn!(host = route.name, "{error}");
+                    }
+                }
+            }
+        });
+    }
+
+    /// A stream for packets. Even with none, it tells the other side whose the connection is.
+    async fn open(&self, connection: &Connection) -> Option<SendStream> {
+        let hello = Hello { from: self.own.host, boot: self.own.boot, to: self.host, era: *self.own.era.borrow() };
+        let (mut stream, mut bytes) = (connection.open_uni().await.ok()?, Vec::new());
+        frame(&hello, &mut bytes).ok()?;
+        stream.write_all(&bytes).await.ok().map(|()| stream)
     }
 }
 
-async fn send_packets(line: Arc<Line>, hello: Hello, mut packets: mpsc::Receiver<Packet>) {
-    let mut open: Option<(Connection, SendStream)> = None;
+async fn send_packets(line: Arc<Line>, mut packets: mpsc::Receiver<Packet>) {
+    let mut open: Option<(usize, SendStream)> = None;
     let (mut batch, mut bytes) = (Vec::new(), Vec::new());
     while packets.recv_many(&mut batch, OUTBOX).await > 0 {
         bytes.clear();
         bytes.shrink_to(64 << 10);
-        let is_new = open.as_ref().is_none_or(|(connection, _)| connection.close_reason().is_some());
-        if is_new {
-            open = match line.connection().await {
-                Ok(connection) => connection.open_uni().await.ok().map(|stream| (connection, stream)),
-                Err(reason) => {
-                    tracing::debug!(host = %hello.to, reason, "cannot connect");
-                    None
-                }
-            };
-            let _ = frame(&hello, &mut bytes);
-        }
-        let Some((connection, stream)) = &mut open else {
-            batch.clear();
+        let Ok(connection) = line.connection().await else {
+            (open, batch) = (None, Vec::new());
             while packets.try_recv().is_ok() {}
             continue;
         };
+        let is_new = open.as_ref().is_none_or(|(id, _)| *id != connection.stable_id());
+        if is_new {
+            open = line.open(&connection).await.map(|stream| (connection.stable_id(), stream));
+        }
         // Nothing is lost with a packet that holds only a report, since the next says more.
         if let [packet] = batch.as_slice()
             && packet.messages.is_empty()
@@ -195,10 +242,12 @@ async fn send_packets(line: Arc<Line>, hello: Hello, mut packets: mpsc::Receiver
         }
         for packet in batch.drain(..) {
             if let Err(error) = frame(&packet, &mut bytes) {
-                tracing::error!(host = %hello.to, %error, "cannot send a packet");
+                tracing::error!(host = %line.host, %error, "cannot send a packet");
             }
         }
-        if stream.write_all(&bytes).await.is_err() {
+        if let Some((_, stream)) = &mut open
+            && stream.write_all(&bytes).await.is_err()
+        {
             open = None;
         }
     }

@@ -2,31 +2,43 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::sync::Arc;
 
-use apollo_job_manager::plan::Plan;
-use apollo_shared::files::Blob;
-use apollo_shared::ids::{JobId, JobKey};
+use apollo_shared::ids::JobKey;
 use apollo_shared::record::{Command, Verdict};
 use apollo_shared::resources::Bytes;
-use apollo_shared::rpc::{HostStatus, LedgerRequest, LogRequest, Refusal, Reply, Request, Response};
-use apollo_shared::spec::{JobSpec, Submission};
+use apollo_shared::rpc::{HostStatus, Identity, LedgerRequest, LogRequest, Refusal, Reply, Request, Response};
 use apollo_shared::transport::{Channel, FrameError};
 use apollo_shared::view::ClusterView;
 
 use super::Host;
-use super::ledger::Ledger;
+use super::submit::submit;
 use super::transfer::{blocking, relay, send_rest};
-use crate::files::store::Store;
+use crate::files::store::Hold;
 use crate::reaper::log_path;
 
+/// Files that have come over one stream, for a job that the ledger may not know yet.
+#[derive(Default)]
+struct Uploads {
+    hold: Option<Hold>,
+    /// They are sure to be of no use if the stream ends now.
+    are_unclaimed: bool,
+}
+
+impl Uploads {
+    fn hold(&mut self, host: &Host, job: JobKey, are_unclaimed: bool) {
+        if self.hold.as_ref().is_none_or(|hold| hold.job() != job) {
+            self.hold = Some(host.store.hold(job));
+        }
+        self.are_unclaimed = are_unclaimed;
+    }
+}
+
 pub(super) async fn serve(host: &Host, mut channel: Channel) {
-    // Files that were uploaded for a job that has not been submitted.
-    let mut unclaimed = None;
+    let mut uploads = Uploads::default();
     loop {
         let response = match channel.receive().await {
-            Ok(request) => answer(host, request, &mut channel, &mut unclaimed).await,
-            Err(FrameError::Closed | FrameError::Io(_)) => break,
+            Ok(request) => answer(host, request, &mut channel, &mut uploads).await,
+            Err(FrameError::Closed | FrameError::Silent | FrameError::Io(_)) => break,
             Err(error) => {
                 tracing::warn!(%error, "refused a request");
                 let _ = channel.send(&Response::Err(error.into())).await;
@@ -34,24 +46,25 @@ pub(super) async fn serve(host: &Host, mut channel: Channel) {
             }
         };
         // After an upload that failed, what follows on the stream is the rest of that file.
-        if channel.send(&response).await.is_err() || (response.is_err() && unclaimed.is_some()) {
+        if channel.send(&response).await.is_err() || (response.is_err() && uploads.are_unclaimed) {
             break;
         }
     }
-    if let Some(key) = unclaimed {
-        let store = host.store.clone();
-        tokio::task::spawn_blocking(move || store.close(key, true));
+    if let Some(hold) = uploads.hold {
+        tokio::task::spawn_blocking(move || hold.release(uploads.are_unclaimed));
     }
 }
 
-async fn answer(host: &Host, request: Request, channel: &mut Channel, unclaimed: &mut Option<JobKey>) -> Response {
+async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &mut Uploads) -> Response {
+    let here = host.identity.host.id;
     match request {
-        Request::Ledger(request) => host.ledger.call(request).await,
-        Request::Follow(follower) => match &host.ledger {
-            Ledger::Here(voter) => voter.feed(follower, channel).await,
-            Ledger::At(..) => Err(Refusal::Invalid("this host does not keep the ledger".into())),
-        },
-        Request::Identify => Ok(Reply::Identity(host.identity.clone())),
+        Request::Ledger(request) => channel.working(host.ledger.call(request)).await?,
+        Request::Leader(request) => channel.working(host.ledger.lead(request)).await?,
+        Request::Follow(follower) => host.ledger.serve_feed(follower, channel).await,
+        Request::Raft(message) => host.ledger.serve_raft(&message, channel).await,
+        Request::Probe => Ok(Reply::Probe(host.ledger.probe())),
+        Request::Backup(may_pass_on) => host.ledger.serve_backup(may_pass_on, channel).await,
+        Request::Identify => Ok(Reply::Identity(Identity { now: host.now().await?, ..host.identity.clone() })),
         Request::Hosts => hosts(host).await,
         Request::Stop { only_if_idle } => {
             if only_if_idle && !host.node.ask(|node, _| node.is_idle()).await? {
@@ -61,36 +74,56 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, unclaimed:
             Ok(Reply::End)
         }
         Request::Upload { pin, kind } => {
-            *unclaimed = Some(pin.job);
-            let keep = move |store: &Store, incoming| store.commit(incoming, pin, kind);
-            host.transfers.receive(channel, Bytes(u64::MAX), keep).await.map(Reply::Stored)
+            uploads.hold(host, pin.job, true);
+            let received = host.transfers.receive(channel, Bytes(u64::MAX)).await?;
+            channel
+                .working(received.keep(move |store, incoming| store.commit(incoming, pin, kind)))
+                .await?
+                .map(Reply::Stored)
         }
-        Request::Admit(spec) => {
-            host.node.ask(move |node, _| node.admit(&spec)).await?.map(|()| Reply::End).map_err(Refusal::Invalid)
+        Request::Keep(job, keep) => {
+            uploads.hold(host, job, false);
+            let kept = channel.working(host.transfers.clone().keep(&keep)).await?;
+            kept.map(|()| Reply::End).map_err(|failure| Refusal::Failed(failure.reason))
         }
+        Request::Admit(spec) => match host.node.ask(move |node, _| node.admit(&spec)).await? {
+            Ok(()) => Ok(Reply::End),
+            // Without the ledger, that is the better reason.
+            Err(reason) => {
+                channel.working(host.ledger.call(LedgerRequest::Retention)).await?.and(Err(Refusal::Invalid(reason)))
+            }
+        },
         Request::Submit { key, spec, blobs, after } => {
-            let submitted = submit(host, key, spec, blobs, after).await;
-            // If the ledger did not answer, it may have the job all the same.
-            unclaimed.take_if(|_| !matches!(submitted, Err(Refusal::Invalid(_) | Refusal::Failed(_))));
-            submitted
+            // If the ledger does not answer, it may have the job all the same.
+            uploads.hold(host, key, false);
+            let submitted = channel.working(submit(host, key, spec, blobs, after)).await?;
+            uploads.are_unclaimed = matches!(submitted, Err(Refusal::Invalid(_)));
+            job_of(submitted?)
         }
         Request::Environment(job, variables) if host.identity.private => {
             host.executor.set_environment(job, variables);
             Ok(Reply::End)
         }
         Request::Environment(..) => Err(Refusal::Invalid("only a private daemon takes an environment".into())),
-        Request::Cancel(job) => job_of(host.ledger.propose(Command::Cancel { job, at: host.clock.now() }).await?),
+        Request::Cancel(job) => {
+            job_of(channel.working(host.ledger.propose(Command::Cancel { job, at: host.now().await? })).await??)
+        }
         Request::Retry(job) => {
-            let Reply::Job(record) = host.ledger.call(LedgerRequest::Job(job)).await? else {
+            let Reply::Job(record) = channel.working(host.ledger.call(LedgerRequest::Job(job))).await?? else {
                 return Err(Refusal::unexpected());
             };
             let manager = host.node.ask(|node, now| node.pick_manager(now)).await?;
-            job_of(host.ledger.propose(Command::Retry { job, epoch: record.epoch, manager }).await?)
+            job_of(channel.working(host.ledger.propose(Command::Retry { job, epoch: record.epoch, manager })).await??)
         }
-        Request::Download { blob, holders } => host.transfers.serve(blob, &holders, channel).await,
-        Request::Gather(digests) => host.transfers.serve_small(digests).await,
-        Request::Log(log) if log.host == host.identity.host.id => send_log(host, log, channel).await,
-        Request::Log(log) => relay(host.peers.channel(log.host).await?, &request, channel).await,
+        Request::Download { blob, holder } if holder == here => host.transfers.serve(blob, channel).await,
+        Request::Gather(digests) => channel.working(host.transfers.serve_small(digests)).await?,
+        Request::Log(log) if log.host == here => send_log(host, log, channel).await,
+        Request::Download { holder: other, .. } | Request::Log(LogRequest { host: other, .. }) => {
+            if host.node.ask(move |node, _| node.view().is_down(other)).await? {
+                return Err(Refusal::Unreachable(format!("host `{}` is down", host.peers.name(other))));
+            }
+            relay(host.peers.channel(other), &request, channel).await
+        }
     }
 }
 
@@ -99,30 +132,19 @@ fn job_of(verdict: Verdict) -> Response {
 }
 
 async fn hosts(host: &Host) -> Response {
-    let voter = host.ledger.voter();
+    let (voters, leader) = (host.ledger.voters().borrow().clone(), host.ledger.leader());
     let listed = host.node.ask(move |node, now| {
         let view = node.view();
-        let status = view.records().map(|record| HostStatus {
+        let status = view.records().filter(|record| !record.is_forgotten).map(|record| HostStatus {
             host: record.clone(),
-            up: view.is_up(record.id),
-            voter: record.id == voter,
+            up: view.is_up(record.id) && !record.is_gone(),
+            voter: voters.contains(&record.id),
+            leader: leader == Some(record.id) && view.is_heard(now, record.id),
             report: view.report(record.id).map(|(report, at)| (report.clone(), now - at)),
         });
         status.collect()
     });
     listed.await.map(Reply::Hosts)
-}
-
-async fn submit(host: &Host, key: JobKey, spec: Arc<JobSpec>, blobs: Vec<Blob>, after: Vec<JobId>) -> Response {
-    let (store, checked, inputs) = (host.store.clone(), spec.clone(), blobs.len());
-    let tasks = blocking(move || {
-        store.sync(key, true)?;
-        Ok(Plan::new(checked).ok().filter(|plan| plan.spec().files.len() == inputs).map(|plan| plan.task_count()))
-    });
-    let tasks = tasks.await?.ok_or_else(|| Refusal::Invalid("the job is malformed".into()))?;
-    let manager = host.node.ask(|node, now| node.pick_manager(now)).await?;
-    let submission = Submission { spec, blobs, origin: host.identity.host.id, history: Vec::new() };
-    job_of(host.ledger.propose(Command::Submit { key, submission, tasks, after, manager, at: host.clock.now() }).await?)
 }
 
 async fn send_log(host: &Host, log: LogRequest, channel: &mut Channel) -> Response {
@@ -136,8 +158,10 @@ async fn send_log(host: &Host, log: LogRequest, channel: &mut Channel) -> Respon
             file = blocking(move || match File::open(path) {
                 Ok(mut file) => {
                     let length = file.metadata()?.len();
-                    file.seek(SeekFrom::Start(log.tail.map_or(0, |tail| length.saturating_sub(tail))))
-                        .map(|_| Some(file))
+                    file.seek(SeekFrom::Start(
+                        log.tail.map_or(log.skip.min(length), |tail| length.saturating_sub(tail)),
+                    ))
+                    .map(|_| Some(file))
                 }
                 // An attempt that has written nothing has no file.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -149,9 +173,6 @@ async fn send_log(host: &Host, log: LogRequest, channel: &mut Channel) -> Respon
             file = Some(send_rest(open, channel).await?);
         }
         let Some(mut wrote) = wrote else { return Ok(Reply::End) };
-        tokio::select! {
-            _ = wrote.changed() => {}
-            () = channel.abandoned() => return Ok(Reply::End),
-        }
+        let _ = channel.working(wrote.changed()).await?;
     }
 }

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use apollo_shared::files::{Blob, Digest, Pin};
 use apollo_shared::ids::HostId;
-use apollo_shared::message::{Dispatch, InputFile};
+use apollo_shared::message::{Absent, Dispatch, FetchFailure, InputFile, Keep};
 use apollo_shared::resources::Bytes;
 use apollo_shared::rpc::{Refusal, Reply, Request};
 use apollo_shared::transport::{CHUNK, Channel};
@@ -21,16 +22,22 @@ use crate::files::store::{Incoming, Store};
 /// Enough at once to hide round trips between small files.
 const PER_ATTEMPT: usize = 8;
 const PER_HOST: usize = 32;
+const MOST_ABSENT: usize = 4_096;
 /// A stream and its trips to the pool of threads cost more than the bytes of a file this small, so many share them.
 const SMALL: Bytes = Bytes(16 << 10);
 const GATHERED: usize = 256;
+/// A host that has not answered one fetch is not tried by the others that were waiting their turn.
+const PASSED_OVER: Duration = Duration::from_secs(1);
 
 /// Runs disk work off the daemon's one thread.
 pub(super) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Result<T, Refusal> {
     let done = tokio::task::spawn_blocking(work).await.map_err(io::Error::other);
-    done.flatten().map_err(|error| Refusal::Failed(error.to_string()))
+    done.flatten().map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidData => Refusal::Absent(error.to_string()),
+        _ => Refusal::Failed(error.to_string()),
+    })
 }
 
 /// Sends the rest of a file as data, and gives the file back.
@@ -55,33 +62,72 @@ fn read_up_to(file: &File, most: usize) -> io::Result<Vec<u8>> {
 
 fn keep_if_whole(store: &Store, incoming: Incoming, pin: Pin, blob: Blob) -> io::Result<Blob> {
     if incoming.blob(blob.kind) != blob {
-        return Err(io::Error::other("what came has the wrong length or hash"));
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "what came has the wrong length or hash"));
     }
     store.commit(incoming, pin, blob.kind)
 }
 
-/// Stops at the first failure.
+/// Stops at the first failure, unless a holder lacks its file: then the manager should hear of all such at once.
 async fn a_few_at_once<T: Send + 'static>(
-    work: Vec<impl Future<Output = Result<T, String>> + Send + 'static>,
-) -> Result<Vec<T>, String> {
-    let (mut work, mut running, mut done) = (work.into_iter(), JoinSet::new(), Vec::new());
+    here: HostId,
+    work: Vec<impl Future<Output = Result<T, FetchFailure>> + Send + 'static>,
+) -> Result<Vec<T>, FetchFailure> {
+    let (mut work, mut running, mut done, mut failure) =
+        (work.into_iter(), JoinSet::new(), Vec::new(), None::<FetchFailure>);
     loop {
         work.by_ref().take(PER_ATTEMPT - running.len()).for_each(|next| _ = running.spawn(next));
-        let Some(ended) = running.join_next().await else { return Ok(done) };
-        done.push(ended.map_err(|error| error.to_string())??);
+        match running.join_next().await.map(|ended| ended.unwrap_or_else(|panic| Err(local(panic)))) {
+            Some(Ok(value)) => done.push(value),
+            Some(Err(mut next)) => {
+                let may_go_on = !next.is_local && next.absent.iter().any(|absent| absent.host != here);
+                next.absent = [failure.map(|earlier| earlier.absent).unwrap_or_default(), next.absent].concat();
+                if !may_go_on || next.absent.len() >= MOST_ABSENT {
+                    return Err(next);
+                }
+                failure = Some(next);
+            }
+            None => return failure.map_or(Ok(done), Err),
+        }
     }
 }
 
+fn local(error: impl std::fmt::Display) -> FetchFailure {
+    FetchFailure { reason: format!("cannot store a file: {error}"), is_local: true, absent: Vec::new() }
+}
+
 /// Passes on the data that another host sends in answer to `request`.
-pub(super) async fn relay(mut from: Channel, request: &Request, to: &mut Channel) -> Result<Reply, Refusal> {
+pub(super) async fn relay(
+    from: impl Future<Output = Result<Channel, Refusal>>,
+    request: &Request,
+    to: &mut Channel,
+) -> Result<Reply, Refusal> {
+    let mut from = to.working(from).await??;
     from.send(request).await?;
-    loop {
-        let data = tokio::select! {
-            data = from.data() => data?,
-            () = to.abandoned() => None,
-        };
-        let Some(data) = data else { return Ok(Reply::End) };
+    while let Some(data) = to.working(from.data()).await?? {
         to.send_data(data).await?;
+    }
+    Ok(Reply::End)
+}
+
+/// A run of data, all but the last of which is in a new file.
+pub(super) struct Received {
+    store: Arc<Store>,
+    incoming: Option<Incoming>,
+    unwritten: Vec<u8>,
+}
+
+impl Received {
+    fn write(&mut self) -> io::Result<Incoming> {
+        let mut incoming = self.incoming.take().map_or_else(|| self.store.incoming(), Ok)?;
+        incoming.write_all(&self.unwritten).map(|()| incoming)
+    }
+
+    /// `keep` puts the file in the store, or not.
+    pub async fn keep(
+        mut self,
+        keep: impl FnOnce(&Store, Incoming) -> io::Result<Blob> + Send + 'static,
+    ) -> Result<Blob, Refusal> {
+        blocking(move || self.write().and_then(|incoming| keep(&self.store, incoming))).await
     }
 }
 
@@ -92,18 +138,63 @@ pub(super) struct Transfers {
     slots: Semaphore,
     /// Held by whoever is fetching those contents, so that they come once however many tasks want them.
     turns: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
+    /// When each host last failed to answer.
+    silent: Mutex<HashMap<HostId, Instant>>,
 }
 
 impl Transfers {
     pub fn new(here: HostId, store: Arc<Store>, peers: Arc<Peers>) -> Self {
-        Self { here, store, peers, slots: Semaphore::new(PER_HOST), turns: Mutex::default() }
+        Self { here, store, peers, slots: Semaphore::new(PER_HOST), turns: Mutex::default(), silent: Mutex::default() }
     }
 
     /// Gives the bytes that had to be moved.
-    pub async fn fetch_inputs(self: Arc<Self>, dispatch: Arc<Dispatch>) -> Result<Bytes, String> {
-        let missing = dispatch.work.inputs.iter().filter(|input| !input.holders.contains(&self.here));
+    pub async fn fetch_inputs(self: Arc<Self>, dispatch: Arc<Dispatch>) -> Result<Bytes, FetchFailure> {
+        let missing =
+            dispatch.work.inputs.iter().filter(|input| !input.holders.contains(&self.here)).cloned().collect();
+        self.fetch_all(missing)
+            .await
+            .inspect_err(|failure| tracing::warn!(task = dispatch.work.task, "{}", failure.reason))
+    }
+
+    pub async fn keep(self: Arc<Self>, keep: &Keep) -> Result<(), FetchFailure> {
+        if keep.files.is_empty() {
+            return Ok(());
+        }
+        let (store, mut files) = (self.store.clone(), keep.files.clone());
+        let lacking = blocking(move || {
+            files.retain(|file| !store.share(file.pin, file.blob.digest));
+            Ok(files)
+        });
+        self.clone().fetch_all(lacking.await.map_err(local)?).await?;
+        if keep.sync {
+            let files: Vec<_> = keep.files.iter().map(|file| (file.pin, file.blob.digest)).collect();
+            blocking(move || self.store.sync(&files)).await.map_err(local)?;
+        }
+        Ok(())
+    }
+
+    /// Asks a host something, unless it has just failed to answer.
+    async fn ask<T>(
+        &self,
+        holder: HostId,
+        asking: impl AsyncFnOnce(Channel) -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        if self.silent.lock().get(&holder).is_some_and(|since| since.elapsed() < PASSED_OVER) {
+            return Err(Refusal::Unreachable("it does not answer".into()));
+        }
+        let answer = match self.peers.channel(holder).await {
+            Ok(channel) => asking(channel).await,
+            Err(error) => Err(error),
+        };
+        if matches!(answer, Err(Refusal::Unreachable(_))) {
+            self.silent.lock().insert(holder, Instant::now());
+        }
+        answer
+    }
+
+    async fn fetch_all(self: Arc<Self>, missing: Vec<InputFile>) -> Result<Bytes, FetchFailure> {
         let (mut small, mut singly, mut seen) = (BTreeMap::<_, Vec<_>>::new(), Vec::new(), HashSet::new());
-        for input in missing.cloned() {
+        for input in missing {
             match input.holders.first().filter(|_| input.blob.size <= SMALL && seen.insert(input.blob.digest)) {
                 Some(&holder) => small.entry(holder).or_default().push(input),
                 None => singly.push(input),
@@ -113,12 +204,12 @@ impl Transfers {
             small.iter().flat_map(|(&holder, inputs)| inputs.chunks(GATHERED).map(move |batch| (holder, batch)));
         let gathers: Vec<_> = batches.map(|(holder, batch)| self.clone().gather(holder, batch.to_vec())).collect();
         let mut moved = Bytes::ZERO;
-        for (bytes, left) in a_few_at_once(gathers).await? {
+        for (bytes, left) in a_few_at_once(self.here, gathers).await? {
             moved += bytes;
             singly.extend(left);
         }
         let fetches: Vec<_> = singly.into_iter().map(|input| self.clone().fetch(input)).collect();
-        Ok(a_few_at_once(fetches).await?.into_iter().fold(moved, |moved, bytes| moved + bytes))
+        Ok(a_few_at_once(self.here, fetches).await?.into_iter().fold(moved, |moved, bytes| moved + bytes))
     }
 
     /// Fetches small files with one request. Gives the bytes moved, and the files that have to be fetched one by one.
@@ -126,7 +217,7 @@ impl Transfers {
         self: Arc<Self>,
         holder: HostId,
         inputs: Vec<InputFile>,
-    ) -> Result<(Bytes, Vec<InputFile>), String> {
+    ) -> Result<(Bytes, Vec<InputFile>), FetchFailure> {
         let (mut wanted, mut left, mut turns) = (Vec::new(), Vec::new(), Vec::new());
         for input in inputs {
             match self.turn(input.blob.digest).try_lock_owned().map(|turn| turns.push(turn)) {
@@ -139,13 +230,13 @@ impl Transfers {
             wanted.retain(|input| !store.share(input.pin, input.blob.digest));
             Ok(wanted)
         });
-        let wanted = lacking.await.map_err(|error| error.to_string())?;
+        let wanted = lacking.await.map_err(local)?;
         if wanted.is_empty() {
             return Ok((Bytes::ZERO, left));
         }
         let _slot = self.slots.acquire().await;
         let request = Request::Gather(wanted.iter().map(|input| input.blob.digest).collect());
-        let reply = async { self.peers.channel(holder).await?.call(&request).await };
+        let reply = self.ask(holder, async move |mut channel: Channel| channel.call(&request).await);
         let contents = if let Ok(Reply::Blobs(contents)) = reply.await { contents } else { Vec::new() };
         let store = self.store.clone();
         let kept = blocking(move || {
@@ -160,7 +251,7 @@ impl Transfers {
             }
             Ok((moved, left))
         });
-        kept.await.map_err(|error| format!("cannot store the inputs: {error}"))
+        kept.await.map_err(|error| self.cannot_store(error))
     }
 
     pub async fn serve_small(&self, digests: Vec<Digest>) -> Result<Reply, Refusal> {
@@ -184,7 +275,14 @@ impl Transfers {
         })
     }
 
-    async fn fetch(self: Arc<Self>, input: InputFile) -> Result<Bytes, String> {
+    fn cannot_store(&self, error: Refusal) -> FetchFailure {
+        FetchFailure {
+            reason: format!("cannot store a file in {}: {error}", self.store.root().display()),
+            ..local(error)
+        }
+    }
+
+    async fn fetch(self: Arc<Self>, input: InputFile) -> Result<Bytes, FetchFailure> {
         let InputFile { pin, blob, .. } = input;
         let _turn = self.turn(blob.digest).lock_owned().await;
         let store = self.store.clone();
@@ -192,67 +290,68 @@ impl Transfers {
             return Ok(Bytes::ZERO);
         }
         let _slot = self.slots.acquire().await;
-        let mut failure = "no host has it".to_owned();
-        for &holder in &input.holders {
-            let download = async {
-                let mut channel = self.peers.channel(holder).await?;
-                channel.send(&Request::Download { blob, holders: Vec::new() }).await?;
-                let keep = move |store: &Store, incoming| keep_if_whole(store, incoming, pin, blob);
-                self.receive(&mut channel, blob.size, keep).await
+        let absent = |host| Absent { host, file: pin.file, digest: blob.digest };
+        let mut failure = FetchFailure {
+            reason: format!("does not have `{}`", input.path),
+            is_local: false,
+            absent: vec![absent(self.here)],
+        };
+        for &holder in input.holders.iter().filter(|&&holder| holder != self.here) {
+            let transfers = self.clone();
+            let download = async move |mut channel: Channel| {
+                channel.send(&Request::Download { blob, holder }).await?;
+                transfers
+                    .receive(&mut channel, blob.size)
+                    .await?
+                    .keep(move |store, incoming| keep_if_whole(store, incoming, pin, blob))
+                    .await
             };
-            match download.await {
+            match self.ask(holder, download).await {
                 Ok(_) => return Ok(blob.size),
-                Err(error) => failure = format!("from `{}`: {error}", self.peers.name(holder)),
-            }
-        }
-        Err(format!("cannot fetch the input `{}` {failure}", input.path))
-    }
-
-    /// Writes a run of data to a new file, which `keep` then puts in the store or not.
-    pub async fn receive(
-        &self,
-        channel: &mut Channel,
-        most: Bytes,
-        keep: impl FnOnce(&Store, Incoming) -> io::Result<Blob> + Send + 'static,
-    ) -> Result<Blob, Refusal> {
-        let write = |store: &Store, incoming: Option<Incoming>, data: &[u8]| {
-            let mut incoming = incoming.map_or_else(|| store.incoming(), Ok)?;
-            incoming.write_all(data).map(|()| incoming)
-        };
-        // Writing lags one piece behind, so that a small file takes one trip to the pool of threads.
-        let (mut incoming, mut unwritten, mut size) = (None, Vec::new(), Bytes::ZERO);
-        while let Some(data) = channel.data().await? {
-            size += Bytes(data.len() as u64);
-            if size > most {
-                return Err(Refusal::Failed("more came than was expected".into()));
-            }
-            let (store, data) = (self.store.clone(), std::mem::replace(&mut unwritten, data));
-            if !data.is_empty() {
-                incoming = Some(blocking(move || write(&store, incoming, &data)).await?);
-            }
-        }
-        let store = self.store.clone();
-        blocking(move || keep(&store, write(&store, incoming, &unwritten)?)).await
-    }
-
-    /// Sends a blob from this store, or else passes it on from the first of `holders` that can be reached.
-    pub async fn serve(&self, blob: Blob, holders: &[HostId], channel: &mut Channel) -> Result<Reply, Refusal> {
-        let store = self.store.clone();
-        let opened = blocking(move || store.read(blob.digest).and_then(|file| Ok((read_up_to(&file, CHUNK)?, file))));
-        let mut failure = match opened.await {
-            Ok((first, file)) => {
-                let is_all = first.len() < CHUNK;
-                channel.send_data(first).await?;
-                return if is_all { Ok(Reply::End) } else { send_rest(file, channel).await.map(|_| Reply::End) };
-            }
-            Err(failure) => failure,
-        };
-        for &holder in holders.iter().filter(|&&holder| holder != self.here) {
-            match self.peers.channel(holder).await {
-                Ok(from) => return relay(from, &Request::Download { blob, holders: Vec::new() }, channel).await,
-                Err(error) => failure = error,
+                Err(error @ Refusal::Failed(_)) => {
+                    return Err(FetchFailure { absent: failure.absent, ..self.cannot_store(error) });
+                }
+                Err(error) => {
+                    failure.absent.extend(matches!(error, Refusal::Absent(_)).then(|| absent(holder)));
+                    failure.reason =
+                        format!("cannot fetch `{}` from `{}`: {error}", input.path, self.peers.name(holder));
+                }
             }
         }
         Err(failure)
+    }
+
+    /// Fails with [`Refusal::Failed`] only if this host's disk does.
+    pub async fn receive(&self, channel: &mut Channel, most: Bytes) -> Result<Received, Refusal> {
+        let theirs = |error| if let Refusal::Failed(reason) = error { Refusal::Unreachable(reason) } else { error };
+        let (mut received, mut size) =
+            (Received { store: self.store.clone(), incoming: None, unwritten: Vec::new() }, Bytes::ZERO);
+        while let Some(data) = channel.data().await.map_err(theirs)? {
+            size += Bytes(data.len() as u64);
+            if size > most {
+                return Err(Refusal::Absent("more came than was expected".into()));
+            }
+            // Writing lags one piece behind, so that a small file takes one trip to the pool of threads.
+            if !received.unwritten.is_empty() {
+                received = blocking(move || {
+                    received.write().map(|incoming| Received { incoming: Some(incoming), ..received })
+                })
+                .await?;
+            }
+            received.unwritten = data;
+        }
+        Ok(received)
+    }
+
+    pub async fn serve(&self, blob: Blob, channel: &mut Channel) -> Result<Reply, Refusal> {
+        let store = self.store.clone();
+        let opening = blocking(move || match store.read(blob.digest) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Err(Refusal::Absent(error.to_string()))),
+            opened => opened.and_then(|file| Ok(Ok((read_up_to(&file, CHUNK)?, file)))),
+        });
+        let (first, file) = channel.working(opening).await???;
+        let is_all = first.len() < CHUNK;
+        channel.send_data(first).await?;
+        if is_all { Ok(Reply::End) } else { send_rest(file, channel).await.map(|_| Reply::End) }
     }
 }

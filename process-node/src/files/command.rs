@@ -111,7 +111,17 @@ pub fn build(dispatch: &Dispatch, host: &str, dir: &Path, stem: &Path, own: Opti
         argv = [strict("-eo"), vec![prelude_file.clone().into()]].concat();
         files.push((prelude_file, prelude));
     }
-    Command { launch: Launch { argv, env, unset, dir: dir.into(), timeout: work.timeout }, files }
+    Command {
+        launch: Launch {
+            argv,
+            env,
+            unset,
+            dir: dir.into(),
+            timeout: work.timeout,
+            tenure: work.is_exclusive.then_some(dispatch.terms.tenure),
+        },
+        files,
+    }
 }
 
 /// Appends a space and `text` as one word of bash.

@@ -19,6 +19,8 @@ use super::store::Store;
 /// it leaves unchanged goes to the next task, so a large reference is copied once for each slot and not each task.
 const WORTH_REUSING: Bytes = Bytes(64 << 10);
 const MOST_NAMED: usize = 5;
+/// A file system keeps back a little from a write that does not fit.
+const FULL: Bytes = Bytes::mib(1);
 
 /// Any write, link, rename or change of mode alters one of these.
 fn fingerprint(meta: &Metadata) -> [i64; 7] {
@@ -117,7 +119,20 @@ impl Sandbox {
         file.metadata().map(Some)
     }
 
-    /// Stores the outputs of an attempt whose command succeeded: all of them, or none.
+    /// What a command does on a full disk is no fault of its own, and its outputs may be cut short whatever it exits with.
+    pub fn check_space(&self) -> Result<(), Ending> {
+        let Ok(disk) = rustix::fs::statvfs(self.root.parent().unwrap_or(&self.root)) else { return Ok(()) };
+        let free = if rustix::process::geteuid().is_root() { disk.f_bfree } else { disk.f_bavail };
+        let is_full = (disk.f_blocks > 0 && free.saturating_mul(disk.f_frsize) < FULL.0)
+            || (disk.f_files > 0 && disk.f_ffree == 0);
+        if is_full {
+            Err(Ending::Broken(format!("the host's disk is full: no space is left for {}", self.root.display())))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Stores the outputs of an attempt whose command succeeded. After a failure, any that were stored go with the job.
     pub fn collect(&mut self, work: &Work, store: &Store) -> Result<Vec<Blob>, Ending> {
         if let Some(dir) = &work.in_place {
             return self.check_scratch_is_empty(dir).map(|()| Vec::new());
@@ -137,9 +152,8 @@ impl Sandbox {
         let mut blobs = vec![Blob::default(); order.len()];
         for (movable, at, output) in order {
             blobs[at] = self.store_output(output, movable, store).map_err(|error| {
-                store.unpin(work.outputs.iter().map(|output| output.pin));
                 let reason = format!("cannot store the output `{}`: {error}", output.path);
-                if error.kind() == io::ErrorKind::StorageFull {
+                if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {
                     Ending::Broken(reason)
                 } else {
                     Ending::BadOutputs(reason)
@@ -152,6 +166,10 @@ impl Sandbox {
     fn store_output(&self, output: &OutputFile, movable: bool, store: &Store) -> io::Result<Blob> {
         let path = self.dir.join(&output.path);
         let meta = path.metadata()?;
+        if Bytes(meta.len()) > store.budget() {
+            let reason = format!("it is {}, and the host's disk budget is {}", Bytes(meta.len()), store.budget());
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, reason));
+        }
         if meta.is_dir() {
             let mut incoming = store.incoming()?;
             archive::pack(&path, BufWriter::with_capacity(256 << 10, &mut incoming))?;

@@ -8,6 +8,8 @@ use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Seek, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use apollo_shared::files::{Blob, BlobKind, Digest, Pin};
 use apollo_shared::ids::{FileId, JobKey};
@@ -33,6 +35,11 @@ struct Index {
     by_digest: BTreeSet<(Digest, Pin)>,
     /// Copies that a task has had and left unchanged, for the next task to have.
     spares: BTreeMap<Digest, Vec<TempPath>>,
+    /// The size of each job's contents, each counted once, and for each job that has a folder their sum.
+    sizes: BTreeMap<(JobKey, Digest), Bytes>,
+    usage: BTreeMap<JobKey, Bytes>,
+    /// How many streams are bringing files for each job.
+    holds: BTreeMap<JobKey, usize>,
 }
 
 impl Index {
@@ -53,7 +60,22 @@ impl Index {
         from.map(|(&key, _)| key).take_while(|(pin, _)| pin.job == job).collect()
     }
 
-    fn insert(&mut self, pin: Pin, digest: Digest, stamp: Option<Stamp>) {
+    fn remove(&mut self, pin: Pin, digest: Digest) {
+        self.by_pin.remove(&(pin, digest));
+        self.by_digest.remove(&(digest, pin));
+        self.spares.remove(&digest);
+        let next = self.by_digest.range((digest, Pin { job: pin.job, ..Pin::default() })..).next();
+        if next.is_none_or(|&(other, next)| (other, next.job) != (digest, pin.job))
+            && let Some(size) = self.sizes.remove(&(pin.job, digest))
+        {
+            self.usage.entry(pin.job).and_modify(|usage| *usage = *usage - size);
+        }
+    }
+
+    fn insert(&mut self, pin: Pin, digest: Digest, size: Bytes, stamp: Option<Stamp>) {
+        if self.sizes.insert((pin.job, digest), size).is_none() {
+            *self.usage.entry(pin.job).or_default() += size;
+        }
         self.by_pin.insert((pin, digest), stamp);
         self.by_digest.insert((digest, pin));
     }
@@ -63,7 +85,34 @@ pub struct Store {
     root: PathBuf,
     /// For files that are not whole yet. It is on the same file system.
     scratch: PathBuf,
+    budget: Bytes,
     index: Mutex<Index>,
+}
+
+/// Keeps a job's files from the janitor while the ledger may not know the job yet.
+pub struct Hold(Arc<Store>, JobKey);
+
+impl Hold {
+    pub fn job(&self) -> JobKey {
+        self.1
+    }
+
+    pub fn release(self, is_unwanted: bool) {
+        if is_unwanted && self.0.index.lock().holds.get(&self.1) == Some(&1) {
+            self.0.drop_job(self.1);
+        } else if let Ok(folder) = File::open(self.0.folder(self.1)) {
+            let _ = folder.set_modified(SystemTime::now());
+        }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let holds = &mut self.0.index.lock().holds;
+        if let Some(others @ 1..) = holds.remove(&self.1).map(|count| count - 1) {
+            holds.insert(self.1, others);
+        }
+    }
 }
 
 /// A blob that is being written.
@@ -91,7 +140,7 @@ impl Write for Incoming {
 }
 
 impl Store {
-    pub fn open(root: PathBuf, scratch: PathBuf) -> io::Result<Self> {
+    pub fn open(root: PathBuf, scratch: PathBuf, budget: Option<Bytes>) -> io::Result<Self> {
         fs::create_dir_all(&root)?;
         let mut index = Index::default();
         for folder in fs::read_dir(&root)? {
@@ -99,13 +148,53 @@ impl Store {
             let Some(job) = folder.file_name().to_str().and_then(|name| u64::from_str_radix(name, 16).ok()) else {
                 continue;
             };
+            index.usage.insert(JobKey(job), Bytes::ZERO);
             for file in fs::read_dir(folder.path())? {
-                if let Some((pin, digest)) = file?.file_name().to_str().and_then(|name| parse_name(JobKey(job), name)) {
-                    index.insert(pin, digest, None);
+                let file = file?;
+                if let Some((pin, digest)) = file.file_name().to_str().and_then(|name| parse_name(JobKey(job), name)) {
+                    index.insert(pin, digest, Bytes(file.metadata()?.len()), None);
                 }
             }
         }
-        Ok(Self { root, scratch, index: Mutex::new(index) })
+        let disk = rustix::fs::statvfs(&root)?;
+        // Some file systems do not say how large they are.
+        let half = Some(disk.f_blocks.saturating_mul(disk.f_frsize) / 2).filter(|&half| half > 0).unwrap_or(u64::MAX);
+        Ok(Self { root, scratch, budget: budget.unwrap_or(Bytes(half)), index: Mutex::new(index) })
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn budget(&self) -> Bytes {
+        self.budget
+    }
+
+    pub fn usage(&self) -> BTreeMap<JobKey, Bytes> {
+        self.index.lock().usage.clone()
+    }
+
+    pub fn has(&self, digest: Digest) -> bool {
+        self.open_sound(digest).is_ok()
+    }
+
+    pub fn hold(self: &Arc<Self>, job: JobKey) -> Hold {
+        *self.index.lock().holds.entry(job).or_default() += 1;
+        Hold(self.clone(), job)
+    }
+
+    /// Whether a job of which the ledger knows nothing may be on its way there.
+    pub fn may_be_submitted(&self, job: JobKey, within: Duration) -> bool {
+        let age =
+            self.folder(job).metadata().and_then(|meta| meta.modified()).map(|at| at.elapsed().unwrap_or_default());
+        self.index.lock().holds.contains_key(&job) || age.is_ok_and(|age| age < within)
+    }
+
+    /// Drops all of a job's files, its results too.
+    pub fn drop_job(&self, job: JobKey) {
+        let files = self.index.lock().of_job(job);
+        self.unpin(files.into_iter().map(|(pin, _)| pin));
+        self.close(job, true);
     }
 
     fn folder(&self, job: JobKey) -> PathBuf {
@@ -122,7 +211,7 @@ impl Store {
 
     /// Drops any damaged copy that it comes across.
     fn open_sound(&self, digest: Digest) -> io::Result<(File, Pin, Stamp)> {
-        let mut failure = "it is not in the host's store";
+        let mut failure = "it is not in the host's store, perhaps for its disk budget";
         loop {
             let (pin, known, opened) = {
                 let index = self.index.lock();
@@ -177,13 +266,9 @@ impl Store {
 
     fn place(&self, pin: Pin, digest: Digest, stamp: Stamp, put: impl Fn(&Path) -> io::Result<()>) -> io::Result<()> {
         let mut index = self.index.lock();
-        // Only the newest result can be the accepted one, and nothing later would remove another.
-        if pin.result {
-            self.unpin_locked(&mut index, pin);
-        }
         let to = self.path(pin, digest);
         put(&to).or_else(|_| fs::create_dir_all(self.folder(pin.job)).and_then(|()| put(&to)))?;
-        index.insert(pin, digest, Some(stamp));
+        index.insert(pin, digest, Bytes(stamp.0), Some(stamp));
         Ok(())
     }
 
@@ -196,9 +281,7 @@ impl Store {
     }
 
     fn remove(&self, index: &mut Index, pin: Pin, digest: Digest) {
-        index.by_pin.remove(&(pin, digest));
-        index.by_digest.remove(&(digest, pin));
-        index.spares.remove(&digest);
+        index.remove(pin, digest);
         let _ = fs::remove_file(self.path(pin, digest));
     }
 
@@ -208,19 +291,17 @@ impl Store {
         self.unpin(files.iter().map(|&(pin, _)| pin).filter(|pin| purge && !pin.result));
         let mut index = self.index.lock();
         files.iter().for_each(|(_, digest)| _ = index.spares.remove(digest));
-        if !files.is_empty() || purge {
-            let _ = fs::remove_dir(self.folder(job));
+        if index.usage.contains_key(&job) && (fs::remove_dir(self.folder(job)).is_ok() || !self.folder(job).exists()) {
+            index.usage.remove(&job);
         }
     }
 
-    /// Makes a job's files durable: its results, or with `all` the others too.
-    pub fn sync(&self, job: JobKey, all: bool) -> io::Result<()> {
-        let mut files = self.index.lock().of_job(job);
-        files.retain(|(pin, _)| all || pin.result);
+    /// Makes files of one job outlast a power cut.
+    pub fn sync(&self, files: &[(Pin, Digest)]) -> io::Result<()> {
         if files.len() > MOST_FSYNCS {
             return Ok(rustix::fs::syncfs(File::open(&self.root)?)?);
         }
-        let folders = [self.folder(job), self.root.clone()].into_iter().filter(|_| !files.is_empty());
+        let folders = files.first().into_iter().flat_map(|(pin, _)| [self.folder(pin.job), self.root.clone()]);
         files
             .iter()
             .map(|&(pin, digest)| self.path(pin, digest))

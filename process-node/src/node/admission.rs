@@ -13,7 +13,7 @@ const PICK_MEMORY: Micros = Micros::from_millis(250);
 
 /// Refuses a job with a step that no host which is up could ever run, and names the host that comes nearest.
 pub(super) fn check(view: &View, spec: &JobSpec) -> Result<(), String> {
-    let hosts = || view.records_up().map(|host| &host.profile);
+    let hosts = || view.records_working().map(|host| &host.profile);
     let fits = |step: &Step| hosts().any(|host| host.capacity.covers(step.declared_need()) && host.matches(&step.on));
     let Some(step) = spec.steps.iter().find(|step| !fits(step)) else { return Ok(()) };
     let need = step.declared_need();
@@ -30,10 +30,11 @@ pub(super) fn check(view: &View, spec: &JobSpec) -> Result<(), String> {
     let nearest = hosts()
         .min_by(|a, b| wrong_labels(a).len().cmp(&wrong_labels(b).len()).then(shortfall(a).total_cmp(&shortfall(b))));
     let would_fit = |host: &&HostProfile| host.capacity.covers(need) && host.matches(&step.on);
-    if let Some(down) = view.records().map(|host| &host.profile).find(would_fit) {
+    if let Some(other) = view.records().find(|host| !host.is_forgotten && would_fit(&&host.profile)) {
+        let (name, state) = (&other.profile.name, if other.is_draining { "draining" } else { "down" });
         return Err(format!(
-            "no host that is up fits step `{}`; `{}` would, but it is down. Pass --wait-for-hosts to queue it anyway",
-            step.name, down.name
+            "no host that is up fits step `{}`; `{name}` would, but it is {state}. Pass --wait-for-hosts to queue it anyway",
+            step.name
         ));
     }
     let labels: String = step.on.iter().map(|(key, value)| format!(", {key}={value}")).collect();
@@ -61,8 +62,8 @@ impl Picks {
             let managers = if host == here { own_managers } else { load.managers as usize };
             (managers + self.0.iter().filter(|(picked, _)| *picked == host).count(), host != here, load.running)
         };
-        let best =
-            view.records_up().map(|host| (load(host.id), rng.u32(..), host.id)).min().map_or(here, |best| best.2);
+        let heard = view.records_working().filter(|host| view.is_heard(now, host.id));
+        let best = heard.map(|host| (load(host.id), rng.u32(..), host.id)).min().map_or(here, |best| best.2);
         self.0.push((best, now));
         best
     }

@@ -77,20 +77,23 @@ impl Managers {
         if self.fences.raise(job, assignment.record.epoch) != Ordering::Greater {
             return;
         }
-        self.depose(cx, job);
-        match Manager::new(cx.now, assignment) {
+        self.remove(job);
+        match Manager::new(cx, assignment) {
             Ok(manager) => _ = self.managers.insert(job, manager),
             Err(rejection) => self.rejections.push(*rejection),
         }
         self.acts.set(job, Some(cx.now));
     }
 
-    /// Another manager has the job now.
-    fn depose(&mut self, cx: &mut Context, job: JobId) {
-        if let Some(mut manager) = self.remove(job) {
-            manager.on_cancel();
-            manager.act(cx);
+    /// A manager of an earlier epoch leaves its attempts running, for its successor to adopt.
+    pub fn depose(&mut self, job: JobId, epoch: Epoch) {
+        if self.managers.get(&job).is_some_and(|manager| manager.epoch() < epoch) {
+            self.remove(job);
         }
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = JobId> {
+        self.managers.keys().copied()
     }
 
     fn remove(&mut self, job: JobId) -> Option<Manager> {
@@ -112,11 +115,11 @@ impl Managers {
         let Sender { host, job, epoch } = from;
         match (self.managers.get_mut(&job).filter(|manager| manager.epoch() == epoch), message) {
             (Some(manager), message @ ToManager::Started { .. }) => {
-                manager.on_message(cx.now, host, message);
+                manager.on_message(cx, host, message);
                 self.batches.set(job, manager.batch_due());
             }
             (Some(manager), message) => {
-                manager.on_message(cx.now, host, message);
+                manager.on_message(cx, host, message);
                 self.acts.set(job, Some(cx.now));
             }
             (None, ToManager::Offer(offer)) => {
@@ -127,16 +130,22 @@ impl Managers {
         }
     }
 
-    pub fn on_host_lost(&mut self, now: Moment, host: HostId) {
+    pub fn on_reset(&mut self, now: Moment, host: HostId) {
         for (&job, manager) in &mut self.managers {
-            manager.on_host_lost(now, host);
+            manager.on_reset(now, host);
             self.acts.set(job, Some(now));
         }
     }
 
-    /// With `all`, a host has come up, and it may be the only one that suits some job.
-    pub fn on_unclaimed_room(&mut self, now: Moment, all: bool) {
-        for &job in self.hungry.iter().take(if all { usize::MAX } else { MOST_WOKEN }) {
+    pub fn on_hosts_changed(&mut self, now: Moment) {
+        for (&job, manager) in &mut self.managers {
+            manager.on_hosts_changed();
+            self.acts.set(job, Some(now));
+        }
+    }
+
+    pub fn on_unclaimed_room(&mut self, now: Moment) {
+        for &job in self.hungry.iter().take(MOST_WOKEN) {
             self.acts.set(job, Some(now));
         }
     }
@@ -197,12 +206,9 @@ impl Managers {
             else {
                 continue;
             };
-            if deposed.contains(&batch.job) {
-                self.depose(cx, batch.job);
-            } else if manager.on_recorded(cx, &batch) {
+            if deposed.contains(&batch.job) || manager.on_recorded(cx, &batch) {
                 self.remove(batch.job);
-            } else if manager.has_backlog() {
-                // It may have been holding back for the ledger to catch up.
+            } else if manager.awaits_ledger() {
                 self.acts.set(batch.job, Some(cx.now));
             }
         }

@@ -1,22 +1,25 @@
 //! The host's short queue. It starts tasks in order of rank, backfills gaps, bounces what would wait longer than its
 //! manager accepts, and offers free room to interested managers.
 
+mod ownership;
 #[cfg(test)]
 mod tests;
 mod waiting;
 
-use std::cmp::{Ordering, Reverse};
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use apollo_resource_monitor::{Bandwidth, Forecast, Outlook, Reputation};
-use apollo_shared::ids::{AttemptId, Epoch, HostId, JobId};
-use apollo_shared::matrix::Load;
-use apollo_shared::message::{Body, Dispatch, Exit, LOOKAHEAD, Message, Offer, Standing, ToHost, ToManager};
+use apollo_shared::ids::{AttemptId, Epoch, HostId, JobId, Tenure};
+use apollo_shared::matrix::{Disk, Load};
+use apollo_shared::message::{
+    Body, Dispatch, Exit, FetchFailure, Held, LOOKAHEAD, Message, Offer, Standing, ToHost, ToManager,
+};
 use apollo_shared::record::Ending;
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::time::{Micros, Moment, Timing};
-use apollo_shared::timeline::{SHORTEST, Timeline};
+use apollo_shared::timeline::{BUSY, SHORTEST, Timeline};
 use apollo_shared::tuning::Tuning;
 
 use self::waiting::{Inputs, Rank, Waiting};
@@ -45,7 +48,7 @@ impl Sender {
 struct Running {
     task: Waiting,
     started: Moment,
-    /// Its manager has accepted another attempt's result.
+    /// Nobody wants its result.
     superseded: bool,
 }
 
@@ -56,6 +59,13 @@ pub(super) struct Queue {
     reputation: Reputation,
     waiting: Vec<Waiting>,
     running: BTreeMap<AttemptId, Running>,
+    /// Results that the ledger may not have yet, each with when its attempt started.
+    finished: BTreeMap<AttemptId, (Held, Moment)>,
+    /// The last lease, and when it ends.
+    lease: Option<(Tenure, Moment)>,
+    /// The daemon is stopping.
+    is_closed: bool,
+    pub disk: Disk,
     fences: Fences,
     claims: Claims,
     /// Room that tasks with successors have freed since the queue last settled.
@@ -79,6 +89,10 @@ impl Queue {
             reputation: Reputation::default(),
             waiting: Vec::new(),
             running: BTreeMap::new(),
+            finished: BTreeMap::new(),
+            lease: None,
+            is_closed: false,
+            disk: Disk::default(),
             fences: Fences::default(),
             claims: Claims::default(),
             vacated: Vec::new(),
@@ -101,13 +115,10 @@ impl Queue {
     }
 
     pub fn on_message(&mut self, now: Moment, sender: Sender, message: ToHost, out: &mut Output) {
-        self.due = Some(now);
-        match self.fences.raise(sender.job, sender.epoch) {
-            Ordering::Less => return,
-            Ordering::Equal => {}
-            Ordering::Greater if sender.epoch == Epoch(1) => {}
-            Ordering::Greater => self.evict(now, |other| other.job == sender.job, out),
+        if !self.obeys(now, sender.job, sender.epoch, out) {
+            return;
         }
+        self.due = Some(now);
         match message {
             ToHost::Dispatch(dispatch) => self.on_dispatch(now, sender, dispatch, out),
             ToHost::Interest { standing: Some(standing), turn } => {
@@ -118,19 +129,22 @@ impl Queue {
             ToHost::Recall(attempt) => self.recall(attempt, out),
             ToHost::Supersede(attempt) => {
                 self.recall(attempt, out);
-                if let Some(running) = self.running.get_mut(&attempt) {
-                    running.superseded = true;
-                    out.effects.push(Effect::Stop(attempt));
-                }
+                self.dismiss(attempt..=attempt, out);
             }
             ToHost::Pace(pace) => self.reputation.on_pace(now, pace),
             ToHost::Blame(true) => self.reputation.on_blame(now, sender.job),
             ToHost::Blame(false) => self.reputation.on_forgiven(sender.job),
-            ToHost::Stop => self.evict(now, |other| other == sender, out),
+            ToHost::Stop => {
+                self.give_back(now, |other| other == sender, out);
+                let stopping = self.running.iter().filter(|(_, running)| running.task.sender == sender);
+                out.effects.extend(stopping.map(|(&attempt, _)| Effect::Stop(attempt)));
+            }
+            ToHost::Adopt => self.on_adopt(now, sender, out),
+            ToHost::Recorded(attempts) => attempts.iter().for_each(|attempt| _ = self.finished.remove(attempt)),
             ToHost::Unpin(pins) => out.effects.push(Effect::Unpin(pins)),
-            ToHost::Sync(key) => out.effects.push(Effect::Sync(key, sender)),
+            ToHost::Keep(keep) => out.effects.push(Effect::Keep(sender, keep)),
             ToHost::Close { key, purge } => {
-                self.claims.remove(sender.job);
+                self.on_over(now, sender.job, sender.epoch, out);
                 out.effects.push(Effect::Close { key, purge });
             }
         }
@@ -142,7 +156,7 @@ impl Queue {
             && self.claims.front().is_some_and(|front| front.job != sender.job && front < standing);
         let all_here = dispatch.work.inputs.iter().all(|input| input.holders.contains(&self.here));
         let task = Waiting::new(now, sender, dispatch, if all_here { Inputs::Here(now) } else { Inputs::Missing });
-        if (out_of_turn && self.tuning.bounce) || self.waiting.len() >= LONGEST_QUEUE {
+        if (out_of_turn && self.tuning.bounce) || self.waiting.len() >= LONGEST_QUEUE || self.is_closed {
             return task.give_back(out);
         }
         let need = task.dispatch.need;
@@ -164,19 +178,23 @@ impl Queue {
         }
     }
 
-    /// Gives back these managers' queued tasks, stops their running ones, and forgets their interest.
-    pub fn evict(&mut self, now: Moment, gone: impl Fn(Sender) -> bool, out: &mut Output) {
+    /// Gives back these managers' queued tasks, and forgets their interest.
+    pub fn give_back(&mut self, now: Moment, gone: impl Fn(Sender) -> bool, out: &mut Output) {
         self.due = Some(now);
         for task in self.waiting.extract_if(.., |task| gone(task.sender)) {
             task.give_back(out);
         }
-        let stopping = self.running.iter().filter(|(_, running)| gone(running.task.sender));
-        out.effects.extend(stopping.map(|(&attempt, _)| Effect::Stop(attempt)));
         self.claims.remove_where(gone);
         self.claims.on_room_freed();
     }
 
-    pub fn on_fetched(&mut self, now: Moment, attempt: AttemptId, moved: Result<Bytes, String>, out: &mut Output) {
+    pub fn on_fetched(
+        &mut self,
+        now: Moment,
+        attempt: AttemptId,
+        moved: Result<Bytes, FetchFailure>,
+        out: &mut Output,
+    ) {
         self.due = Some(now);
         self.fetches = self.fetches.saturating_sub(1);
         // An attempt that only waited for another's fetch of the same file leaves the time to that one.
@@ -187,10 +205,8 @@ impl Queue {
         let Some(position) = self.waiting.iter().position(|task| task.dispatch.attempt == attempt) else { return };
         match moved {
             Ok(bytes) => (self.waiting[position].inputs, self.waiting[position].fetched) = (Inputs::Here(now), bytes),
-            Err(reason) => {
-                let task = self.waiting.remove(position);
-                let exit = Box::new(Ending::Broken(reason).into());
-                task.sender.tell(out, ToManager::Finished { attempt, actual: task.timing(now), exit });
+            Err(failure) => {
+                self.waiting.remove(position).sender.tell(out, ToManager::Unfetched { attempt, failure });
                 self.claims.on_room_freed();
             }
         }
@@ -201,7 +217,10 @@ impl Queue {
         self.due = Some(now);
         self.claims.on_room_freed();
         if superseded {
-            return out.effects.push(Effect::Unpin(task.dispatch.work.result_pins()));
+            return;
+        }
+        if self.is_closed && exit.ending == Ending::Cancelled {
+            exit.ending = Ending::Evicted;
         }
         if let Some(path) = task.dispatch.successor_path.filter(|_| exit.ending.is_success()) {
             // The manager cannot have asked for room for a task that only now becomes ready.
@@ -219,6 +238,7 @@ impl Queue {
         }
         exit.usage.fetched = task.fetched;
         let actual = Timing { runtime: now - started, ..task.timing(started) };
+        self.finished.insert(attempt, (Held { actual, exit: Some(exit.clone()), ..task.held(started) }, started));
         task.sender.tell(out, ToManager::Finished { attempt, actual, exit });
     }
 
@@ -236,7 +256,12 @@ impl Queue {
         });
         let held = (self.held != Resources::default()).then_some((self.held, SHORTEST));
         let mut forecast = Forecast::new(self.capacity, running.chain(held));
-        let mut queue = std::mem::take(&mut self.waiting);
+        let (mut queue, tenure) = (std::mem::take(&mut self.waiting), self.lease(now));
+        for task in
+            queue.extract_if(.., |task| task.dispatch.work.is_exclusive && Some(task.dispatch.terms.tenure) != tenure)
+        {
+            task.give_back(out);
+        }
         if self.tuning.requeue {
             queue.sort_by_key(|task| (task.rank(), task.dispatch.attempt));
         }
@@ -286,6 +311,9 @@ impl Queue {
         if !self.tuning.requeue && last_start > Micros::ZERO {
             forecast.admit(self.capacity, Micros::ZERO, last_start);
         }
+        if self.is_closed {
+            forecast.admit(self.capacity, Micros::ZERO, BUSY);
+        }
         let timeline = forecast.into_timeline();
         let has_room = timeline.has_room_within(LOOKAHEAD);
         if has_room {
@@ -306,6 +334,8 @@ impl Queue {
             has_wide_work: now < self.wide_until,
             slowness: self.reputation.slowness(now),
             blame: self.reputation.blame(now),
+            tenure,
+            disk: self.disk,
         };
         let claim = if has_room { self.claims.front() } else { self.claims.best() };
         Outlook { timeline, doubt, claim, is_offering: self.claims.offered_to().is_some(), load }

@@ -1,14 +1,14 @@
 //! The reaper's event loop.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use apollo_shared::ids::AttemptId;
+use apollo_shared::ids::{AttemptId, Tenure};
 use apollo_shared::record::{Ending, Usage};
 use apollo_shared::resources::Bytes;
 use apollo_shared::rpc::LogStream;
@@ -17,13 +17,14 @@ use apollo_shared::transport::{frame, take_frame};
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fs::{Mode, OFlags};
+use rustix::net::SendFlags;
 use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, Signal, getpid, getsid, kill_process_group};
 
 use super::log::{Log, log_path};
 use super::spawn::Spawner;
 use super::tree::{self, OwnChildren};
-use super::{Event, Launch, Order, Settings};
+use super::{Event, Launch, Order, Settings, uptime};
 
 /// Between TERM and KILL.
 const GRACE: Duration = Duration::from_secs(3);
@@ -34,6 +35,8 @@ const DAEMON: u64 = u64::MAX;
 const SIGNALS: u64 = u64::MAX - 1;
 /// What is left in a pipe once its writers are dead fits in this many reads.
 const MOST_DRAINS: usize = 32;
+/// A wait does not count time spent suspended, so under a lease none is longer than this.
+const LONGEST_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
@@ -57,6 +60,16 @@ struct Task {
     pipes: [Option<File>; 2],
     logs: [Log; 2],
     watched: bool,
+    tenure: Option<Tenure>,
+    /// Another copy may be running by now, so it must not run again unless the lease is renewed.
+    is_frozen: bool,
+}
+
+impl Task {
+    fn kill(&mut self, why: Ending) {
+        (self.stage, self.deadline) = (Stage::Killing, Some(Instant::now() + LAST_WAIT));
+        self.ending.get_or_insert(why);
+    }
 }
 
 struct Supervisor {
@@ -74,6 +87,7 @@ struct Supervisor {
     last_mark: u64,
     buffer: Vec<u8>,
     needs_sweep: bool,
+    lease: (Tenure, Micros),
 }
 
 /// Serves the daemon on standard input until it goes away, then stops all tasks and returns.
@@ -103,13 +117,15 @@ pub fn run() -> io::Result<()> {
         last_mark: 0,
         buffer: vec![0; 64 << 10],
         needs_sweep: false,
+        lease: Default::default(),
     };
 
     let mut ready = Vec::with_capacity(256);
     while supervisor.daemon.is_some() || !supervisor.tasks.is_empty() {
         let deadline = supervisor.tasks.values().filter_map(|task| task.deadline).min();
         let timeout = deadline.map(|at| at.saturating_duration_since(Instant::now()).min(Duration::from_secs(3_600)));
-        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+        let timeout =
+            timeout.into_iter().chain(supervisor.next_look()).min().and_then(|timeout| timeout.try_into().ok());
         match epoll::wait(&supervisor.poller, rustix::buffer::spare_capacity(&mut ready), timeout.as_ref()) {
             Ok(_) | Err(rustix::io::Errno::INTR) => {}
             Err(error) => return Err(error.into()),
@@ -122,12 +138,14 @@ pub fn run() -> io::Result<()> {
                 pipe => _ = supervisor.on_output(pipe / 2, (pipe % 2) as usize),
             }
         }
+        supervisor.enforce_lease();
         supervisor.on_deadlines();
         supervisor.sweep();
         // Ends go out before new starts, each of which holds this thread until its `exec`.
         supervisor.send();
         if has_orders {
             supervisor.on_orders();
+            supervisor.sweep();
             supervisor.send();
         }
     }
@@ -200,6 +218,10 @@ impl Supervisor {
                 Ok(Some(Order::Watch(attempt))) => {
                     self.tasks.values_mut().filter(|task| task.attempt == attempt).for_each(|task| task.watched = true);
                 }
+                Ok(Some(Order::Lease(tenure, until))) => {
+                    self.lease = self.lease.max((tenure, until));
+                    self.enforce_lease();
+                }
                 Ok(None) => break,
                 Err(_) => return self.on_daemon_gone(),
             }
@@ -216,6 +238,9 @@ impl Supervisor {
     }
 
     fn launch(&mut self, attempt: AttemptId, launch: &Launch) -> Result<(), Ending> {
+        if launch.tenure.is_some_and(|tenure| tenure != self.lease.0 || uptime() >= self.lease.1) {
+            return Err(Ending::Evicted);
+        }
         self.last_mark += 1;
         let mark = self.last_mark;
         let pipe = |stream: u64| {
@@ -239,6 +264,8 @@ impl Supervisor {
             pipes: [out.0, err.0],
             logs: Default::default(),
             watched: true,
+            tenure: launch.tenure,
+            is_frozen: false,
         };
         self.tasks.insert(mark, task);
         Ok(())
@@ -280,9 +307,13 @@ impl Supervisor {
     }
 
     fn stop(&mut self, chosen: impl Fn(&Task) -> bool, why: Ending) {
-        let mut orphans = self.orphans();
-        let mut roots = Vec::new();
+        let (mut orphans, mut roots) = (self.orphans(), Vec::new());
         for (mark, task) in self.tasks.iter_mut().filter(|(_, task)| task.stage == Stage::Running && chosen(task)) {
+            if task.is_frozen {
+                task.kill(why.clone());
+                self.needs_sweep = true;
+                continue;
+            }
             (task.stage, task.deadline, task.ending) =
                 (Stage::Stopping, Some(Instant::now() + GRACE), Some(why.clone()));
             roots.push(task.main);
@@ -290,6 +321,55 @@ impl Supervisor {
         }
         // A stopped process would not act on TERM.
         tree::signal_trees(roots, &[Signal::TERM, Signal::CONT]);
+    }
+
+    /// Freezes, thaws or kills the tasks that run under a lease.
+    fn enforce_lease(&mut self) {
+        let ((tenure, until), mut changed) = (self.lease, Vec::new());
+        let has_lapsed = uptime() >= until;
+        for (&mark, task) in self.tasks.iter_mut().filter(|(_, task)| task.tenure.is_some()) {
+            match task.stage {
+                Stage::Running if task.tenure == Some(tenure) => {
+                    changed.extend(
+                        (std::mem::replace(&mut task.is_frozen, has_lapsed) != has_lapsed).then_some((mark, task.main)),
+                    );
+                }
+                Stage::Stopping if task.tenure == Some(tenure) && !has_lapsed => {}
+                Stage::Running | Stage::Stopping => {
+                    task.kill(Ending::Evicted);
+                    self.needs_sweep = true;
+                }
+                Stage::Killing | Stage::GivenUp => {}
+            }
+        }
+        // More than once to freeze, for what was forked while the first round went through.
+        for _ in 0..if changed.is_empty() {
+            0
+        } else if has_lapsed {
+            3
+        } else {
+            1
+        } {
+            let (signal, mut orphans, mut roots) =
+                (if has_lapsed { Signal::STOP } else { Signal::CONT }, self.orphans(), Vec::new());
+            for &(mark, main) in &changed {
+                let _ = kill_process_group(main, signal);
+                roots.extend([main].into_iter().chain(orphans.remove(&Some(mark)).unwrap_or_default()));
+            }
+            tree::signal_trees(roots, &[signal]);
+        }
+    }
+
+    /// When to sweep, to look at the lease, or to try the daemon again.
+    fn next_look(&self) -> Option<Duration> {
+        if self.needs_sweep {
+            return Some(Duration::ZERO);
+        }
+        let is_leased = self.tasks.values().any(|task| {
+            task.tenure.is_some() && !task.is_frozen && matches!(task.stage, Stage::Running | Stage::Stopping)
+        });
+        let lapse = is_leased.then(|| Duration::from(self.lease.1 - uptime()).min(LONGEST_WAIT));
+        lapse.into_iter().chain((!self.unsent.is_empty()).then_some(LONGEST_WAIT / 100)).min()
     }
 
     fn on_deadlines(&mut self) {
@@ -364,10 +444,13 @@ impl Supervisor {
         let _ = frame(event, &mut self.unsent);
     }
 
+    /// Never waits: a daemon that stands still must not keep its tasks from being frozen.
     fn send(&mut self) {
-        if self.daemon.as_mut().is_some_and(|daemon| daemon.write_all(&self.unsent).is_err()) {
-            self.on_daemon_gone();
+        let Some(daemon) = self.daemon.as_ref().filter(|_| !self.unsent.is_empty()) else { return self.unsent.clear() };
+        match rustix::net::send(daemon, &self.unsent, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+            Ok(sent) => _ = self.unsent.drain(..sent),
+            Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => {}
+            Err(_) => self.on_daemon_gone(),
         }
-        self.unsent.clear();
     }
 }

@@ -45,7 +45,7 @@ fn packet() -> Packet {
         Body::ToHost(ToHost::Dispatch(Arc::new(dispatch))),
         Body::ToHost(ToHost::Close { key: JobKey(8), purge: true }),
         Body::ToManager(ToManager::Finished { attempt: ATTEMPT, actual: TIMING, exit }),
-        Body::ToManager(ToManager::Synced(None)),
+        Body::ToManager(ToManager::Kept { serial: 1, failure: None }),
     ];
     let mut timeline = Timeline::idle(ROOM);
     timeline.book(ROOM, Micros::ZERO, Micros::from_secs(2));
@@ -89,8 +89,7 @@ fn commands() -> Vec<Command> {
         id: ATTEMPT,
         host: HostId(1),
         started: Moment(7),
-        backlog: Micros(8),
-        predicted: TIMING,
+        terms: Terms { tenure: Tenure(2), backlog: Micros(8), predicted: TIMING, ..Terms::default() },
         actual: TIMING,
         ending: Some(Ending::Cancelled),
         usage: Usage::default(),
@@ -99,16 +98,47 @@ fn commands() -> Vec<Command> {
     let (job, epoch, manager, at) = (JobId(4), Epoch(5), HostId(1), Moment(7));
     let experience = Experience { samples: 3, secs: 1.5, peak_mem: Bytes(4), ..Experience::default() };
     let learnt = spec.signatures().map(|signature| (signature, experience)).collect();
-    let end = Some(JobEnd { state: JobState::Cancelled, cause: Some("c".into()), at, learnt });
+    let end = Some(JobEnd {
+        state: JobState::Cancelled,
+        cause: Some("c".into()),
+        at,
+        learnt,
+        custody: Custody { keepers: vec![manager], is_short: true },
+    });
     let (address, labels) = (([127, 0, 0, 1], 7_477).into(), [("k".into(), "v".into())].into());
     let profile = HostProfile { key: HostKey(1), name: "h".into(), address, capacity: ROOM, labels };
-    let submission = Submission { spec, blobs: vec![BLOB], origin: manager, history: vec![Some(experience)] };
+    let submission = Submission { spec, blobs: vec![BLOB], history: vec![Some(experience)] };
     vec![
-        Command::Join { profile, start: 2, rename: true },
-        Command::Submit { key: JobKey(8), submission, tasks: 3, after: vec![job], manager, at },
-        Command::Record(vec![Batch { job, epoch, number: 6, tasks, progress: Progress::default(), end }]),
+        Command::Join { profile, id: Some(manager), boot: Boot(2), rename: true },
+        Command::Presence { host: manager, tenure: Tenure(2), presence: Presence::Lost },
+        Command::Drain { host: manager, is_draining: true },
+        Command::Forget(manager),
+        Command::Submit(Box::new(Submit {
+            key: JobKey(8),
+            submission,
+            tasks: 3,
+            after: vec![job],
+            manager,
+            input_holders: vec![manager],
+            head_start: 4,
+            at,
+        })),
+        Command::Record(vec![Batch {
+            job,
+            epoch,
+            number: 6,
+            tasks,
+            progress: Progress::default(),
+            input_holders: vec![manager],
+            cleared: vec![(StepId(0), 9)],
+            end,
+        }]),
         Command::Cancel { job, at },
         Command::Retry { job, epoch, manager },
+        Command::Takeover { job, epoch, manager },
+        Command::Repair { job, epoch, manager },
+        Command::Retain(Retention::default()),
+        Command::Prune(Ended { at, job }),
     ]
 }
 

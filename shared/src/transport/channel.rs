@@ -1,6 +1,7 @@
 //! Frames on a byte stream: a little-endian 32-bit length, then that many bytes of the [`WIRE`] format.
 
 use std::io;
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -13,11 +14,16 @@ use crate::rpc::{Refusal, Reply, Request, Response};
 /// How much of a file or log goes in one frame.
 pub const CHUNK: usize = 256 << 10;
 const HEADER: usize = 4;
+/// How long a host may say nothing while it owes an answer, and how often it gives a sign of life meanwhile.
+pub const SILENCE: Duration = Duration::from_secs(3);
+const SIGN_OF_LIFE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
     #[error("the connection closed")]
     Closed,
+    #[error("it has stopped answering")]
+    Silent,
     #[error("a frame of {0} bytes is over the limit of {MAX_FRAME}")]
     Oversized(usize),
     #[error(transparent)]
@@ -35,7 +41,7 @@ impl From<io::Error> for FrameError {
 impl From<FrameError> for Refusal {
     fn from(error: FrameError) -> Self {
         match error {
-            FrameError::Closed | FrameError::Io(_) => Self::Unreachable(error.to_string()),
+            FrameError::Closed | FrameError::Silent | FrameError::Io(_) => Self::Unreachable(error.to_string()),
             FrameError::Oversized(_) | FrameError::Codec(_) => Self::Invalid(error.to_string()),
         }
     }
@@ -65,22 +71,44 @@ pub fn take_frame<T: DeserializeOwned>(bytes: &mut &[u8]) -> Result<Option<T>, F
     Ok(Some(WIRE.decode(body)?))
 }
 
-/// Memory grows with the bytes that arrive, not with the length that the sender claims.
 pub async fn read_frame<T: DeserializeOwned>(reader: &mut (impl AsyncRead + Unpin)) -> Result<T, FrameError> {
-    let length = checked(reader.read_u32_le().await? as usize)?;
+    read_frame_within(reader, None).await
+}
+
+/// Memory grows with the bytes that arrive, not with the length that the sender claims.
+async fn read_frame_within<T: DeserializeOwned>(
+    reader: &mut (impl AsyncRead + Unpin),
+    patience: Option<Duration>,
+) -> Result<T, FrameError> {
+    let length = checked(within(patience, reader.read_u32_le()).await? as usize)?;
     let mut body = Vec::new();
     while body.len() < length {
-        let filled = body.len();
-        body.resize(length.min(filled + 2 * CHUNK), 0);
-        reader.read_exact(&mut body[filled..]).await?;
+        let left = length - body.len();
+        body.reserve(left.min(2 * CHUNK));
+        if within(patience, (&mut *reader).take(left as u64).read_buf(&mut body)).await? == 0 {
+            return Err(FrameError::Closed);
+        }
     }
     Ok(WIRE.decode(&body)?)
+}
+
+async fn within<T>(patience: Option<Duration>, read: impl Future<Output = io::Result<T>>) -> Result<T, FrameError> {
+    let Some(patience) = patience else { return Ok(read.await?) };
+    let mut read = std::pin::pin!(read);
+    // In parts, so that a pause of this process does not pass for the other's silence.
+    for _ in 0..patience.as_millis().div_ceil(SIGN_OF_LIFE.as_millis()) {
+        if let Ok(read) = tokio::time::timeout(SIGN_OF_LIFE, &mut read).await {
+            return Ok(read?);
+        }
+    }
+    Err(FrameError::Silent)
 }
 
 /// Both directions of a stream that carries requests, one at a time.
 pub struct Channel {
     reader: BufReader<Box<dyn AsyncRead + Send + Sync + Unpin>>,
     writer: Box<dyn AsyncWrite + Send + Sync + Unpin>,
+    patience: Option<Duration>,
 }
 
 impl Channel {
@@ -88,7 +116,23 @@ impl Channel {
         reader: impl AsyncRead + Send + Sync + Unpin + 'static,
         writer: impl AsyncWrite + Send + Sync + Unpin + 'static,
     ) -> Self {
-        Self { reader: BufReader::new(Box::new(reader)), writer: Box::new(writer) }
+        Self { reader: BufReader::new(Box::new(reader)), writer: Box::new(writer), patience: None }
+    }
+
+    /// Gives up on a reply once no byte has come for this long.
+    pub fn patient_for(self, patience: Duration) -> Self {
+        Self { patience: Some(patience), ..self }
+    }
+
+    /// Does `work`, and meanwhile shows the caller that this end is alive. Fails if the caller has gone.
+    pub async fn working<T>(&mut self, work: impl Future<Output = T>) -> Result<T, FrameError> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            match tokio::time::timeout(SIGN_OF_LIFE, &mut work).await {
+                Ok(done) => return Ok(done),
+                Err(_) => self.answer(Reply::Working).await?,
+            }
+        }
     }
 
     pub async fn send(&mut self, value: &impl Serialize) -> Result<(), FrameError> {
@@ -112,7 +156,17 @@ impl Channel {
     }
 
     pub async fn reply(&mut self) -> Response {
-        self.receive::<Response>().await?
+        self.response().await?
+    }
+
+    /// The outer error is this channel's, and the inner one the other end's.
+    pub async fn response(&mut self) -> Result<Response, FrameError> {
+        loop {
+            match read_frame_within(&mut self.reader, self.patience).await? {
+                Ok(Reply::Working) => {}
+                response => return Ok(response),
+            }
+        }
     }
 
     pub async fn answer(&mut self, reply: Reply) -> Result<(), FrameError> {

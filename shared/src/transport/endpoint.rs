@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::crypto::{CryptoError, HmacKey};
 use quinn::{Connection, ConnectionError, Incoming, TransportConfig, TransportErrorCode, VarInt};
+use quinn_proto::HashedConnectionIdGenerator;
 use socket2::{Domain, Socket, Type};
 
 use super::token::{SERVER_NAME, Token};
@@ -28,10 +30,27 @@ pub enum DialError {
     Silent(SocketAddr),
     #[error("{0} has another token; `apollo token` on that host prints the right one")]
     WrongToken(SocketAddr),
-    #[error("{0} runs a version of Apollo that does not speak protocol {version}", version = WIRE.version)]
+    #[error("{0} runs a version of Apollo that does not speak protocol {version}; run the same version on all hosts", version = WIRE.version)]
     WrongVersion(SocketAddr),
     #[error("cannot connect to {0}: {1}")]
     Other(SocketAddr, String),
+}
+
+/// The same for each start of a daemon, so that the next can tell its peers at once that their connections are dead.
+struct ResetKey([u8; 32]);
+
+impl HmacKey for ResetKey {
+    fn sign(&self, data: &[u8], signature: &mut [u8]) {
+        blake3::Hasher::new_keyed(&self.0).update(data).finalize_xof().fill(signature);
+    }
+
+    fn signature_len(&self) -> usize {
+        blake3::OUT_LEN
+    }
+
+    fn verify(&self, data: &[u8], signature: &[u8]) -> Result<(), CryptoError> {
+        (blake3::keyed_hash(&self.0, data) == *signature).then_some(()).ok_or(CryptoError)
+    }
 }
 
 #[derive(Clone)]
@@ -55,7 +74,11 @@ impl Endpoint {
         socket.set_send_buffer_size(SOCKET_BUFFER)?;
         socket.bind(&address.into())?;
         let runtime = Arc::new(quinn::TokioRuntime);
-        let mut config = quinn::EndpointConfig::default();
+        let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+        let machine = std::fs::read("/proc/sys/kernel/hostname").unwrap_or_default();
+        let key = token.derive("stateless reset", &[&machine, bound.to_string().as_bytes()].concat());
+        let mut config = quinn::EndpointConfig::new(Arc::new(ResetKey(key)));
+        config.cid_generator(|| Box::new(HashedConnectionIdGenerator::from_key(0)));
         config.max_udp_payload_size(LARGEST_PACKET).map_err(io::Error::other)?;
         let mut endpoint = quinn::Endpoint::new(config, Some(server), socket.into(), runtime)?;
         endpoint.set_default_client_config(client);

@@ -34,6 +34,11 @@ impl Token {
         HEX.encode(&self.0)
     }
 
+    /// A value that tells nothing of the token.
+    pub fn derive(&self, purpose: &str, detail: &[u8]) -> [u8; 32] {
+        blake3::Hasher::new_keyed(&self.0).update(purpose.as_bytes()).update(&[0]).update(detail).finalize().into()
+    }
+
     pub(super) fn tls(&self) -> Result<(ServerConfig, ClientConfig), Box<dyn std::error::Error + Send + Sync>> {
         let seed = blake3::derive_key("apollo-batch 2026-12 cluster certificate authority", &self.0);
         let seed = PrivatePkcs8KeyDer::from([SEED_PREFIX.as_slice(), &seed].concat());

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use apollo_job_manager::ledger::{self, LedgerError, Records, RecordsMut, Visitor};
 use crossbeam::channel;
 use redb::{
-    Database, Durability, ReadTransaction, ReadableDatabase, ReadableTable, Table, TableDefinition, WriteTransaction,
+    Database, DatabaseError, Durability, ReadTransaction, ReadableDatabase, ReadableTable, StorageError, Table,
+    TableDefinition, WriteTransaction,
 };
 use tokio::sync::oneshot;
 
@@ -33,14 +34,43 @@ pub(super) struct Disk {
     writer: channel::Sender<Write>,
 }
 
+/// The file cannot be trusted, and never will be.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Damaged(pub String);
+
 impl Disk {
+    pub fn create<T>(path: &Path, fill: impl FnOnce(&WriteTransaction) -> Result<T>) -> Result<T> {
+        let database = Database::builder().set_cache_size(CACHE).create(path)?;
+        let write = database.begin_write()?;
+        write.open_table(LOG)?;
+        write.open_table(RAFT)?;
+        write.open_table(RECORDS)?;
+        let filled = fill(&write)?;
+        write.commit()?;
+        Ok(filled)
+    }
+
+    /// Checks every page first.
     pub fn open(path: &Path) -> Result<Self> {
-        let database = Arc::new(Database::builder().set_cache_size(CACHE).create(path)?);
-        let tables = database.begin_write()?;
-        tables.open_table(LOG)?;
-        tables.open_table(RAFT)?;
-        tables.open_table(RECORDS)?;
-        tables.commit()?;
+        use std::io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+        let opened = std::panic::catch_unwind(|| {
+            Database::builder().set_cache_size(CACHE).set_check_integrity_on_open(true).open(path)
+        });
+        let database = Arc::new(match opened.map_err(|_| Damaged("damaged".into()))? {
+            Err(DatabaseError::Storage(StorageError::Io(error))) if error.kind() == NotFound => {
+                Err(Damaged("missing".into()))?
+            }
+            Err(DatabaseError::Storage(StorageError::Io(error)))
+                if matches!(error.kind(), InvalidData | UnexpectedEof) =>
+            {
+                Err(Damaged(format!("damaged ({error})")))?
+            }
+            Err(DatabaseError::Storage(StorageError::Corrupted(reason))) => {
+                Err(Damaged(format!("damaged ({reason})")))?
+            }
+            opened => opened?,
+        });
         let (writer, writes) = channel::bounded::<Write>(WRITE_QUEUE);
         let own = database.clone();
         std::thread::Builder::new()
@@ -59,6 +89,8 @@ impl Disk {
         let commit = move |database: &Database| {
             let mut transaction = database.begin_write()?;
             transaction.set_durability(durability)?;
+            // With one phase, damage to the last commit would pass for a crash during it, and a vote be forgotten.
+            transaction.set_two_phase_commit(true);
             let value = change(&transaction)?;
             transaction.commit()?;
             Ok(value)
@@ -102,5 +134,11 @@ impl RecordsMut for RecordTable<Table<'_, Key, Key>> {
 
     fn remove(&mut self, key: &[u8]) -> ledger::Result<()> {
         self.0.remove(key).map(drop).map_err(storage)
+    }
+
+    fn remove_range(&mut self, from: &[u8], to: &[u8], most: usize) -> ledger::Result<usize> {
+        let keys = self.0.range(from..=to).map_err(storage)?.take(most).map(|entry| Ok(entry?.0.value().to_vec()));
+        let keys = keys.collect::<Result<Vec<_>, _>>().map_err(storage)?;
+        keys.iter().try_for_each(|key| self.remove(key)).map(|()| keys.len())
     }
 }

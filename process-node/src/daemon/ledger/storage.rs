@@ -4,30 +4,41 @@
 //! Raft applies the rest again. For the same reason a snapshot needs no copy: it is an open read of that file.
 
 use std::fmt::Debug;
+use std::fs::File;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use apollo_job_manager::ledger::{self, Change};
 use apollo_shared::codec::STORED;
+use apollo_shared::ids::{Era, HostId, Seat};
 use apollo_shared::record::{Command, Verdict};
 use openraft::storage::{LogFlushed, RaftLogStorage, RaftStateMachine};
 use openraft::{
-    AnyError, EmptyNode, Entry, EntryPayload, LogId, LogState, RaftLogReader, RaftSnapshotBuilder, Snapshot,
-    SnapshotMeta, StorageError, StorageIOError, StoredMembership, Vote,
+    AnyError, CommittedLeaderId, EmptyNode, Entry, EntryPayload, LogId, LogState, Membership, RaftLogReader,
+    RaftSnapshotBuilder, Snapshot, SnapshotMeta, StorageError, StorageIOError, StoredMembership, Vote,
 };
 use redb::{Durability, ReadTransaction, ReadableTable, WriteTransaction};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::disk::{Disk, LOG, RAFT, RECORDS, RecordTable};
+use super::image;
 use super::stored::{Applied, Ballot, LogEntry, Position};
 
 openraft::declare_raft_types!(
     /// One entry holds all the commands that came while the last was being synced.
-    pub(super) Types: D = Vec<Command>, R = Vec<Verdict>, Node = EmptyNode, SnapshotData = Option<ReadTransaction>
+    pub(super) Types: D = Vec<Command>, R = Vec<Verdict>, Node = EmptyNode, SnapshotData = Image
 );
 
+pub(super) enum Image {
+    None,
+    Open(ReadTransaction),
+    /// In the form of [`image`].
+    Received(File),
+}
+
+const SEAT: &[u8] = b"seat";
 const VOTE: &[u8] = b"vote";
 const PURGED: &[u8] = b"purged";
 const APPLIED: &[u8] = b"applied";
@@ -37,9 +48,12 @@ type Stored<T> = Result<T, StorageError<u64>>;
 #[derive(Clone)]
 pub(super) struct Storage {
     pub disk: Disk,
-    /// Called once the changes can be read.
-    pub on_applied: Arc<dyn Fn(Vec<Change>) + Send + Sync>,
+
+    pub on_applied: OnApplied,
 }
+
+/// Called once the changes can be read, with the voters if they have changed.
+type OnApplied = Arc<dyn Fn(Vec<Change>, Option<Vec<HostId>>) + Send + Sync>;
 
 fn unreadable(error: anyhow::Error) -> StorageError<u64> {
     StorageIOError::read(AnyError::error(format!("{error:#}"))).into()
@@ -58,7 +72,32 @@ fn put(transaction: &WriteTransaction, key: &[u8], value: &impl Serialize) -> Re
     Ok(())
 }
 
+pub(super) fn read_seat(disk: &Disk) -> Result<Option<(Seat, Era)>> {
+    match disk.read()?.open_table(RAFT) {
+        Err(redb::TableError::TableDoesNotExist(_)) => Ok(None),
+        table => get(&table?, SEAT),
+    }
+}
+
+pub(super) fn write_seat(write: &WriteTransaction, seat: Seat, era: Era) -> Result<()> {
+    put(write, SEAT, &(seat, era))
+}
+
+/// As if one voter had made the records, and then compacted its log. So others get them by a snapshot.
+pub(super) fn write_sole_voter(write: &WriteTransaction, seat: Seat, era: Era) -> Result<()> {
+    let first = LogId::new(CommittedLeaderId::new(1, seat.0), 1);
+    let members = StoredMembership::new(Some(first), Membership::new(vec![[seat.0].into()], ()));
+    put(write, APPLIED, &Applied::new(Some(first), &members))?;
+    put(write, PURGED, &Position::from(first))?;
+    put(write, VOTE, &Ballot::from(&Vote::new(1, seat.0)))?;
+    write_seat(write, seat, era)
+}
+
 impl Storage {
+    pub fn voters(&self) -> Result<Vec<HostId>> {
+        Ok(self.value::<Applied>(APPLIED)?.unwrap_or_default().voters())
+    }
+
     fn value<T: DeserializeOwned>(&self, key: &[u8]) -> Result<Option<T>> {
         get(&self.disk.read()?.open_table(RAFT)?, key)
     }
@@ -74,7 +113,7 @@ impl Storage {
         let snapshot_id = last_log_id.map_or_else(String::new, |id| id.to_string());
         Ok(Snapshot {
             meta: SnapshotMeta { last_log_id, last_membership, snapshot_id },
-            snapshot: Box::new(Some(read)),
+            snapshot: Box::new(Image::Open(read)),
         })
     }
 }
@@ -170,7 +209,7 @@ impl RaftStateMachine<Types> for Storage {
         let apply = move |transaction: &WriteTransaction| {
             let mut applied: Applied = get(&transaction.open_table(RAFT)?, APPLIED)?.unwrap_or_default();
             let mut records = RecordTable(transaction.open_table(RECORDS)?);
-            let (mut verdicts, mut changes) = (Vec::new(), Vec::new());
+            let (mut verdicts, mut changes, mut voters) = (Vec::new(), Vec::new(), None);
             for entry in entries {
                 applied.last = Some(entry.log_id.into());
                 let commands = match entry.payload {
@@ -178,16 +217,17 @@ impl RaftStateMachine<Types> for Storage {
                     EntryPayload::Normal(commands) => commands,
                     EntryPayload::Membership(membership) => {
                         (applied.members, applied.members_since) = ((&membership).into(), applied.last);
+                        voters = Some(applied.voters());
                         Vec::new()
                     }
                 };
                 let applying = commands.into_iter().map(|command| ledger::apply(&mut records, command, &mut changes));
                 verdicts.push(applying.collect::<Result<_, _>>()?);
             }
-            put(transaction, APPLIED, &applied).map(|()| (verdicts, changes))
+            put(transaction, APPLIED, &applied).map(|()| (verdicts, changes, voters))
         };
-        let (verdicts, changes) = self.disk.write(Durability::None, apply).await.map_err(unwritable)?;
-        (self.on_applied)(changes);
+        let (verdicts, changes, voters) = self.disk.write(Durability::None, apply).await.map_err(unwritable)?;
+        (self.on_applied)(changes, voters);
         Ok(verdicts)
     }
 
@@ -195,24 +235,25 @@ impl RaftStateMachine<Types> for Storage {
         self.clone()
     }
 
-    async fn begin_receiving_snapshot(&mut self) -> Stored<Box<Option<ReadTransaction>>> {
-        Ok(Box::new(None))
+    async fn begin_receiving_snapshot(&mut self) -> Stored<Box<Image>> {
+        Ok(Box::new(Image::None))
     }
 
-    async fn install_snapshot(
-        &mut self,
-        _: &SnapshotMeta<u64, EmptyNode>,
-        snapshot: Box<Option<ReadTransaction>>,
-    ) -> Stored<()> {
+    async fn install_snapshot(&mut self, meta: &SnapshotMeta<u64, EmptyNode>, snapshot: Box<Image>) -> Stored<()> {
+        let applied = Applied::new(meta.last_log_id, &meta.last_membership);
         self.write_durably(move |transaction| {
-            let source = snapshot.context("the snapshot is empty")?;
+            transaction.delete_table(RECORDS)?;
             let mut records = transaction.open_table(RECORDS)?;
-            records.retain(|_, _| false)?;
-            for record in source.open_table(RECORDS)?.iter()? {
-                let (key, value) = record?;
-                records.insert(key.value(), value.value())?;
+            let mut insert = |key: &[u8], value: &[u8]| Ok(records.insert(key, value).map(drop)?);
+            match *snapshot {
+                Image::Received(file) => image::read(file, insert)?,
+                Image::Open(source) => source.open_table(RECORDS)?.iter()?.try_for_each(|record| {
+                    let (key, value) = record?;
+                    insert(key.value(), value.value())
+                })?,
+                Image::None => bail!("the snapshot is empty"),
             }
-            put(transaction, APPLIED, &get::<Applied>(&source.open_table(RAFT)?, APPLIED)?.unwrap_or_default())
+            put(transaction, APPLIED, &applied)
         })
         .await
     }
@@ -234,7 +275,9 @@ mod tests {
     impl StoreBuilder<Types, Storage, Storage, TempDir> for OnDisk {
         async fn build(&self) -> Stored<(TempDir, Storage, Storage)> {
             let dir = TempDir::new().unwrap();
-            let storage = Storage { disk: Disk::open(&dir.path().join("ledger")).unwrap(), on_applied: Arc::new(drop) };
+            Disk::create(&dir.path().join("ledger"), |_| Ok(())).unwrap();
+            let storage =
+                Storage { disk: Disk::open(&dir.path().join("ledger")).unwrap(), on_applied: Arc::new(|_, _| {}) };
             Ok((dir, storage.clone(), storage))
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use apollo_shared::ids::{HostId, Seat};
 use apollo_shared::record::Command;
 use openraft::{CommittedLeaderId, EmptyNode, Entry, EntryPayload, LogId, Membership, StoredMembership, Vote};
 use serde::{Deserialize, Serialize};
@@ -74,6 +75,18 @@ pub(super) struct Applied {
 }
 
 impl Applied {
+    pub fn new(last: Option<LogId<u64>>, members: &StoredMembership<u64, EmptyNode>) -> Self {
+        Self {
+            last: last.map(Position::from),
+            members: members.membership().into(),
+            members_since: members.log_id().map(Position::from),
+        }
+    }
+
+    pub fn voters(&self) -> Vec<HostId> {
+        BTreeSet::from_iter(self.members.voters.iter().flatten().map(|&seat| Seat(seat).host())).into_iter().collect()
+    }
+
     pub fn into_state(self) -> (Option<LogId<u64>>, StoredMembership<u64, EmptyNode>) {
         (self.last.map(LogId::from), StoredMembership::new(self.members_since.map(LogId::from), self.members.into()))
     }

@@ -159,13 +159,13 @@ fn freed_room_is_offered_to_the_best_job_and_to_the_next_if_that_declines() {
 }
 
 #[test]
-fn a_newer_epoch_stops_the_older_ones_work_and_the_older_is_not_heard_again() {
+fn a_newer_epoch_leaves_the_older_ones_task_running_and_the_older_is_not_heard_again() {
     let mut bench = Bench::new();
     for epoch in [1, 2, 1] {
         bench.epoch = Epoch(epoch);
         bench.dispatch(1, 1, 10, 0);
     }
-    assert_eq!((bench.started, bench.stopped), (vec![(1, 0), (2, 0)], vec![1]));
+    assert_eq!((bench.started, bench.stopped), (vec![(1, 0), (2, 0)], vec![]));
 }
 
 proptest! {

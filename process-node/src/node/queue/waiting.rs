@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use apollo_shared::estimate::Estimate;
-use apollo_shared::message::{Dispatch, Standing, ToManager};
+use apollo_shared::message::{Dispatch, Held, Standing, ToManager};
 use apollo_shared::resources::Bytes;
 use apollo_shared::time::{Micros, Moment, Timing};
 
@@ -60,6 +60,11 @@ impl Waiting {
     pub fn give_back(&self, out: &mut Output) {
         let fetched = matches!(self.inputs, Inputs::Here(_));
         self.sender.tell(out, ToManager::Bounced { attempt: self.dispatch.attempt, fetched, recalled: self.accepted });
+    }
+
+    pub fn held(&self, started: Moment) -> Held {
+        let Dispatch { attempt, task, terms, .. } = *self.dispatch;
+        Held { attempt, task, terms, age: Micros::ZERO, actual: self.timing(started), exit: None }
     }
 
     /// Until its inputs should all be here.

@@ -1,0 +1,26 @@
+use super::*;
+
+/// Each of these once found a fault.
+const KEPT_SEEDS: &[u64] = &[];
+
+#[test]
+fn a_sample_of_seeds_passes_and_exercises_every_remedy() {
+    let tally = (0..100).map(|seed| run(seed, None, None).unwrap()).fold(Tally::default(), |sum, tally| sum + tally);
+    let Tally { takeovers, adopted, hosts_lost, frozen, thawed, rebuilt, repairs, .. } = tally;
+    assert!(
+        [takeovers, adopted, hosts_lost, frozen, thawed, rebuilt, repairs].iter().all(|&count| count > 0),
+        "{tally:?}"
+    );
+}
+
+#[test]
+fn the_seeds_that_once_failed_pass() {
+    KEPT_SEEDS.iter().for_each(|&seed| _ = run(seed, None, None).unwrap());
+}
+
+#[test]
+fn the_checkers_notice_a_broken_epoch_check_or_lease() {
+    for sabotage in [Sabotage::HostEpoch, Sabotage::LedgerEpoch, Sabotage::Freeze] {
+        assert!((0..1_000).any(|seed| run(seed, Some(sabotage), None).is_err()), "{sabotage:?}");
+    }
+}

@@ -1,0 +1,67 @@
+//! Which in-place tasks the ledger knows that this manager may be running.
+//!
+//! A manager that is cut off goes on dispatching until its hosts' leases run out, and cannot say what. If its successor
+//! had to allow for any task, it could start none for as long. So a manager keeps to each step's first so many tasks,
+//! and raises that number ahead of need in its ordinary batches. The successor holds back only those.
+
+use std::collections::BTreeSet;
+
+use apollo_shared::ids::StepId;
+use rustc_hash::FxHashMap;
+
+#[derive(Clone, Copy)]
+struct Limits {
+    inherited: u32,
+    recorded: u32,
+    asked: u32,
+}
+
+pub(super) struct Clearance {
+    head_start: u32,
+    steps: FxHashMap<StepId, Limits>,
+    unsent: BTreeSet<StepId>,
+}
+
+impl Limits {
+    fn all(limit: u32) -> Self {
+        Self { inherited: limit, recorded: limit, asked: limit }
+    }
+}
+
+impl Clearance {
+    pub fn new(head_start: u32, cleared: Vec<(StepId, u32)>) -> Self {
+        let steps = cleared.into_iter().map(|(step, limit)| (step, Limits::all(limit))).collect();
+        Self { head_start, steps, unsent: BTreeSet::new() }
+    }
+
+    fn limits(&self, step: StepId) -> Limits {
+        self.steps.get(&step).copied().unwrap_or(Limits::all(self.head_start))
+    }
+
+    /// Whether an earlier manager may have dispatched the task at this position in its step.
+    pub fn is_inherited(&self, step: StepId, position: u32) -> bool {
+        position < self.limits(step).inherited
+    }
+
+    pub fn covers(&self, step: StepId, position: u32) -> bool {
+        position < self.limits(step).recorded
+    }
+
+    pub fn ask(&mut self, step: StepId, limit: u32) {
+        let limits = self.limits(step);
+        if limit > limits.asked {
+            self.steps.insert(step, Limits { asked: limit, ..limits });
+            self.unsent.insert(step);
+        }
+    }
+
+    pub fn take(&mut self) -> Vec<(StepId, u32)> {
+        std::mem::take(&mut self.unsent).into_iter().map(|step| (step, self.limits(step).asked)).collect()
+    }
+
+    pub fn on_recorded(&mut self, cleared: &[(StepId, u32)]) {
+        for &(step, recorded) in cleared {
+            self.steps.insert(step, Limits { recorded, ..self.limits(step) });
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! A running daemon's life in its cluster: it joins, follows the ledger, renews its lease, and in the end hands over.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use apollo_job_manager::manager::Assignment;
+use apollo_shared::ids::{HostId, TaskId};
+use apollo_shared::lease::Renewal;
+use apollo_shared::record::{Command, HostRecord, JobRecord, JobState, Presence};
+use apollo_shared::rpc::{LedgerRequest, Refusal, Reply, Roster};
+use apollo_shared::time::Moment;
+use apollo_shared::view::ClusterView;
+use tokio::time::{sleep, timeout};
+
+use super::home::{Contact, Membership};
+use super::transfer::blocking;
+use super::{Host, join};
+use crate::node::{Input, Node};
+
+const AGAIN: Duration = Duration::from_millis(50);
+const MOST_CONTACTS: usize = 64;
+/// For each step of leaving. A daemon that cannot hand over leaves all the same, and is then treated as if it had died.
+const HANDOVER_TIME: Duration = Duration::from_secs(2);
+/// The reaper gives a task a few seconds after TERM, and a few more after KILL.
+const STOPPING_TIME: Duration = Duration::from_secs(10);
+
+/// Runs for as long as the daemon does, and ends only if the ledger will not have this host.
+pub(super) async fn belong(host: Arc<Host>, membership: Membership) -> Refusal {
+    let mut follower = Follower { host: &host, membership, contacts: BTreeMap::new() };
+    loop {
+        let mut era = host.peers.era();
+        match follower.join().await {
+            Err(refusal @ Refusal::Invalid(_)) => return refusal,
+            Err(error) => tracing::debug!(%error, "cannot join yet"),
+            Ok(()) => tokio::select! {
+                never = follower.follow() => match never {},
+                // A recovered ledger may not know of this start of the daemon.
+                _ = era.changed() => {}
+            },
+        }
+        sleep(AGAIN).await;
+    }
+}
+
+struct Follower<'a> {
+    host: &'a Host,
+    membership: Membership,
+    contacts: BTreeMap<HostId, Contact>,
+}
+
+impl Follower<'_> {
+    async fn join(&mut self) -> Result<(), Refusal> {
+        let HostRecord { id, boot, profile, .. } = self.host.identity.host.clone();
+        let name = profile.name.clone();
+        let verdict = self.host.ledger.propose(Command::Join { profile, id: Some(id), boot, rename: false }).await?;
+        join::welcome(verdict, &name).map(drop)
+    }
+
+    async fn follow(&mut self) -> Infallible {
+        let host = self.host;
+        loop {
+            let feed = async {
+                let mut feed = host.ledger.feed().await?;
+                loop {
+                    match feed.reply().await? {
+                        Reply::Roster(roster) => self.on_roster(roster).await,
+                        Reply::Job(job) => on_duty(host, job).await?,
+                        _ => return Err::<Infallible, _>(Refusal::unexpected()),
+                    }
+                }
+            };
+            tokio::select! {
+                Err(error) = feed => tracing::debug!(%error, "lost the ledger's feed"),
+                () = host.ledger.leader_changed() => continue,
+            }
+            sleep(AGAIN).await;
+        }
+    }
+
+    async fn on_roster(&mut self, roster: Roster) {
+        let host = self.host;
+        for record in roster.hosts {
+            if record.id == host.identity.host.id && record.is_forgotten {
+                tracing::warn!("this host has been forgotten, and so stops");
+                host.stop.notify_one();
+            } else if record.is_forgotten {
+                self.contacts.remove(&record.id);
+            } else if record.id != host.identity.host.id {
+                self.contacts.insert(record.id, (&record).into());
+            }
+            host.peers.on_host(&record);
+            host.node.tell(Input::Host(record)).await;
+        }
+        host.ledger.on_voters(roster.voters);
+        self.remember().await;
+        host.has_joined.send_replace(true);
+    }
+
+    /// So that the next start finds the cluster.
+    async fn remember(&mut self) {
+        let (voters, mut contacts) =
+            (self.host.ledger.voters().borrow().clone(), Vec::from_iter(self.contacts.values()));
+        contacts.sort_by_key(|contact| !voters.contains(&contact.id));
+        let contacts: Vec<_> = contacts.into_iter().take(MOST_CONTACTS).cloned().collect();
+        let name = (!self.membership.private).then(|| self.host.identity.host.profile.name.clone());
+        if (&voters, &contacts, &name) != (&self.membership.voters, &self.membership.contacts, &self.membership.name) {
+            let (home, changed) =
+                (self.host.home.clone(), Membership { voters, contacts, name, ..self.membership.clone() });
+            match blocking(move || home.save(&changed).map(|()| changed).map_err(std::io::Error::other)).await {
+                Ok(saved) => self.membership = saved,
+                Err(error) => tracing::warn!("{error}"),
+            }
+        }
+    }
+}
+
+async fn on_duty(host: &Host, job: JobRecord) -> Result<(), Refusal> {
+    let (id, epoch, is_cancelled) = (job.id, job.epoch, job.state == JobState::Cancelled);
+    if job.manager != host.identity.host.id {
+        host.node.tell(Input::Deposed(id, epoch)).await;
+    } else if job.needs_manager() && (job.after.is_empty() || job.settled) {
+        // A new job is sure to be news, so it is spared the question.
+        if (job.batches == 0 && !is_cancelled) || !host.node.ask(move |node, _| node.manages(id, epoch)).await? {
+            tracing::debug!(job = %id, %epoch, "managing");
+            host.node.tell(Input::Manage(Box::new(assignment(host, job).await?))).await;
+        }
+        if is_cancelled {
+            host.node.tell(Input::Cancel(id)).await;
+        }
+    }
+    Ok(())
+}
+
+async fn assignment(host: &Host, record: JobRecord) -> Result<Assignment, Refusal> {
+    let ask = |request| host.ledger.call(request);
+    let Reply::Submission(submission) = ask(LedgerRequest::Submission(record.id)).await? else {
+        return Err(Refusal::unexpected());
+    };
+    let mut assignment = Assignment { record, submission, tasks: Vec::new(), cleared: Vec::new() };
+    let (job, mut from) = (assignment.record.id, (assignment.record.batches > 0).then_some(TaskId(0)));
+    if from.is_some() {
+        let Reply::Cleared(cleared) = ask(LedgerRequest::Cleared(job)).await? else {
+            return Err(Refusal::unexpected());
+        };
+        assignment.cleared = cleared;
+    }
+    while let Some(first) = from {
+        let Reply::Tasks(page) = ask(LedgerRequest::Tasks(job, first)).await? else {
+            return Err(Refusal::unexpected());
+        };
+        from = page.last().and_then(|last| last.task.0.checked_add(1)).map(TaskId);
+        assignment.tasks.extend(page);
+    }
+    Ok(assignment)
+}
+
+pub(super) async fn renew(host: Arc<Host>, renewal: Renewal) {
+    if let Some(grant) = host.ledger.renew(renewal).await {
+        host.node.tell(Input::Granted(grant)).await;
+    }
+}
+
+/// Stops this host's tasks, and gives its managers and its vote to others.
+pub(super) async fn hand_over(host: &Host) {
+    let here = host.identity.host.id;
+    let tenure = host
+        .node
+        .ask(move |node, _| node.view().record(here).map(|own| own.tenure))
+        .await
+        .ok()
+        .flatten()
+        .unwrap_or_default();
+    let announce = async |presence| {
+        let command = Command::Presence { host: here, tenure, presence };
+        let has_joined = *host.has_joined.borrow();
+        has_joined && timeout(HANDOVER_TIME, host.ledger.propose(command)).await.is_ok_and(|done| done.is_ok())
+    };
+    let is_alone = move |node: &mut Node, now: Moment| {
+        let view = node.view();
+        !view.records().any(|other| {
+            other.id != here && other.presence == Presence::Up && !other.is_forgotten && view.is_heard(now, other.id)
+        })
+    };
+    let ((), is_heard) = tokio::join!(host.node.tell(Input::Leave), announce(Presence::Leaving));
+    let has_stopped = host.node.wait_until(STOPPING_TIME, |node, _| !node.is_running()).await;
+    if !is_heard || !has_stopped {
+        return;
+    }
+    host.node
+        .wait_until(HANDOVER_TIME, move |node, now| node.has_emptied() && (node.managers() == 0 || is_alone(node, now)))
+        .await;
+    if announce(Presence::Left).await {
+        let voters = host.ledger.voters();
+        host.node
+            .wait_until(HANDOVER_TIME, move |node, now| !voters.borrow().contains(&here) || is_alone(node, now))
+            .await;
+    }
+}
+
+/// The vote may have moved just now, and the next start has to know where.
+pub(super) fn remember_voters(host: &Host) -> anyhow::Result<()> {
+    let voters = host.ledger.voters().borrow().clone();
+    let outdated = host.home.membership()?.filter(|membership| membership.voters != voters);
+    outdated.map_or(Ok(()), |membership| host.home.save(&Membership { voters, ..membership }))
+}

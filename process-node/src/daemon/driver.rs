@@ -1,0 +1,129 @@
+//! The loop that owns the node, and carries out its effects.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use apollo_shared::record::{Command, Verdict};
+use apollo_shared::transport::Endpoint;
+use rustix::process::Signal;
+use tokio::sync::mpsc;
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::time::{sleep, sleep_until, timeout};
+
+use super::handle::{Event, INBOX};
+use super::{Claim, Host, belonging};
+use crate::node::{Effect, Input, Node};
+use crate::reaper::tree;
+
+const LAST_RECORD_TIME: Duration = Duration::from_secs(1);
+
+pub(super) struct Driver {
+    pub host: Arc<Host>,
+    pub node: Node,
+    pub inbox: mpsc::Receiver<Event>,
+    pub endpoint: Endpoint,
+    pub _claim: Claim,
+}
+
+impl Driver {
+    pub async fn run(mut self, mut reaper: JoinHandle<()>) -> Result<()> {
+        let clock = self.host.clock;
+        let (mut events, mut effects, mut leaving) = (Vec::new(), Vec::new(), false);
+        let mut alarm_at = clock.now();
+        let mut alarm = std::pin::pin!(sleep_until(clock.instant(alarm_at)));
+        while !leaving {
+            tokio::select! {
+                biased;
+                _ = self.inbox.recv_many(&mut events, INBOX) => {}
+                () = &mut alarm => {}
+                _ = &mut reaper => {
+                    tree::signal_trees(tree::children(rustix::process::getpid()), &[Signal::KILL]);
+                    self.host.home.remove_socket();
+                    return Err(anyhow!("the reaper was killed, so this daemon has killed its tasks and stopped"));
+                }
+            }
+            let now = clock.now();
+            for event in events.drain(..) {
+                match event {
+                    Event::Input(input) => self.node.handle(now, input),
+                    Event::Question(question) => question(&mut self.node, now),
+                    Event::Leave => leaving = true,
+                }
+            }
+            self.node.flush(now, &mut effects);
+            effects.drain(..).for_each(|effect| self.perform(effect));
+            // An alarm that is too early costs one idle turn; moving it on every turn would cost more.
+            let wake_at = self.node.wake_at();
+            if wake_at < alarm_at || alarm_at <= now || alarm.is_elapsed() {
+                alarm_at = wake_at;
+                alarm.as_mut().reset(clock.instant(alarm_at));
+            }
+        }
+        self.leave(reaper).await;
+        Ok(())
+    }
+
+    fn perform(&self, effect: Effect) {
+        let host = &self.host;
+        match effect {
+            Effect::Send(to, packet) => host.peers.send(to, packet),
+            Effect::Start(dispatch) => host.executor.start(dispatch),
+            Effect::Stop(attempt) => host.executor.stop(attempt),
+            Effect::Record(batches) => self.answer(|host| async move {
+                Input::Recorded(match host.ledger.propose(Command::Record(batches)).await {
+                    Ok(Verdict::Recorded { deposed }) => Some(deposed),
+                    failed => {
+                        tracing::warn!(error = ?failed.err().map(|error| error.to_string()), "cannot record results yet");
+                        None
+                    }
+                })
+            }),
+            Effect::Fetch(dispatch) => {
+                self.answer(|host| async move { Input::Fetched(dispatch.attempt, host.transfers.clone().fetch_inputs(dispatch).await) });
+            }
+            Effect::Keep(sender, keep) => self.answer(|host| async move { Input::Kept(sender, keep.serial, host.transfers.clone().keep(&keep).await.err()) }),
+Effect::Renew(renewal) => _ = tokio::spawn(belonging::renew(host.clone(), renewal)),
+Effect::Lease(tenure, until) => host.executor.on_lease(tenure, host.clock.uptime_at(until)),
+Effect::GaveUp(other) => tracing::warn!(host = host.peers.name(other), "a host is down"),
+Effect::Unpin(pins) => {
+                let store = host.store.clone();
+                spawn_blocking(move || store.unpin(pins));
+            }
+            Effect::Close { key, purge } => {
+                host.executor.forget(key);
+                let store = host.store.clone();
+                spawn_blocking(move || store.close(key, purge));
+            }
+        }
+    }
+
+    /// Does something in the background, and gives the node what comes of it.
+    fn answer<F: Future<Output = Input> + Send + 'static>(&self, work: impl FnOnce(Arc<Host>) -> F) {
+        let (node, work) = (self.host.node.clone(), work(self.host.clone()));
+        tokio::spawn(async move { node.tell(work.await).await });
+    }
+
+    /// Others rerun this host's tasks as soon as it says goodbye, so those are stopped first.
+    async fn leave(self, reaper: JoinHandle<()>) {
+        let Self { host, node, inbox, endpoint, _claim } = self;
+        drop(inbox);
+        let (batches, goodbyes) = node.leave(host.clock.now());
+        host.executor.shut_down().await;
+        if !batches.is_empty() {
+            let _ = timeout(LAST_RECORD_TIME, host.ledger.propose(Command::Record(batches))).await;
+        }
+        let _ = reaper.await;
+        if !goodbyes.is_empty() {
+            goodbyes.into_iter().for_each(|(to, goodbye)| host.peers.send(to, goodbye));
+            // Closing a connection discards what it has not delivered.
+            sleep(Duration::from_millis(50)).await;
+        }
+        endpoint.close().await;
+        host.ledger.close().await;
+        if let Err(error) = belonging::remember_voters(&host) {
+            tracing::warn!("{error:#}");
+        }
+        tracing::info!("stopped");
+    }
+}

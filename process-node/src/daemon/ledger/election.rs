@@ -1,0 +1,85 @@
+//! When to stand for election. Raft alone decides who wins. A voter first asks whether it could, so one that was
+//! paused or cut off does not unseat a working leader when it comes back.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use apollo_shared::ids::Seat;
+use apollo_shared::rpc::Probe;
+use tokio::time::timeout;
+
+use super::probe_all;
+use super::replica::Replica;
+
+pub(super) const VOTE_TIME: Duration = Duration::from_millis(400);
+/// A leader speaks five times a second. After this long without it, a voter would support another.
+const LEADERLESS: Duration = Duration::from_millis(800);
+/// On top of that, at random, so that voters seldom stand at once.
+const STAGGER_MS: std::ops::Range<u64> = 50..350;
+
+impl Replica {
+    /// How much longer the last leader is waited for. One that has given up its vote will not speak again.
+    fn patience_left(&self) -> Duration {
+        let metrics = self.raft.metrics();
+        let (metrics, heard) = (metrics.borrow(), *self.heard.lock());
+        let has_stepped_down =
+            metrics.current_leader.is_some_and(|leader| metrics.membership_config.voter_ids().all(|id| id != leader));
+        let patience = if has_stepped_down { VOTE_TIME } else { LEADERLESS };
+        heard.map_or(Duration::ZERO, |heard| patience.saturating_sub(heard.elapsed()))
+    }
+
+    pub fn probe(&self) -> Probe {
+        let last =
+            self.raft.data_metrics().borrow().last_log.map(|id| (id.leader_id.term, id.leader_id.node_id, id.index));
+        Probe { leads: self.leads(), is_led: self.leads() || !self.patience_left().is_zero(), last, ..Probe::default() }
+    }
+
+    pub async fn campaign(&self) -> Infallible {
+        let (mut server, mut rng) =
+            (self.raft.server_metrics(), fastrand::Rng::with_seed(self.seat.0 ^ self.common.clock.now().0));
+        let (mut last_try, mut has_vote) = (None::<Instant>, false);
+        loop {
+            let (is_leader, sets) = {
+                let server = server.borrow_and_update();
+                (server.state.is_leader(), server.membership_config.membership().get_joint_config().clone())
+            };
+            let is_voter = sets.iter().all(|voters| voters.contains(&self.seat.0)) && !sets.is_empty();
+            if std::mem::replace(&mut has_vote, is_voter) != is_voter {
+                tracing::info!("this host's copy of the ledger has {} vote", if is_voter { "a" } else { "no" });
+            }
+            let may_stand = !is_leader && sets.iter().any(|voters| voters.contains(&self.seat.0));
+            let wait = match self.patience_left() {
+                _ if !may_stand => Duration::from_secs(3_600),
+                _ if sets.iter().all(|voters| voters.len() == 1 && voters.contains(&self.seat.0)) => Duration::ZERO,
+                left => left + Duration::from_millis(rng.u64(STAGGER_MS)),
+            };
+            let rest = last_try.map_or(Duration::ZERO, |last| VOTE_TIME.saturating_sub(last.elapsed()));
+            if (wait + rest).is_zero() || timeout(wait + rest, server.changed()).await.is_err() {
+                if may_stand && (wait.is_zero() || self.patience_left().is_zero()) && self.could_win(&sets).await {
+                    last_try = Some(Instant::now());
+                    let _ = self.raft.trigger().elect().await;
+                }
+            } else {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    /// Whether a majority of each set of voters has no leader, and no more of the log than this one.
+    async fn could_win(&self, sets: &[BTreeSet<u64>]) -> bool {
+        let hosts: BTreeSet<_> = sets.iter().flatten().map(|&seat| Seat(seat).host()).collect();
+        let mut probes = probe_all(&self.common.peers, hosts.into_iter().filter(|&host| host != self.common.here));
+        let mut willing = vec![self.common.here];
+        while !sets.iter().all(|voters| {
+            2 * voters.iter().filter(|&&seat| willing.contains(&Seat(seat).host())).count() > voters.len()
+        }) {
+            match probes.join_next().await {
+                Some(Ok(Some((host, probe)))) if !probe.is_led && probe.last <= self.probe().last => willing.push(host),
+                Some(_) => {}
+                None => return false,
+            }
+        }
+        true
+    }
+}

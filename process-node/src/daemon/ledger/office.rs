@@ -1,0 +1,179 @@
+//! Leading the ledger: keeping a mandate, running the [`Warden`], and carrying out its choice of voters.
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use apollo_job_manager::ledger::{self, Reader, Seats, Warden};
+use apollo_shared::ids::Seat;
+use apollo_shared::lease::{Grant, MANDATE, Renewal};
+use apollo_shared::record::{Command, Presence};
+use apollo_shared::rpc::Refusal;
+use apollo_shared::time::Moment;
+use openraft::{ChangeMembers, EmptyNode};
+use tokio::time::{sleep, timeout};
+
+use super::replica::{Replica, not_leading};
+
+const HEARTBEAT: Duration = Duration::from_millis(200);
+/// A new voter has to be within this many entries of the leader, so that no commit waits for it to catch up.
+const MOST_LAG: u64 = 16;
+const CATCHING_UP: Duration = Duration::from_millis(10);
+const CHANGE_TIME: Duration = Duration::from_secs(10);
+
+pub(super) struct Office {
+    term: u64,
+    /// The end of the mandate.
+    until: Moment,
+    warden: Warden,
+}
+
+impl Replica {
+    pub fn leads(&self) -> bool {
+        self.office.lock().as_ref().is_some_and(|office| self.common.clock.now() < office.until)
+    }
+
+    pub async fn out_of_office(&self) {
+        while self.leads() {
+            sleep(HEARTBEAT).await;
+        }
+    }
+
+    fn with_warden<T>(&self, act: impl FnOnce(&mut Warden, Moment, Reader) -> ledger::Result<T>) -> Result<T, Refusal> {
+        let (now, mut office) = (self.common.clock.now(), self.office.lock());
+        let office = office.as_mut().filter(|office| now < office.until).ok_or_else(not_leading)?;
+        self.read_now(|ledger| act(&mut office.warden, now, ledger))
+    }
+
+    pub fn on_renewal(&self, renewal: &Renewal) -> Result<Option<Grant>, Refusal> {
+        let grant = self.with_warden(|warden, now, ledger| warden.on_renewal(now, ledger, renewal))?;
+        self.stir.send_if_modified(|()| grant.as_ref().is_some_and(|grant| grant.tenure != renewal.tenure));
+        Ok(grant)
+    }
+
+    /// Asking the voters whether this host still leads is also the heartbeat.
+    pub async fn hold_office(&self) -> Infallible {
+        let (mut server, clock) = (self.raft.server_metrics(), self.common.clock);
+        for beat in (0..5).cycle() {
+            let (term, is_leader, has_spare) = {
+                let server = server.borrow_and_update();
+                let members = server.membership_config.membership();
+                (
+                    server.vote.leader_id.term,
+                    server.state.is_leader() && members.voter_ids().any(|id| id == self.seat.0),
+                    members.learner_ids().count() > 0,
+                )
+            };
+            self.office.lock().take_if(|office| !is_leader || office.term != term);
+            if !is_leader {
+                let _ = timeout(Duration::from_secs(3_600), server.changed()).await;
+                tokio::task::yield_now().await;
+                continue;
+            }
+            let (began, is_new) = (clock.now(), self.office.lock().is_none());
+            let asking = async {
+                if is_new { self.catch_up().await.is_ok() } else { self.raft.get_read_log_id().await.is_ok() }
+            };
+            if timeout(MANDATE.into(), asking).await == Ok(true) && server.borrow().vote.leader_id.term == term {
+                let until = began + MANDATE;
+                self.office
+                    .lock()
+                    .get_or_insert_with(|| Office { term, until, warden: Warden::new(clock.now()) })
+                    .until = until;
+                self.common.set_leader(self.common.here);
+                if is_new {
+                    tracing::info!(term, "leading the ledger");
+                    self.stir.send_replace(());
+                }
+            }
+            // This is how a copy with no vote learns what has been committed.
+            if has_spare && beat == 0 {
+                let _ = self.raft.trigger().heartbeat().await;
+            }
+            let _ = timeout(if self.leads() { HEARTBEAT } else { HEARTBEAT / 4 }, server.changed()).await;
+        }
+        std::future::pending().await
+    }
+
+    async fn in_term(&self) {
+        let mut stir = self.stir.subscribe();
+        while self.office.lock().is_none() {
+            let _ = stir.changed().await;
+        }
+    }
+
+    pub async fn keep_watch(self: &std::sync::Arc<Self>) -> Infallible {
+        let mut stir = self.stir.subscribe();
+        loop {
+            self.in_term().await;
+            let commands = self.with_warden(Warden::tick).unwrap_or_default();
+            let mut proposals = tokio::task::JoinSet::new();
+            for command in commands {
+                self.log(&command);
+                let replica = self.clone();
+                proposals.spawn(async move { replica.propose(command).await });
+            }
+            tokio::select! {
+                biased;
+                _ = proposals.join_all() => {}
+                () = self.out_of_office() => {}
+            }
+            let _ = timeout(Warden::TICK.into(), stir.changed()).await;
+        }
+    }
+
+    fn log(&self, command: &Command) {
+        let name =
+            |host| if host == self.common.here { self.common.name.clone() } else { self.common.peers.name(host) };
+        match *command {
+            Command::Presence { host, presence: Presence::Lost, .. } => {
+                tracing::warn!(host = name(host), "a host is lost")
+            }
+            Command::Presence { host, .. } => tracing::info!(host = name(host), "a host is back"),
+            Command::Takeover { job, manager, .. } => {
+                tracing::info!(%job, manager = name(manager), "a job gets a new manager")
+            }
+            _ => tracing::debug!(?command, "the warden proposes"),
+        }
+    }
+
+    pub async fn keep_seats(&self) -> Infallible {
+        let mut stir = self.stir.subscribe();
+        loop {
+            self.in_term().await;
+            let is_settled = timeout(CHANGE_TIME, self.reseat()).await.is_ok_and(|step| step.unwrap_or(true));
+            let _ = timeout(if is_settled { HEARTBEAT * 2 } else { CATCHING_UP }, stir.changed()).await;
+        }
+    }
+
+    /// One step towards the seats that the warden wants. True if there is none to take.
+    async fn reseat(&self) -> anyhow::Result<bool> {
+        let metrics = self.raft.metrics().borrow().clone();
+        let members = metrics.membership_config.membership();
+        let (voters, all): (BTreeSet<_>, BTreeSet<_>) =
+            (members.voter_ids().collect(), members.nodes().map(|(&id, _)| id).collect());
+        let current =
+            Seats { voters: voters.iter().copied().map(Seat).collect(), spare: members.learner_ids().next().map(Seat) };
+        let wanted = self.with_warden(|warden, now, _| Ok(warden.seats(now, &current, self.seat)))?;
+        let wanted_voters: BTreeSet<_> = wanted.voters.iter().map(|seat| seat.0).collect();
+        let wanted_all: BTreeSet<_> = wanted_voters.iter().copied().chain(wanted.spare.map(|seat| seat.0)).collect();
+        let surplus: BTreeSet<_> = all.difference(&wanted_all).copied().filter(|id| !voters.contains(id)).collect();
+        let has_caught_up = |id: &u64| {
+            let matched = metrics.replication.as_ref().and_then(|replication| *replication.get(id)?);
+            matched.is_some_and(|matched| Some(matched.index + MOST_LAG) >= metrics.last_log_index)
+        };
+        if let [_, next] = members.get_joint_config().as_slice() {
+            self.raft.change_membership(next.clone(), true).await?;
+        } else if let Some(&new) = wanted_all.difference(&all).next() {
+            self.raft.add_learner(new, EmptyNode {}, false).await?;
+        } else if wanted_voters != voters && wanted_voters.difference(&voters).all(has_caught_up) {
+            tracing::info!(hosts = ?Vec::from_iter(wanted.voters.iter().map(|seat| seat.host().0)), "changing the ledger's voters");
+            self.raft.change_membership(wanted_voters, true).await?;
+        } else if !surplus.is_empty() {
+            self.raft.change_membership(ChangeMembers::RemoveNodes(surplus), false).await?;
+        } else {
+            return Ok(wanted_voters == voters);
+        }
+        Ok(false)
+    }
+}

@@ -1,0 +1,179 @@
+//! What the leader answers.
+
+use std::time::Duration;
+
+use apollo_job_manager::ledger::{self, Change, Reader};
+use apollo_resource_monitor::Scorecard;
+use apollo_shared::ids::{HostId, JobId};
+use apollo_shared::record::JobRecord;
+use apollo_shared::rpc::{Accuracy, Changes, LedgerRequest, Refusal, Reply, Response, Roster};
+use apollo_shared::transport::Channel;
+use tokio::sync::watch;
+
+use super::image;
+use super::replica::{Replica, not_leading};
+use crate::daemon::transfer::{blocking, send_rest};
+
+const LONG_POLL: Duration = Duration::from_secs(5);
+/// `accuracy` with no job goes back through the jobs until it has this many attempts or has read this many jobs.
+const ACCURACY_ATTEMPTS: usize = 100_000;
+const ACCURACY_JOBS: usize = 10_000;
+
+impl Replica {
+    pub async fn answer(&self, request: LedgerRequest) -> Response {
+        tokio::select! {
+            biased;
+            () = self.out_of_office() => Err(not_leading()),
+            response = self.answer_in_office(request) => response,
+        }
+    }
+
+    async fn answer_in_office(&self, request: LedgerRequest) -> Response {
+        // What never changes needs no proof that this host still leads, if it is here at all.
+        if let LedgerRequest::Submission(job) = request
+            && let Some(submission) = self.read(move |reader| reader.submission(job)).await?
+        {
+            return Ok(Reply::Submission(submission));
+        }
+        if !matches!(request, LedgerRequest::Propose(_) | LedgerRequest::Renew(_)) {
+            self.catch_up().await?;
+        }
+        Ok(match request {
+            LedgerRequest::Propose(command) => Reply::Verdict(self.propose(command).await?),
+            LedgerRequest::Renew(renewal) => Reply::Grant(self.on_renewal(&renewal)?),
+            LedgerRequest::Roster => {
+                Reply::Roster(Roster { hosts: self.read(|reader| reader.hosts()).await?, voters: self.voters() })
+            }
+            LedgerRequest::Job(job) => Reply::Job(self.read_job(job, |_, record| Ok(Some(record))).await?),
+            LedgerRequest::Jobs(from) => Reply::Jobs(self.read(move |reader| reader.jobs(from)).await?),
+            LedgerRequest::Submission(job) => {
+                Reply::Submission(self.read_job(job, move |reader, _| reader.submission(job)).await?)
+            }
+            LedgerRequest::Tasks(job, from) => {
+                Reply::Tasks(self.read_job(job, move |reader, _| reader.tasks(job, from).map(Some)).await?)
+            }
+            LedgerRequest::Cleared(job) => Reply::Cleared(self.read(move |reader| reader.cleared(job)).await?),
+            LedgerRequest::Changes { job, seen, tasks_from } => {
+                Reply::Changes(self.changes(job, seen, tasks_from).await?)
+            }
+            LedgerRequest::History(steps) => Reply::History(self.read(move |reader| reader.history(steps)).await?),
+            LedgerRequest::Retention => Reply::Retention(self.read(|reader| reader.retention()).await?),
+            LedgerRequest::Stages(keys, ids) => Reply::Stages(
+                self.read(move |reader| {
+                    keys.into_iter()
+                        .map(|key| reader.stage_by_key(key))
+                        .chain(ids.into_iter().map(|id| reader.stage(id)))
+                        .collect()
+                })
+                .await?,
+            ),
+            LedgerRequest::Accuracy(Some(job)) => Reply::Accuracy(
+                self.read_job(job, move |reader, _| accuracy(reader, [job].into_iter()).map(Some)).await?,
+            ),
+            LedgerRequest::Accuracy(None) => Reply::Accuracy(
+                self.read(|reader| accuracy(reader, (1..=reader.last_job()?.0).rev().map(JobId))).await?,
+            ),
+        })
+    }
+
+    /// Reads something of a job that must exist.
+    async fn read_job<T: Send + 'static>(
+        &self,
+        job: JobId,
+        read: impl FnOnce(Reader, JobRecord) -> ledger::Result<Option<T>> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let find = move |reader: Reader| {
+            Ok((reader.job(job)?.map_or(Ok(None), |record| read(reader, record))?, reader.last_job()?))
+        };
+        let (found, last) = self.read(find).await?;
+        let advice = if (JobId(1)..=last).contains(&job) {
+            " any more; see `apollo retention`"
+        } else {
+            "; `apollo jobs` lists them"
+        };
+        found.ok_or_else(|| Refusal::Invalid(format!("there is no job {job}{advice}")))
+    }
+
+    async fn changes(
+        &self,
+        job: JobId,
+        seen: Option<Box<JobRecord>>,
+        tasks_from: Option<u64>,
+    ) -> Result<Changes, Refusal> {
+        let read = || {
+            self.read_job(job, move |reader, record| {
+                let (tasks, next_batch) =
+                    tasks_from.map_or(Ok((Vec::new(), record.batches)), |from| reader.changed_tasks(job, from))?;
+                Ok(Some(Changes { job: record, tasks, next_batch }))
+            })
+        };
+        // The sender is dropped when the job changes.
+        let mut changed = self.watchers.lock().entry(job).or_default().subscribe();
+        let mut changes = read().await;
+        if changes.as_ref().is_ok_and(|now| Some(&now.job) == seen.as_deref() && now.tasks.is_empty()) {
+            let _ = tokio::time::timeout(LONG_POLL, changed.changed()).await;
+            changes = read().await;
+        }
+        drop(changed);
+        let mut watchers = self.watchers.lock();
+        if watchers.get(&job).is_some_and(watch::Sender::is_closed) {
+            watchers.remove(&job);
+        }
+        changes
+    }
+
+    /// Sends the hosts and the jobs that `host` manages, and then every change to them.
+    pub async fn feed(&self, host: HostId, channel: &mut Channel) -> Response {
+        let (mut feed, mut voters) = (self.feed.subscribe(), self.common.voters.subscribe());
+        channel.working(self.answer(LedgerRequest::Retention)).await??;
+        // Read together, as a manager has to know every host that had joined before it was named.
+        let (hosts, jobs) = self.read(move |reader| Ok((reader.hosts()?, reader.managed_by(host)?))).await?;
+        let mut told = self.voters();
+        channel.answer(Reply::Roster(Roster { hosts, voters: told.clone() })).await?;
+        for job in jobs {
+            channel.answer(Reply::Job(job)).await?;
+        }
+        loop {
+            let next = async {
+                tokio::select! {
+                    biased;
+                    change = feed.recv() => change.map(Some).map_err(|error| Refusal::Failed(error.to_string())),
+                    _ = voters.changed() => Ok(None),
+                    () = self.out_of_office() => Err(not_leading()),
+                }
+            };
+            let hosts = match channel.working(next).await??.as_deref() {
+                Some(Change::Host(record)) => vec![record.clone()],
+                Some(Change::Duty(duty_of, job)) if *duty_of == host => {
+                    channel.answer(Reply::Job(job.clone())).await?;
+                    continue;
+                }
+                None if told != self.voters() => Vec::new(),
+                _ => continue,
+            };
+            told = self.voters();
+            channel.answer(Reply::Roster(Roster { hosts, voters: told.clone() })).await?;
+        }
+    }
+
+    pub async fn send_backup(&self, channel: &mut Channel) -> Response {
+        channel.working(self.answer(LedgerRequest::Retention)).await??;
+        let (disk, scratch) = (self.disk.clone(), self.common.scratch.clone());
+        let spooling =
+            blocking(move || disk.read().and_then(|read| image::spool(&read, &scratch)).map_err(std::io::Error::other));
+        let file = channel.working(spooling).await??;
+        send_rest(file, channel).await.map(|_| Reply::End)
+    }
+}
+
+fn accuracy(reader: Reader, jobs: impl Iterator<Item = JobId>) -> ledger::Result<Box<Accuracy>> {
+    let mut card = Scorecard::default();
+    for job in jobs.take(ACCURACY_JOBS) {
+        if card.count() >= ACCURACY_ATTEMPTS {
+            break;
+        }
+        card.add_corrections(reader.job(job)?.map(|record| record.progress.corrections).unwrap_or_default());
+        reader.visit_tasks(job, |task| task.attempts.iter().for_each(|attempt| card.add(attempt)))?;
+    }
+    Ok(Box::new(card.summary()))
+}

@@ -1,0 +1,130 @@
+//! Making the ledger's file: empty, for a new cluster, or by force from what is left of an old one.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
+use apollo_job_manager::ledger::{self, Reader, RecordsMut};
+use apollo_shared::ids::{Era, HostId, JobId, Seat};
+use apollo_shared::rpc::{Refusal, Reply, Request};
+use apollo_shared::transport::{Channel, Endpoint, SILENCE, Token, random_u64};
+use redb::WriteTransaction;
+use tokio::task::JoinSet;
+
+use super::disk::{Damaged, Disk, RECORDS, RecordTable};
+use super::{image, storage};
+use crate::daemon::address;
+use crate::daemon::home::{Home, Membership};
+
+pub struct Recovered {
+    pub hosts: usize,
+    pub last_job: JobId,
+}
+
+fn new_seat(host: HostId) -> io::Result<Seat> {
+    Ok(Seat::new(host, random_u64()? as u32))
+}
+
+/// Builds the file beside its place, so that it is there whole or not at all.
+fn create<T>(path: &Path, fill: impl FnOnce(&WriteTransaction) -> Result<T>) -> Result<T> {
+    let new = path.with_extension("new");
+    let _ = fs::remove_file(&new);
+    let filled = Disk::create(&new, fill).inspect_err(|_| _ = fs::remove_file(&new))?;
+    set_aside(path, "old")?;
+    fs::rename(&new, path)?;
+    File::open(path.parent().unwrap_or(path))?.sync_all()?;
+    Ok(filled)
+}
+
+pub(super) fn set_aside(path: &Path, why: &str) -> io::Result<()> {
+    if path.exists() { fs::rename(path, path.with_extension(why)) } else { Ok(()) }
+}
+
+pub(super) fn open(path: &Path, host: HostId, era: Era, may_be_new: bool) -> Result<(Disk, Seat, Era)> {
+    if may_be_new && !path.exists() {
+        create(path, |write| storage::write_seat(write, new_seat(host)?, era))?;
+    }
+    let disk = Disk::open(path)?;
+    let (seat, era) = storage::read_seat(&disk)?.ok_or_else(|| Damaged("damaged: it has lost its contents".into()))?;
+    ensure!(seat.host() == host, Damaged("another host's".into()));
+    Ok((disk, seat, era))
+}
+
+pub(in crate::daemon) fn found(path: &Path, host: HostId) -> Result<()> {
+    create(path, |write| storage::write_sole_voter(write, new_seat(host)?, Era::default()))
+}
+
+/// Makes this home's host the only voter of a ledger with the records of `backup`, or else of its own copy. The caller
+/// holds the home. `token` is for a home that is in no cluster.
+pub async fn recover(home: &Home, backup: Option<&Path>, token: Option<Token>) -> Result<Recovered> {
+    let invalid = |reason: String| Refusal::Invalid(reason);
+    let mut membership = match home.membership()? {
+        Some(member) if member.is_in_cluster() => member,
+        _ if backup.is_none() => bail!(invalid("this home is in no cluster, so it has no ledger to recover".into())),
+        Some(own) => own,
+        None => Membership::new(token.map_or_else(Token::generate, Ok)?, false)?,
+    };
+    if let Some(name) = find_working_ledger(&membership).await? {
+        bail!(invalid(format!(
+            "the ledger is working, says host `{name}`; start this host with `apollo up`, or else stop all hosts first"
+        )));
+    }
+    let (source, era) = match backup {
+        Some(path) => {
+            let checked = File::open(path).map_err(Into::into).and_then(image::check);
+            checked.map_err(|error| invalid(format!("cannot use {}: {error:#}", path.display())))?;
+            (File::open(path)?, Era::default())
+        }
+        None => {
+            let disk = Disk::open(&home.ledger()).context("this host's copy of the ledger is of no use")?;
+            (
+                image::spool(&disk.read()?, home.path())?,
+                storage::read_seat(&disk)?.map(|(_, era)| era).unwrap_or_default(),
+            )
+        }
+    };
+    let era = Era(era.0.saturating_add(1).max(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64));
+    let recovered = create(&home.ledger(), |write| {
+        let mut records = RecordTable(write.open_table(RECORDS)?);
+        image::read(source, |key, value| Ok(records.put(key, value)?))?;
+        let (mut hosts, last_job) = (Reader(&records).hosts()?, Reader(&records).last_job()?);
+        ensure!(
+            !hosts.is_empty(),
+            invalid("this host has no copy of the ledger; `apollo hosts` shows the voters".into())
+        );
+        let free = ledger::recover(&mut records)?;
+        let is_taken = |id: &HostId| {
+            hosts.iter().any(|other| other.id == *id && (other.profile.key != membership.key || other.is_forgotten))
+        };
+        ensure!(
+            !membership.host.as_ref().is_some_and(is_taken),
+            invalid("this home belongs to another cluster than the backup; use a new --home".into())
+        );
+        let here = *membership.host.get_or_insert(free);
+        hosts.retain(|host| !host.is_forgotten);
+        membership.voters = vec![here];
+        drop(records);
+        storage::write_sole_voter(write, new_seat(here)?, era)?;
+        Ok(Recovered { hosts: hosts.len(), last_job })
+    })?;
+    home.save(&membership)?;
+    Ok(recovered)
+}
+
+/// The name of a host that says that the ledger has a leader.
+async fn find_working_ledger(membership: &Membership) -> Result<Option<String>> {
+    let Some(first) = membership.contacts.first() else { return Ok(None) };
+    let endpoint = Endpoint::bind((address::any_like(Some(first.address)), 0).into(), &membership.token)?;
+    let mut probes = JoinSet::new();
+    for contact in membership.contacts.iter().cloned() {
+        let endpoint = endpoint.clone();
+        probes.spawn(tokio::time::timeout(SILENCE / 2, async move {
+            let (writer, reader) = endpoint.dial(contact.address).await.ok()?.open_bi().await.ok()?;
+            let reply = Channel::new(reader, writer).call(&Request::Probe).await;
+            matches!(reply, Ok(Reply::Probe(probe)) if probe.is_led).then_some(contact.name)
+        }));
+    }
+    Ok(probes.join_all().await.into_iter().flatten().flatten().next())
+}

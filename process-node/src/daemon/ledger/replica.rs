@@ -1,0 +1,187 @@
+//! One host's copy of the ledger, and the Raft that keeps it in step with the others.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use apollo_job_manager::ledger::{self, Change, Reader};
+use apollo_shared::codec::encoded_size;
+use apollo_shared::ids::{Era, HostId, JobId, Seat};
+use apollo_shared::record::{Command, Verdict};
+use apollo_shared::rpc::Refusal;
+use openraft::{Config, Raft, SnapshotPolicy};
+use parking_lot::Mutex;
+use tokio::sync::{broadcast, mpsc, oneshot, watch};
+
+use super::disk::{Disk, RECORDS, RecordTable};
+use super::election::VOTE_TIME;
+use super::network::Network;
+use super::office::Office;
+use super::storage::{Storage, Types};
+use super::{Common, recovery};
+use crate::daemon::transfer::blocking;
+
+const PROPOSAL_QUEUE: usize = 256;
+/// With the largest command on top, an entry still fits in a frame.
+const ENTRY_BYTES: usize = 4 << 20;
+/// A follower that falls this far behind is dropped, and starts again from the present.
+const FEED: usize = 1_024;
+
+type Proposal = (Command, oneshot::Sender<Result<Verdict, Refusal>>);
+type Watchers = Mutex<HashMap<JobId, watch::Sender<()>>>;
+
+pub(super) struct Replica {
+    pub common: Arc<Common>,
+    pub seat: Seat,
+    pub era: Era,
+    pub raft: Raft<Types>,
+    pub disk: Disk,
+    pub feed: broadcast::Sender<Arc<Change>>,
+    pub watchers: Arc<Watchers>,
+    /// Changes when the warden may have something to do.
+    pub stir: watch::Sender<()>,
+    pub office: Mutex<Option<Office>>,
+    /// When a leader last spoke to it.
+    pub heard: Mutex<Option<Instant>>,
+    storage: Storage,
+    proposals: mpsc::Sender<Proposal>,
+}
+
+pub(super) fn not_leading() -> Refusal {
+    Refusal::Unreachable("this host does not lead the ledger".into())
+}
+
+/// The library ties its time-outs together: an append gets one heartbeat to finish, too little for a large job, and a
+/// silent leader is waited for longer still. So its timers are off, and [`election`](super::election) and
+/// [`office`](super::office) keep the time. What is left of these three settings is only what each comment says.
+fn config() -> Config {
+    Config {
+        enable_tick: false,
+        // For an append. One that is not moving ends much sooner.
+        heartbeat_interval: 600_000,
+        // For a vote.
+        election_timeout_min: VOTE_TIME.as_millis() as u64,
+        // No vote is given for this long after a leader has spoken.
+        election_timeout_max: VOTE_TIME.as_millis() as u64 + 1,
+        max_payload_entries: 64,
+        snapshot_policy: SnapshotPolicy::LogsSinceLast(256),
+        max_in_snapshot_log_to_keep: 256,
+        ..Config::default()
+    }
+}
+
+impl Replica {
+    /// Fails with [`Damaged`](super::disk::Damaged) if the file is, or if it is missing and should not be.
+    pub async fn open(common: &Arc<Common>, may_be_new: bool) -> Result<Arc<Self>> {
+        let (path, here, era) = (common.path.clone(), common.here, *common.peers.era().borrow());
+        let (disk, seat, era) =
+            tokio::task::spawn_blocking(move || recovery::open(&path, here, era, may_be_new)).await??;
+        common.peers.on_era(era);
+        let (feed, watchers, stir) = (broadcast::Sender::new(FEED), Arc::<Watchers>::default(), watch::Sender::new(()));
+        let (followers, watching, stirring, told) = (feed.clone(), watchers.clone(), stir.clone(), common.clone());
+        let on_applied = move |changes: Vec<Change>, voters: Option<Vec<HostId>>| {
+            for change in changes {
+                match change {
+                    Change::Job(job) => _ = watching.lock().remove(&job),
+                    change => {
+                        stirring.send_if_modified(|()| matches!(change, Change::Host(_)));
+                        let _ = followers.send(Arc::new(change));
+                    }
+                }
+            }
+            voters.into_iter().for_each(|voters| _ = told.voters.send_replace(voters));
+        };
+        let storage = Storage { disk: disk.clone(), on_applied: Arc::new(on_applied) };
+        let network = Network { common: common.clone(), era, to: Seat(0) };
+        let raft = Raft::new(seat.0, Arc::new(config()), network, storage.clone(), storage.clone())
+            .await
+            .context("cannot start Raft")?;
+        let (proposals, queued) = mpsc::channel(PROPOSAL_QUEUE);
+        tokio::spawn(commit_in_groups(raft.clone(), queued));
+        let (common, office, heard) = (common.clone(), Mutex::default(), Mutex::default());
+        Ok(Arc::new(Self { common, seat, era, raft, disk, feed, watchers, stir, office, heard, storage, proposals }))
+    }
+
+    /// Ends only if Raft does, and says why.
+    pub async fn run(self: Arc<Self>) -> String {
+        let mut metrics = self.raft.metrics();
+        let stopped = async {
+            let ended = metrics.wait_for(|metrics| metrics.running_state.is_err()).await;
+            ended
+                .ok()
+                .and_then(|metrics| metrics.running_state.clone().err())
+                .map_or("Raft has ended".into(), |fatal| fatal.to_string())
+        };
+        tokio::select! {
+            reason = stopped => reason,
+            never = self.campaign() => match never {},
+            never = self.hold_office() => match never {},
+            never = self.keep_watch() => match never {},
+            never = self.keep_seats() => match never {},
+        }
+    }
+
+    pub async fn close(&self) {
+        *self.office.lock() = None;
+        let _ = self.raft.shutdown().await;
+    }
+
+    pub fn has_records(&self) -> bool {
+        self.raft.metrics().borrow().last_applied.is_some()
+    }
+
+    /// As of what has been applied.
+    pub fn voters(&self) -> Vec<HostId> {
+        self.storage.voters().unwrap_or_default()
+    }
+
+    /// For a few small records. It blocks.
+    pub fn read_now<T>(&self, read: impl FnOnce(Reader) -> ledger::Result<T>) -> Result<T, Refusal> {
+        read_records(&self.disk, read).map_err(|error| Refusal::Unreachable(error.to_string()))
+    }
+
+    pub async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(Reader) -> ledger::Result<T> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let disk = self.disk.clone();
+        let read = blocking(move || read_records(&disk, read).map_err(std::io::Error::other)).await;
+        read.map_err(|error| Refusal::Unreachable(error.to_string()))
+    }
+
+    /// Returns once this copy has all that had been acknowledged by any leader.
+    pub async fn catch_up(&self) -> Result<(), Refusal> {
+        self.raft.ensure_linearizable().await.map(drop).map_err(|_| not_leading())
+    }
+
+    pub async fn propose(&self, command: Command) -> Result<Verdict, Refusal> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.proposals.send((command, answer)).await;
+        answered.await.map_err(|_| not_leading())?
+    }
+}
+
+fn read_records<T>(disk: &Disk, read: impl FnOnce(Reader) -> ledger::Result<T>) -> Result<T> {
+    Ok(read(Reader(&RecordTable(disk.read()?.open_table(RECORDS)?)))?)
+}
+
+/// The disk has no group commit, so all that arrives during one sync shares the next.
+async fn commit_in_groups(raft: Raft<Types>, mut queued: mpsc::Receiver<Proposal>) {
+    while let Some(first) = queued.recv().await {
+        let (mut commands, mut answers, mut bytes, mut next) = (Vec::new(), Vec::new(), 0, Some(first));
+        while let Some((command, answer)) = next {
+            // One that has been given up on must not take effect long after.
+            if !answer.is_closed() {
+                bytes += encoded_size(commands.push_mut(command));
+                answers.push(answer);
+            }
+            next = (bytes < ENTRY_BYTES).then(|| queued.try_recv().ok()).flatten();
+        }
+        if !commands.is_empty()
+            && let Ok(written) = raft.client_write(commands).await
+        {
+            answers.into_iter().zip(written.data).for_each(|(answer, verdict)| _ = answer.send(Ok(verdict)));
+        }
+    }
+}

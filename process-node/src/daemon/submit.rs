@@ -1,0 +1,84 @@
+//! Takes a job from a command. Its inputs are synced on two hosts before the ledger hears of it.
+
+use std::sync::Arc;
+
+use apollo_job_manager::plan::Plan;
+use apollo_shared::files::{Blob, Pin};
+use apollo_shared::ids::{FileId, HostId, JobId, JobKey};
+use apollo_shared::message::{InputFile, Keep};
+use apollo_shared::record::{Command, Submit, Verdict};
+use apollo_shared::rpc::{Refusal, Request};
+use apollo_shared::spec::{JobSpec, Submission};
+use apollo_shared::transport::Channel;
+use apollo_shared::view::ClusterView;
+
+use super::Host;
+use super::transfer::blocking;
+
+const MOST_PARTNERS: usize = 3;
+const FILES_IN_A_REQUEST: usize = 8_192;
+
+pub(super) async fn submit(
+    host: &Host,
+    key: JobKey,
+    spec: Arc<JobSpec>,
+    blobs: Vec<Blob>,
+    after: Vec<JobId>,
+) -> Result<Verdict, Refusal> {
+    let (here, checked, inputs) = (host.identity.host.id, spec.clone(), blobs.len());
+    let tasks = blocking(move || {
+        Ok(Plan::new(checked).ok().filter(|plan| plan.spec().files.len() == inputs).map(|plan| plan.task_count()))
+    });
+    let tasks = tasks.await?.ok_or_else(|| Refusal::Invalid("the job is malformed".into()))?;
+    let file = |((position, path), &blob): ((u32, &String), &Blob)| InputFile {
+        path: path.clone(),
+        pin: Pin { job: key, file: FileId::submitted(position), result: false },
+        blob,
+        holders: vec![here],
+    };
+    let own = Keep { serial: 0, files: (0..).zip(&spec.files).zip(&blobs).map(file).collect(), sync: true };
+    let (kept, partner) = tokio::join!(host.transfers.clone().keep(&own), find_partner(host, key, &own.files));
+    kept.map_err(|failure| Refusal::Failed(format!("host `{}` {}", host.identity.host.profile.name, failure.reason)))?;
+    let input_holders = [here].into_iter().chain(partner.as_ref().map(|&(partner, _)| partner)).collect();
+    let (manager, head_start, at) =
+        host.node.ask(|node, now| (node.pick_manager(now), node.head_start(), node.skew().to_cluster(now))).await?;
+    let submission = Submission { spec, blobs, history: Vec::new() };
+    host.ledger
+        .propose(Command::Submit(Box::new(Submit {
+            key,
+            submission,
+            tasks,
+            after,
+            manager,
+            input_holders,
+            head_start,
+            at,
+        })))
+        .await
+}
+
+/// Another host that has taken the files, and the stream that keeps them there until the job exists. Without one, the
+/// job's manager tries again.
+async fn find_partner(host: &Host, key: JobKey, files: &[InputFile]) -> Option<(HostId, Channel)> {
+    let (here, mut tried) = (host.identity.host.id, Vec::new());
+    while !files.is_empty() && tried.len() < MOST_PARTNERS {
+        let shunned = tried.clone();
+        let partner =
+            host.node.ask(move |node, now| node.view().partner(now, &[here], &shunned, key.0)).await.ok()??;
+        let copy = async {
+            let mut channel = host.peers.channel(partner).await?;
+            for files in files.chunks(FILES_IN_A_REQUEST) {
+                channel
+                    .call(&Request::Keep(key, Arc::new(Keep { serial: 0, files: files.to_vec(), sync: true })))
+                    .await?;
+            }
+            Ok::<_, Refusal>(channel)
+        };
+        match copy.await {
+            Ok(channel) => return Some((partner, channel)),
+            Err(error) => tracing::warn!(host = host.peers.name(partner), %error, "cannot copy a job's inputs"),
+        }
+        tried.push(partner);
+    }
+    None
+}

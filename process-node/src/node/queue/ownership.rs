@@ -1,0 +1,101 @@
+//! Whose the attempts on this host are, and whether they may run: epochs, adoption, and the lease.
+
+use std::cmp::Ordering;
+use std::ops::RangeInclusive;
+
+use apollo_shared::codec::encoded_size;
+use apollo_shared::ids::{AttemptId, Epoch, JobId, Tenure};
+use apollo_shared::lease::Fate;
+use apollo_shared::message::{Held, ToManager};
+use apollo_shared::time::Moment;
+
+use super::{Queue, Sender};
+use crate::node::{Effect, Output};
+
+const HOLDING_BYTES: usize = 1 << 20;
+
+/// A job's attempts of this epoch and earlier ones.
+fn through(job: JobId, epoch: Epoch) -> RangeInclusive<AttemptId> {
+    AttemptId { job, epoch: Epoch(0), serial: 0 }..=AttemptId { job, epoch, serial: u64::MAX }
+}
+
+impl Queue {
+    /// False for a manager that has been replaced. News of a later one takes the earlier ones' tasks out of the queue.
+    pub(super) fn obeys(&mut self, now: Moment, job: JobId, epoch: Epoch, out: &mut Output) -> bool {
+        let order = self.fences.raise(job, epoch);
+        if order == Ordering::Greater && epoch > Epoch(1) {
+            self.give_back(now, |sender| sender.job == job, out);
+        }
+        order != Ordering::Less || !self.tuning.fence
+    }
+
+    pub(super) fn on_adopt(&mut self, now: Moment, sender: Sender, out: &mut Output) {
+        self.give_back(now, |other| other.job == sender.job, out);
+        let mut listed = Vec::new();
+        for (_, running) in self.running.range_mut(through(sender.job, sender.epoch)) {
+            // One that is being stopped is listed too, since no other copy may start until it has.
+            (running.task.sender, running.superseded) = (sender, false);
+            listed.push(Held { age: now - running.started, ..running.task.held(running.started) });
+        }
+        let finished = self.finished.range(through(sender.job, sender.epoch));
+        listed.extend(finished.map(|(_, (held, started))| Held { age: now - *started, ..held.clone() }));
+        let (tenure, mut attempts, mut bytes) = (self.lease.map(|(tenure, _)| tenure), Vec::new(), 0);
+        for held in listed {
+            bytes += encoded_size(attempts.push_mut(held));
+            if bytes > HOLDING_BYTES {
+                sender
+                    .tell(out, ToManager::Holding { attempts: std::mem::take(&mut attempts), tenure, is_last: false });
+                bytes = 0;
+            }
+        }
+        sender.tell(out, ToManager::Holding { attempts, tenure, is_last: true });
+    }
+
+    /// Stops these attempts, and forgets their results.
+    pub(super) fn dismiss(&mut self, attempts: RangeInclusive<AttemptId>, out: &mut Output) {
+        self.finished.extract_if(attempts.clone(), |_, _| true).for_each(drop);
+        for (&attempt, running) in self.running.range_mut(attempts).filter(|(_, running)| !running.superseded) {
+            running.superseded = true;
+            out.effects.push(Effect::Stop(attempt));
+        }
+    }
+
+    pub(super) fn on_over(&mut self, now: Moment, job: JobId, epoch: Epoch, out: &mut Output) {
+        self.claims.remove(job);
+        if self.waiting.iter().any(|task| task.sender.job == job) {
+            self.give_back(now, |sender| sender.job == job, out);
+        }
+        self.dismiss(through(job, epoch), out);
+    }
+
+    pub fn on_fate(&mut self, now: Moment, Fate { job, epoch, is_over }: Fate, out: &mut Output) {
+        if self.obeys(now, job, epoch, out) && is_over {
+            self.on_over(now, job, epoch, out);
+        }
+    }
+
+    pub fn on_lease(&mut self, now: Moment, tenure: Tenure, until: Moment, out: &mut Output) {
+        if self.lease(now) != Some(tenure) {
+            self.due = Some(now);
+            self.claims.on_room_freed();
+        }
+        self.lease = Some((tenure, until));
+        out.effects.push(Effect::Lease(tenure, until));
+    }
+
+    pub fn lease(&self, now: Moment) -> Option<Tenure> {
+        self.lease.filter(|&(_, until)| now < until).map(|(tenure, _)| tenure)
+    }
+
+    /// Those with an attempt that runs or is unrecorded, perhaps more than once.
+    pub fn jobs(&self) -> impl Iterator<Item = JobId> {
+        self.running.keys().chain(self.finished.keys()).map(|attempt| attempt.job)
+    }
+
+    /// Gives back or stops all tasks, and takes no more.
+    pub fn close(&mut self, now: Moment, out: &mut Output) {
+        self.is_closed = true;
+        self.give_back(now, |_| true, out);
+        out.effects.extend(self.running.keys().map(|&attempt| Effect::Stop(attempt)));
+    }
+}

@@ -1,0 +1,183 @@
+//! Hosts that are unwell: paused, out of disk, with a damaged ledger, or with the wrong time.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+
+use crate::harness::{Host, is_alive, run, signal, skip, text, wait_until};
+use crate::namespaces::Holder;
+
+const PAUSE: Duration = Duration::from_secs(60);
+
+#[test]
+fn a_daemon_that_stood_still_for_a_minute_condemns_nobody_and_its_replaced_attempts_do_not_count() {
+    let [a, b, c] = Host::cluster(2);
+    assert_eq!(a.leader(), "a");
+    let tick =
+        format!("until [ -e {} ]; do echo $i $APOLLO_ATTEMPT >> {}; sleep 0.05; done", a.path("go"), a.path("ticks"));
+    let in_place = a.submit(&["--each=i=1-3", "-c", &format!("echo $$ >> {}; {tick}", a.path("pids"))]);
+    a.wait_for_tasks(&in_place, "running", 3);
+    let sandboxed =
+        a.submit(&["--each=i=1-3", "-o", "out/{i}", "-c", &format!("{}; echo $APOLLO_HOST > $out1", a.gate("go"))]);
+    a.wait_for_tasks(&sandboxed, "running", 3);
+    let (pids, start) = (a.pids("pids", 3), Instant::now());
+    let on_a = a.attempts(&in_place).iter().filter(|attempt| attempt["host"] == "a").count();
+    assert_ne!(on_a, 0);
+    let _d = a.add(&["--name=d", "--cpus=4"]);
+    signal(a.pid(), Signal::STOP);
+    wait_until("its in-place tasks run elsewhere", || a.lines("pids").len() == 3 + on_a);
+    a.open("go");
+    [&in_place, &sandboxed].iter().for_each(|job| _ = b.ok(&["wait", job]));
+    let before = [&in_place, &sandboxed].map(|job| b.list(&["tasks", job]));
+    std::thread::sleep(PAUSE.saturating_sub(start.elapsed()));
+    let logged = a.log().len();
+    signal(a.pid(), Signal::CONT);
+    [&a, &b, &c].iter().for_each(|host| host.wait_for_hosts(4));
+    wait_until("its frozen tasks are gone", || !pids.iter().copied().any(is_alive));
+    a.ok(&["run", "--on=name=a", "--", "true"]);
+    assert_eq!([&in_place, &sandboxed].map(|job| a.list(&["tasks", job])), before);
+    a.ok(&["get", &sandboxed]);
+    assert!((1..=3).all(|i| a.read(&format!("out/{i}")) != "a\n"));
+    crate::partitions::assert_no_overlap(&a.lines("ticks"));
+    assert!(
+        ["a host is down", "a host is lost"].iter().all(|verdict| !a.log()[logged..].contains(verdict)),
+        "{}",
+        a.log()
+    );
+}
+
+#[test]
+fn an_output_too_large_for_a_disk_names_the_host_and_path_spends_no_retry_and_loses_no_result() {
+    let mut small = Host::new();
+    fs::create_dir(&small.home).unwrap();
+    let mount = format!("mount -t tmpfs -o size=12m small '{}'", small.home.display());
+    let Some(holder) = Holder::new(&["unshare", "--map-root-user", "--mount"], &mount)
+        .or_else(|| skip("this test needs `unshare` and unprivileged user namespaces"))
+    else {
+        return;
+    };
+    small.wrapper = [
+        "nsenter",
+        "-t",
+        &holder.0.id().to_string(),
+        "-U",
+        "--preserve-credentials",
+        "-m",
+        "env",
+        "-C",
+        small.dir.to_str().unwrap(),
+    ]
+    .map(String::from)
+    .into();
+    small.up(&["--name=small", "--cpus=1"]);
+    small.ok(&["run", "-o", "earlier", "-c", "echo earlier > earlier"]);
+    let large = ["run", "-o", "large", "-c", "head -c 20M /dev/zero > large"];
+    small.apollo(&large).exits(125).says("failed on small").says("disk is full").says(small.home.to_str().unwrap());
+    assert!(small.outcomes("2")[0].iter().all(|outcome| outcome == "lost"));
+    let _roomy = small.add(&["--name=roomy", "--cpus=1"]);
+    small.wait_for_hosts(2);
+    small.ok(&large);
+    assert_eq!(small.dir.join("large").metadata().unwrap().len(), 20 << 20);
+    small.ok(&["get", "1", "again"]);
+    assert_eq!(small.read("again/earlier"), "earlier\n");
+}
+
+/// Zeroes 8 KB where the ledger has the job named `needle`, or else its header.
+fn damage(host: &Host, needle: Option<&str>) {
+    let path = host.home.join("ledger.redb");
+    let (bytes, file) = (fs::read(&path).unwrap(), fs::File::options().write(true).open(&path).unwrap());
+    let places = needle
+        .map_or(vec![0], |needle| (0..bytes.len()).filter(|&at| bytes[at..].starts_with(needle.as_bytes())).collect());
+    assert!(!places.is_empty());
+    places.into_iter().for_each(|at| file.write_all_at(&[0; 8_192], at as u64 / 4_096 * 4_096).unwrap());
+}
+
+#[test]
+fn zeros_in_a_ledger_file_give_a_clear_error_and_are_repaired_from_the_other_copies() {
+    let [mut a, mut b, mut c] = Host::cluster(1);
+    a.ok(&["run", "--name=haystack", "--", "true"]);
+    for (host, needle) in [(&mut a, Some("haystack")), (&mut b, None)] {
+        host.kill();
+        damage(host, needle);
+        let logged = host.log().len();
+        host.up(&["--cpus=1"]);
+        let warning = text(&host.greeting["warnings"][0]);
+        assert!(warning.contains("ledger.redb is damaged") && warning.contains("repaired from the other"), "{warning}");
+        wait_until("it votes again", || host.log()[logged..].contains("copy of the ledger has a vote"));
+    }
+
+    c.kill();
+    assert_eq!(a.json(&["status", "1"])["name"], "haystack");
+}
+
+#[test]
+fn a_damaged_or_missing_ledger_with_no_other_copy_never_starts_empty() {
+    let mut host = Host::alone(1);
+    host.ok(&["run", "--name=haystack", "--", "true"]);
+    host.down();
+    damage(&host, Some("haystack"));
+    run(&mut host.up_command(&[])).exits(1).says("is damaged").says("apollo restore");
+    fs::write(host.home.join("ledger.redb"), "").unwrap();
+    run(&mut host.up_command(&[])).exits(1).says("is damaged");
+    fs::remove_file(host.home.join("ledger.redb")).unwrap();
+    run(&mut host.up_command(&[])).exits(1).says("is missing");
+}
+
+#[test]
+fn a_clock_that_is_ten_minutes_behind_has_no_effect() {
+    let mut late = Host::new();
+    late.wrapper = ["env", "DONT_FAKE_MONOTONIC=1", "faketime", "-m", "-f", "-10m"].map(String::from).into();
+    if late
+        .program("true")
+        .output()
+        .ok()
+        .filter(|ran| ran.status.success())
+        .or_else(|| skip("this test needs `faketime`"))
+        .is_none()
+    {
+        return;
+    }
+    late.up(&["--name=late", "--cpus=1"]);
+    let others = ["--name=b", "--name=c"].map(|name| late.add(&[name, "--cpus=1"]));
+    late.wait_for_hosts(3);
+    late.ok(&["retention", "--age=5m"]);
+    let is_now = |time: &serde_json::Value| {
+        (text(time).parse::<jiff::Timestamp>().unwrap().as_second() - jiff::Timestamp::now().as_second()).abs() < 240
+    };
+    wait_until("it has the cluster's time", || is_now(&late.json(&["submit", "--", "true"])["submitted_at"]));
+    let job = late.submit(&["--each=i=1-3", "--estimate=1h", "-c", &late.gate("go")]);
+    late.wait_for_tasks(&job, "running", 3);
+    for host in [&late, &others[0]] {
+        let status = host.json(&["status", &job]);
+        assert!(
+            status["elapsed_ms"].as_u64().unwrap() < 240_000
+                && (3_360_000..=3_601_000).contains(&status["time_left_ms"].as_u64().unwrap()),
+            "{status}"
+        );
+    }
+    late.open("go");
+    late.ok(&["wait", &job]);
+    assert!(
+        late.attempts(&job).iter().all(|attempt| is_now(&attempt["started_at"]) && attempt["outcome"] == "succeeded")
+    );
+}
+
+#[test]
+fn a_task_that_we_stop_never_counts_as_a_success_whatever_it_exits_with() {
+    let mut host = Host::alone(1);
+    let script = "trap 'exit 0' TERM; echo >> trapped; sleep 999 & wait";
+    let job = host.submit(&["-c", script]);
+    wait_until("it waits", || host.lines("trapped").len() == 1);
+    host.down();
+    host.up(&["--cpus=1"]);
+    wait_until("it waits again", || host.lines("trapped").len() == 2);
+    host.wait_for_tasks(&job, "running", 1);
+    host.kill();
+    host.up(&["--cpus=1"]);
+    wait_until("it waits once more", || host.lines("trapped").len() == 3);
+    host.ok(&["cancel", &job]);
+    host.apollo(&["wait", &job]).exits(1);
+    wait_until("it has ended", || host.outcomes(&job) == [["lost", "lost", "cancelled"]]);
+}

@@ -1,0 +1,155 @@
+//! Five hosts in network namespaces, with a firewall between them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::harness::{Host, run, skip, text, wait_until};
+use crate::namespaces::{Holder, isolated_hosts};
+
+const LONG: usize = 10;
+const TASKS: usize = 150;
+
+/// Each line is a task and an attempt, written while that ran. Once another has written, an attempt never does again.
+pub fn assert_no_overlap(ticks: &[String]) {
+    let (mut latest, mut replaced) = (BTreeMap::new(), BTreeSet::new());
+    for (task, attempt) in ticks.iter().filter_map(|line| line.split_once(' ')) {
+        assert!(!replaced.contains(&(task, attempt)), "attempt {attempt} of task {task} ran beside another");
+        replaced.extend(latest.insert(task, attempt).filter(|&before| before != attempt).map(|before| (task, before)));
+    }
+    assert!(!latest.is_empty());
+}
+
+/// A cluster that is busy with three jobs: in place, `once`, and sandboxed. Their first tasks run until a gate opens.
+struct Busy {
+    hosts: [Host; 5],
+    outside: Host,
+    jobs: [String; 3],
+    _namespaces: Vec<Holder>,
+}
+
+impl Busy {
+    fn new() -> Option<Self> {
+        let (mut hosts, _namespaces) = isolated_hosts::<5>()?;
+        let table = "add table ip wall; add chain ip wall in { type filter hook input priority 0; }";
+        if !hosts.iter().all(|host| nft(host, table)) {
+            return skip("this test needs `nft`");
+        }
+        hosts[0].up(&["--listen=:7477", "--cpus=10"]);
+        let token = hosts[0].token();
+        hosts[1..].iter_mut().for_each(|host| host.join("10.77.0.1", &token, &["--listen=:7477", "--cpus=10"]));
+        hosts.iter().for_each(|host| host.wait_for_hosts(5));
+        assert_eq!(hosts[0].wait_for_voters(3), ["node1", "node2", "node3"]);
+        let outside = Host::new();
+        let (ticks, go) = (outside.path("ticks"), outside.path("go"));
+        // Two managers would give an attempt the same number, so its process id names it.
+        let tick = format!("echo $i $$ >> {ticks}; sleep 0.2");
+        let in_place =
+            format!("{tick}; while [ $i -le {LONG} ] && [ ! -e {go} ]; do {tick}; done; echo $i $$ >> {ticks}");
+        let once = format!("echo $i >> {}; [ $i -gt 5 ] || {{ {}; }}", outside.path("once"), outside.gate("go"));
+        let sandboxed = format!("[ $i -gt 5 ] || {{ {}; }}; sleep 0.2; echo $i > $out1", outside.gate("go"));
+        let jobs = [
+            hosts[0].submit(&[
+                &format!("--each=i=1-{TASKS}"),
+                &format!("--max-parallel={}", LONG + 2),
+                "-c",
+                &in_place,
+            ]),
+            hosts[1].submit(&["--once", "--each=i=1-40", "--max-parallel=6", "-c", &format!("{once}; sleep 0.3")]),
+            hosts[3].submit(&["--each=i=1-60", "--cpus=2", "-o", "out/{i}", "-c", &sandboxed]),
+        ];
+        let used = || {
+            hosts[0]
+                .attempts(&jobs[0])
+                .iter()
+                .filter(|attempt| attempt["outcome"].is_null())
+                .map(|attempt| text(&attempt["host"]))
+                .collect::<BTreeSet<_>>()
+        };
+        wait_until("in-place tasks run on the first host, and on others", || {
+            used().contains("node1") && used().len() > 2
+        });
+        Some(Self { hosts, outside, jobs, _namespaces })
+    }
+
+    fn block(&self, from: &[usize], to: &[usize]) {
+        for (from, &to) in from.iter().flat_map(|from| to.iter().map(move |to| (from, to))) {
+            assert!(nft(&self.hosts[to], &format!("add rule ip wall in ip saddr 10.77.0.{} drop", from + 1)));
+        }
+    }
+
+    /// The first host led the ledger and managed the in-place job.
+    fn expect_first_host_cut_off(&self, majority: usize) {
+        self.hosts[0]
+            .apollo(&["submit", "--name=refused", "--", "true"])
+            .exits(3)
+            .says("not acknowledged")
+            .says("majority of its voters");
+        let host = &self.hosts[majority];
+        host.submit(&["--", "true"]);
+        let is_rerun = |task: &serde_json::Value| {
+            task["attempts"][0]["host"] == "node1" && task["attempts"][1]["host"].is_string()
+        };
+        wait_until("its in-place tasks run elsewhere", || {
+            host.list(&["tasks", &self.jobs[0]])[..LONG].iter().any(is_rerun)
+        });
+    }
+
+    fn heal_and_check(self, may_lose_once: bool) {
+        let Self { hosts, outside, jobs, .. } = &self;
+        assert!(hosts.iter().all(|host| nft(host, "flush chain ip wall in")));
+        hosts.iter().for_each(|host| host.wait_for_hosts(5));
+        outside.open("go");
+        for (job, may_fail) in jobs.iter().zip([false, may_lose_once, false]) {
+            assert!(hosts[0].apollo(&["wait", job]).code == 0 || may_fail, "job {job} failed");
+            for outcomes in hosts[0].outcomes(job) {
+                assert!(
+                    outcomes.iter().filter(|outcome| *outcome == "succeeded").count() == 1
+                        || (may_fail && outcomes == ["lost"]),
+                    "{outcomes:?}"
+                );
+            }
+        }
+        let started = outside.lines("once");
+        assert_eq!(BTreeSet::from_iter(&started).len(), started.len(), "a `once` task started twice");
+        assert_no_overlap(&outside.lines("ticks"));
+        hosts[4].ok(&["get", &jobs[2]]);
+        let all = run(hosts[4].program("sh").args(["-c", "cat out/* | sort -n"])).stdout;
+        assert_eq!(all, (1..=60).map(|i| format!("{i}\n")).collect::<String>());
+        for host in hosts {
+            host.ok(&["run", "--on", &format!("name={}", host.name()), "--", "true"]);
+        }
+        wait_until("nothing is left running", || {
+            hosts[2].names_where(|host| host["running"] != 0 || host["managers"] != 0).is_empty()
+        });
+    }
+}
+
+fn nft(host: &Host, rules: &str) -> bool {
+    run(host.program("sh").args(["-c", r#"PATH=$PATH:/usr/sbin:/sbin nft "$0""#, rules])).code == 0
+}
+
+#[test]
+fn under_a_split_of_three_and_two_the_majority_goes_on() {
+    let Some(busy) = Busy::new() else { return };
+    let (few, many) = ([0, 3], [1, 2, 4]);
+    busy.block(&few, &many);
+    busy.block(&many, &few);
+    busy.expect_first_host_cut_off(4);
+    busy.heal_and_check(true);
+}
+
+#[test]
+fn under_a_one_way_partition_the_deaf_host_is_replaced() {
+    let Some(busy) = Busy::new() else { return };
+    busy.block(&[1, 2, 3, 4], &[0]);
+    busy.expect_first_host_cut_off(1);
+    busy.heal_and_check(true);
+}
+
+#[test]
+fn with_one_packet_in_twenty_lost_nothing_else_is() {
+    let Some(busy) = Busy::new() else { return };
+    assert!(busy.hosts.iter().all(|host| nft(host, "add rule ip wall in iif eth0 numgen random mod 100 lt 5 drop")));
+    busy.hosts[2].wait_for_tasks(&busy.jobs[0], "succeeded", (TASKS - LONG) as u32);
+    busy.hosts[3].wait_for_tasks(&busy.jobs[1], "succeeded", 35);
+    busy.heal_and_check(false);
+}
