@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use apollo_job_manager::plan::Plan;
-use apollo_shared::ids::{AttemptId, JobId};
+use apollo_shared::ids::{AttemptId, JobId, TaskId};
 use apollo_shared::record::{AttemptRecord, Ending, JobRecord, JobState, TaskRecord, TaskState};
 use apollo_shared::resources::Bytes;
 use apollo_shared::rpc::Request;
@@ -127,9 +127,10 @@ struct Follower<'a> {
     plan: &'a Plan,
     output: Output,
     bar: ProgressBar,
-    /// The attempts whose output has been printed, and those whose failure has been told.
+    /// The attempts whose output has been printed.
     printed: HashSet<AttemptId>,
-    reported: HashSet<AttemptId>,
+    /// The tasks of which it has been told that their output is cut, or that they failed after so many attempts.
+    reported: HashSet<(TaskId, Option<usize>)>,
     last_ending: Option<Ending>,
 }
 
@@ -157,7 +158,7 @@ impl<'a> Follower<'a> {
     }
 
     async fn on_task(&mut self, client: &mut Client, record: &TaskRecord) -> Result<()> {
-        let Some(last) = record.deciding() else { return Ok(()) };
+        let Some(last) = record.deciding() else { return self.tell_failure(client, record).await };
         let has_ended = !matches!(record.state, TaskState::Waiting | TaskState::Running);
         match self.output {
             Output::Hidden => {}
@@ -187,20 +188,20 @@ impl<'a> Follower<'a> {
         }
         self.last_ending.clone_from(&last.ending);
         let is_cut = has_ended && last.usage.log_cut && self.output != Output::Hidden;
-        if (record.state == TaskState::Failed || is_cut)
+        if is_cut && self.reported.len() < show::MOST_FAILURES && self.reported.insert((record.task, None)) {
+            let task = show::safe(&self.plan.task_name(record.task));
+            self.bar.suspend(|| show::note(format_args!("warning: the output of {task} is not whole; write it to a file with -o, or see `apollo up --log-cap`")));
+        }
+        self.tell_failure(client, record).await
+    }
+
+    async fn tell_failure(&mut self, client: &mut Client, record: &TaskRecord) -> Result<()> {
+        if record.state == TaskState::Failed
             && self.reported.len() < show::MOST_FAILURES
-            && self.reported.insert(last.id)
+            && self.reported.insert((record.task, Some(record.attempts.len())))
         {
-            if is_cut {
-                let task = show::safe(&self.plan.task_name(record.task));
-                self.bar.suspend(|| {
-                    show::note(format_args!("warning: the output of {task} is not whole; write it to a file with -o, or see `apollo up --log-cap`"))
-                });
-            }
-            if record.state == TaskState::Failed {
-                let failure = show::failure(client, self.plan, record, self.output == Output::Hidden).await?;
-                self.bar.suspend(|| show::note(failure));
-            }
+            let failure = show::failure(client, self.plan, record, self.output == Output::Hidden).await?;
+            self.bar.suspend(|| show::note(failure));
         }
         Ok(())
     }

@@ -237,6 +237,7 @@ fn a_machine_with_no_daemon_uses_any_host_and_outlasts_it() {
 async fn another_version_of_the_protocol_or_of_the_home_is_refused_by_name() {
     let key = rcgen::generate_simple_self_signed(["other".to_owned()]).unwrap();
     let secret = rustls::pki_types::PrivatePkcs8KeyDer::from(key.signing_key.serialize_der());
+    #[expect(deprecated, reason = "there is only one provider in this build")]
     let mut tls = rustls::ServerConfig::builder()
         .with_no_client_auth()
         .with_single_cert(vec![key.cert.der().clone()], secret.into())

@@ -2,6 +2,7 @@
 //!
 //! This crate is a part of the `apollo` project and has no stable Rust interface.
 
+pub mod binary;
 pub mod cluster;
 pub mod cores;
 pub mod floor;

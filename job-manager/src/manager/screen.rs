@@ -56,8 +56,9 @@ impl Manager {
     /// `may_promise` is false while promises of an earlier pass are unsent, as the room for those is not booked.
     pub(super) fn screen(&mut self, cx: &Context, want: &Want, choice: &Choice, may_promise: bool) -> Screened {
         let Ready { task, step, .. } = want.ready;
-        if !want.step.inputs.is_empty() && !(self.has_inputs(cx, want.ready) && self.fits_a_disk(cx, want, choice.host))
-        {
+        let has_inputs =
+            want.step.inputs.is_empty() || (self.has_inputs(cx, want.ready) && self.fits_a_disk(cx, want, choice.host));
+        if !has_inputs {
             return Screened::Withheld;
         }
         let mut is_paused = !may_promise && self.needs_promise(cx, want.ready, choice.host);

@@ -274,6 +274,10 @@ impl Executor {
                 }
             }
             sandbox.return_loans(&dispatch.work, &self.store);
+            // The disk may be full of it, and the next attempt may come at once.
+            if matches!(exit.ending, Ending::Broken(_)) {
+                sandbox.remove();
+            }
             self.node.tell_from_thread(Input::Exited(attempt, exit));
             sandbox.remove();
             footprint.remove();

@@ -20,6 +20,8 @@ use super::home::Contact;
 /// Packets beyond this are dropped, and the node sends their messages again.
 const OUTBOX: usize = 256;
 
+type Outbox = mpsc::Sender<Packet>;
+
 #[derive(Default)]
 struct Route {
     name: Option<String>,
@@ -50,7 +52,7 @@ struct Own {
 
 pub(super) struct Peers {
     own: Arc<Own>,
-    lines: Mutex<BTreeMap<HostId, (Arc<Line>, mpsc::Sender<Packet>)>>,
+    lines: Mutex<BTreeMap<HostId, (Arc<Line>, Outbox)>>,
 }
 
 impl Peers {

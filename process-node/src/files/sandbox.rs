@@ -212,7 +212,7 @@ impl Sandbox {
         }
     }
 
-    pub fn remove(self) {
+    pub fn remove(&self) {
         remove_tree(&self.root);
     }
 }

@@ -187,7 +187,9 @@ impl Store {
     pub fn may_be_submitted(&self, job: JobKey, within: Duration) -> bool {
         let age =
             self.folder(job).metadata().and_then(|meta| meta.modified()).map(|at| at.elapsed().unwrap_or_default());
-        self.index.lock().holds.contains_key(&job) || age.is_ok_and(|age| age < within)
+        let index = self.index.lock();
+        let has_only_inputs = index.of_job(job).iter().all(|(pin, _)| pin.file.producer().is_none());
+        index.holds.contains_key(&job) || (has_only_inputs && age.is_ok_and(|age| age < within))
     }
 
     /// Drops all of a job's files, its results too.

@@ -71,24 +71,26 @@ pub async fn recover(home: &Home, backup: Option<&Path>, token: Option<Token>) -
             "the ledger is working, says host `{name}`; start this host with `apollo up`, or else stop all hosts first"
         )));
     }
-    let (source, era) = match backup {
+    let (source, unapplied, era) = match backup {
         Some(path) => {
             let checked = File::open(path).map_err(Into::into).and_then(image::check);
             checked.map_err(|error| invalid(format!("cannot use {}: {error:#}", path.display())))?;
-            (File::open(path)?, Era::default())
+            (File::open(path)?, Vec::new(), Era::default())
         }
         None => {
             let disk = Disk::open(&home.ledger()).context("this host's copy of the ledger is of no use")?;
-            (
-                image::spool(&disk.read()?, home.path())?,
-                storage::read_seat(&disk)?.map(|(_, era)| era).unwrap_or_default(),
-            )
+            let (read, era) = (disk.read()?, storage::read_seat(&disk)?.map(|(_, era)| era).unwrap_or_default());
+            (image::spool(&read, home.path())?, storage::unapplied(&read)?, era)
         }
     };
     let era = Era(era.0.saturating_add(1).max(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64));
     let recovered = create(&home.ledger(), |write| {
         let mut records = RecordTable(write.open_table(RECORDS)?);
         image::read(source, |key, value| Ok(records.put(key, value)?))?;
+        // Any of these may have been acknowledged.
+        for command in unapplied {
+            ledger::apply(&mut records, command, &mut Vec::new())?;
+        }
         let (mut hosts, last_job) = (Reader(&records).hosts()?, Reader(&records).last_job()?);
         ensure!(
             !hosts.is_empty(),

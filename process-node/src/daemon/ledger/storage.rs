@@ -79,6 +79,18 @@ pub(super) fn read_seat(disk: &Disk) -> Result<Option<(Seat, Era)>> {
     }
 }
 
+/// The commands that are in the log, and not yet in the records.
+pub(super) fn unapplied(read: &ReadTransaction) -> Result<Vec<Command>> {
+    let (applied, _) = get::<Applied>(&read.open_table(RAFT)?, APPLIED)?.unwrap_or_default().into_state();
+    let mut commands = Vec::new();
+    for entry in read.open_table(LOG)?.range(applied.map_or(0, |applied| applied.index + 1)..)? {
+        if let EntryPayload::Normal(more) = Entry::<Types>::from(STORED.decode::<LogEntry>(entry?.1.value())?).payload {
+            commands.extend(more);
+        }
+    }
+    Ok(commands)
+}
+
 pub(super) fn write_seat(write: &WriteTransaction, seat: Seat, era: Era) -> Result<()> {
     put(write, SEAT, &(seat, era))
 }

@@ -1,0 +1,136 @@
+//! Daemons that can be killed and restarted one by one. All stop when their standard input closes.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub struct Fleet {
+    binary: PathBuf,
+    cpus: usize,
+    daemons: Vec<Mutex<Option<Child>>>,
+    /// Holds the homes and the logs. Commands run here.
+    pub dir: PathBuf,
+    _root: TempDir,
+}
+
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> Result<bool>) -> Result<()> {
+    let start = Instant::now();
+    while !condition()? {
+        ensure!(start.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+    Ok(())
+}
+
+impl Fleet {
+    /// The hosts are named by their numbers, from 0. The first leads the ledger.
+    pub fn start(binary: &Path, hosts: usize, cpus: usize) -> Result<Self> {
+        let root = tempfile::tempdir()?;
+        let daemons = (0..hosts).map(|_| Mutex::default()).collect();
+        let fleet = Self { binary: binary.into(), cpus, daemons, dir: root.path().canonicalize()?, _root: root };
+        // Each has an address of its own, so that no other socket takes its port while it is down.
+        let listen = |host: usize| format!("--listen=127.77.0.{}:0", host + 1);
+        let address = fleet.up(0, &[&listen(0)], "")?["address"]
+            .as_str()
+            .map(|address| format!("--join={address}"))
+            .context("no address")?;
+        let token = fleet.json(0, &["token"])?["token"].as_str().context("no token")?.to_owned();
+        (1..hosts).try_for_each(|host| fleet.up(host, &[&listen(host), &address], &token).map(drop))?;
+        let is_up = |host: &&Value| host["state"] == "up";
+        (0..hosts).try_for_each(|host| {
+            wait_until("all are up", || {
+                Ok(fleet.json(host, &["hosts"])?.as_array().into_iter().flatten().filter(is_up).count() == hosts)
+            })
+        })?;
+        Ok(fleet)
+    }
+
+    pub fn home(&self, host: usize) -> PathBuf {
+        self.dir.join(format!("home-{host}"))
+    }
+
+    fn log(&self, host: usize) -> PathBuf {
+        self.dir.join(format!("log-{host}"))
+    }
+
+    fn command(&self, host: usize, args: &[&str]) -> Command {
+        let mut command = Command::new(&self.binary);
+        command
+            .arg("--json")
+            .args(args)
+            .env("APOLLO_HOME", self.home(host))
+            .env_remove("APOLLO_CLUSTER")
+            .env_remove("LD_LIBRARY_PATH")
+            .current_dir(&self.dir);
+        command
+    }
+
+    pub fn up(&self, host: usize, flags: &[&str], token: &str) -> Result<Value> {
+        let mut up = self.command(
+            host,
+            &["up", "--tethered", "--http=off", &format!("--name={host}"), &format!("--cpus={}", self.cpus)],
+        );
+        up.args(flags).env("APOLLO_TOKEN", token).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut daemon = up.stderr(File::options().create(true).append(true).open(self.log(host))?).spawn()?;
+        let out = daemon.stdout.take().context("no output")?;
+        self.with_daemon(host, |slot| *slot = Some(daemon))?;
+        let greeting = BufReader::new(out)
+            .lines()
+            .next()
+            .with_context(|| format!("host {host} did not start: {:?}", fs::read_to_string(self.log(host))))?;
+        Ok(serde_json::from_str(&greeting?)?)
+    }
+
+    fn with_daemon<T>(&self, host: usize, act: impl FnOnce(&mut Option<Child>) -> T) -> Result<T> {
+        Ok(act(&mut *self.daemons[host].lock().map_err(|_| anyhow!("a thread panicked"))?))
+    }
+
+    pub fn pid(&self, host: usize) -> Option<u32> {
+        self.with_daemon(host, |daemon| daemon.as_ref().map(Child::id)).ok()?
+    }
+
+    pub fn signal(&self, host: usize, signal: Signal) -> Result<()> {
+        self.with_daemon(host, |slot| {
+            slot.as_ref().map(|daemon| kill_process(Pid::from_child(daemon), signal)).transpose()?;
+            slot.take_if(|_| signal == Signal::KILL).map(|mut daemon| daemon.wait()).transpose()?;
+            Ok(())
+        })?
+    }
+
+    pub fn try_run(&self, host: usize, args: &[&str]) -> Result<Output> {
+        Ok(self.command(host, args).output()?)
+    }
+
+    pub fn json(&self, host: usize, args: &[&str]) -> Result<Value> {
+        let output = self.try_run(host, args)?;
+        ensure!(output.status.success(), "apollo {args:?} failed: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(serde_json::from_slice(&output.stdout)?)
+    }
+
+    pub fn count_in_logs(&self, text: &str) -> usize {
+        (0..self.daemons.len())
+            .map(|host| fs::read_to_string(self.log(host)).unwrap_or_default().matches(text).count())
+            .sum()
+    }
+
+    pub fn stop(&self) {
+        for host in 0..self.daemons.len() {
+            let _ = self.signal(host, Signal::CONT);
+            let _ = self.with_daemon(host, |daemon| daemon.take().map(|mut daemon| daemon.wait()));
+        }
+    }
+}
+
+impl Drop for Fleet {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
