@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use apollo_job_manager::ledger::{self, Reader, RecordsMut};
 use apollo_shared::ids::{Era, HostId, JobId, Seat};
 use apollo_shared::rpc::{Refusal, Reply, Request};
+use apollo_shared::time::Moment;
 use apollo_shared::transport::{Channel, Endpoint, SILENCE, Token, random_u64};
 use redb::WriteTransaction;
 use tokio::task::JoinSet;
@@ -96,7 +97,7 @@ pub async fn recover(home: &Home, backup: Option<&Path>, token: Option<Token>) -
             !hosts.is_empty(),
             invalid("this host has no copy of the ledger; `apollo hosts` shows the voters".into())
         );
-        let free = ledger::recover(&mut records)?;
+        let free = ledger::recover(&mut records, Moment(era.0))?;
         let is_taken = |id: &HostId| {
             hosts.iter().any(|other| other.id == *id && (other.profile.key != membership.key || other.is_forgotten))
         };
