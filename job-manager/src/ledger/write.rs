@@ -58,7 +58,8 @@ pub fn apply(records: &mut dyn RecordsMut, command: Command, changes: &mut Vec<C
 /// Makes a copy that may be out of date fit to be the ledger. Hosts may have seen later numbers than it has, so every
 /// counter leaps past them, and by the time `now` also past those of an earlier recovery. Gives a host id that is free.
 pub fn recover(records: &mut dyn RecordsMut, now: Moment) -> Result<HostId> {
-    const LEAP: u32 = 10_000; let leap = |number: u32| number.saturating_add(LEAP).max((now.0 / 1_000_000) as u32);
+    const LEAP: u32 = 10_000;
+    let leap = |number: u32| number.saturating_add(LEAP).max((now.0 / 1_000_000) as u32);
     let mut ledger = Writer { records, changes: &mut Vec::new() };
     let last_host: HostId = ledger.read().value(keys::LAST_HOST)?.unwrap_or_default();
     let free = HostId(last_host.0.saturating_add(100 * LEAP));
@@ -67,11 +68,7 @@ pub fn recover(records: &mut dyn RecordsMut, now: Moment) -> Result<HostId> {
     ledger.put(keys::ROSTER, &ledger.read().roster_version()?.saturating_add(u32::MAX.into()).max(now.0))?;
     for host in ledger.read().hosts()? {
         let id = host.id;
-        ledger.save_host(HostRecord {
-            tenure: Tenure(leap(host.tenure.0)),
-            presence: Presence::Lost,
-            ..host
-        })?;
+        ledger.save_host(HostRecord { tenure: Tenure(leap(host.tenure.0)), presence: Presence::Lost, ..host })?;
         for job in ledger.read().managed_by(id)? {
             ledger.reassign(JobRecord { epoch: Epoch(leap(job.epoch.0)), ..job }, id)?;
         }

@@ -43,7 +43,7 @@ enum Stage {
 #[derive(Default)]
 pub(super) struct Keeper {
     pub input_holders: Vec<HostId>,
-    /// Set when the results are secure.
+    /// Set when the results are synced.
     pub outcome: Custody,
     units: BTreeSet<Unit>,
     /// Those that may have too few copies.
@@ -287,23 +287,31 @@ impl Manager {
             self.keep_copies(cx);
         }
         if self.keeper.stage == Stage::Copying && self.keeper.is_idle() {
-            self.keeper.stage = Stage::Syncing;
-            let mut held = BTreeMap::<HostId, Vec<Unit>>::new();
-            for &unit in self.keeper.units.iter().filter(|unit| unit.is_some()) {
-                self.copies(cx, unit).0.into_iter().for_each(|host| held.entry(host).or_default().push(unit));
-            }
-            held.into_iter().for_each(|(host, units)| self.order(cx, host, units, true));
+            self.sync_results(cx);
         }
         let is_secure = self.keeper.stage == Stage::Syncing && self.keeper.is_idle();
-        if is_secure {
-            let kept: Vec<_> =
-                self.keeper.units.iter().copied().filter(|&unit| !self.kept_pins(unit).is_empty()).collect();
-            let keepers: BTreeSet<_> = kept.iter().flat_map(|&unit| self.holders(unit)).copied().collect();
-            let is_short = kept.iter().any(|&unit| self.copies(cx, unit).1.len() < cx.tuning.copies);
-            self.keeper.outcome = Custody { keepers: keepers.into_iter().collect(), is_short };
-        } else {
+        if !is_secure {
             self.recheck_by(if self.keeper.stage == Stage::Running { cx.now } else { self.keeper.look_at });
         }
         is_secure
+    }
+
+    /// Only the holders that are asked now count as copies, even if another is heard again before they have answered.
+    fn sync_results(&mut self, cx: &mut Context) {
+        let (mut held, mut keepers, mut is_short) = (BTreeMap::<HostId, Vec<Unit>>::new(), BTreeSet::new(), false);
+        for &unit in &self.keeper.units {
+            let (pins, (heard, staying)) = (self.kept_pins(unit), self.copies(cx, unit));
+            if heard.is_empty() && self.stop.is_none() && pins.iter().any(|pin| pin.result) {
+                return self.keeper.start_over();
+            }
+            if !pins.is_empty() {
+                keepers.extend(self.holders(unit));
+                is_short |= staying.len() < cx.tuning.copies;
+                heard.into_iter().filter(|_| unit.is_some()).for_each(|host| held.entry(host).or_default().push(unit));
+            }
+        }
+        (self.keeper.stage, self.keeper.outcome) =
+            (Stage::Syncing, Custody { keepers: keepers.into_iter().collect(), is_short });
+        held.into_iter().for_each(|(host, units)| self.order(cx, host, units, true));
     }
 }

@@ -45,6 +45,8 @@ enum Call {
     },
     /// Answered by [`Reply::End`], and then followed by the image as data.
     Snapshot(Applied),
+    /// Not for Raft: the leader is alive, but a disk is holding up its heartbeat.
+    Busy,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -81,6 +83,10 @@ impl Network {
 
     async fn call<T: DeserializeOwned>(&self, vote: &Vote<u64>, call: Call) -> Result<T, Unreachable> {
         async { answer(&mut self.send(vote, call).await?).await }.await.map_err(unreachable)
+    }
+
+    pub async fn say_busy(self, vote: Vote<u64>) {
+        let _ = self.call::<()>(&vote, Call::Busy).await;
     }
 
     async fn send_snapshot(&self, vote: Vote<u64>, snapshot: Snapshot<Types>) -> Result<Ballot, Refusal> {
@@ -194,6 +200,12 @@ pub(super) async fn serve(replica: &Replica, message: &[u8], channel: &mut Chann
                 *replica.heard.lock() = Some(Instant::now());
             }
             WIRE.encode(&(Ballot::from(&given.vote), given.vote_granted, given.last_log_id.map(Position::from)))
+        }
+        Call::Busy => {
+            if raft.server_metrics().borrow().vote.leader_id == vote.leader_id {
+                *replica.heard.lock() = Some(Instant::now());
+            }
+            WIRE.encode(&())
         }
         Call::Snapshot(applied) => {
             channel.answer(Reply::End).await?;

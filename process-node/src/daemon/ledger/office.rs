@@ -9,22 +9,28 @@ use apollo_shared::ids::Seat;
 use apollo_shared::lease::{Grant, MANDATE, Renewal};
 use apollo_shared::record::{Command, Presence};
 use apollo_shared::rpc::Refusal;
-use apollo_shared::time::Moment;
+use apollo_shared::time::{Micros, Moment};
 use openraft::{ChangeMembers, EmptyNode};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
+use super::network::Network;
 use super::replica::{Replica, not_leading};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
 /// A new voter has to be within this many entries of the leader, so that no commit waits for it to catch up.
 const MOST_LAG: u64 = 16;
 const CATCHING_UP: Duration = Duration::from_millis(10);
+/// A large job or a slow disk may hold up a heartbeat. For this long, that unseats no leader and fails no request.
+const LONGEST_STALL: Micros = Micros::from_secs(15);
 const CHANGE_TIME: Duration = Duration::from_secs(10);
 
 pub(super) struct Office {
     term: u64,
     /// The end of the mandate.
     until: Moment,
+    /// Until then, it may yet get another.
+    hopeful_until: Moment,
     warden: Warden,
 }
 
@@ -33,9 +39,36 @@ impl Replica {
         self.office.lock().as_ref().is_some_and(|office| self.common.clock.now() < office.until)
     }
 
+    fn may_lead(&self) -> bool {
+        self.office.lock().as_ref().is_some_and(|office| self.common.clock.now() < office.hopeful_until)
+    }
+
     pub async fn out_of_office(&self) {
-        while self.leads() {
+        while self.may_lead() {
             sleep(HEARTBEAT).await;
+        }
+    }
+
+    /// Nothing is begun without a mandate, so that what a minority is asked does not take effect after all.
+    pub async fn mandate(&self) {
+        while !self.leads() {
+            sleep(HEARTBEAT / 4).await;
+        }
+    }
+
+    /// Runs for as long as a heartbeat may be held up.
+    async fn stall(&self) {
+        let (clock, mut said) = (self.common.clock, JoinSet::new());
+        let give_up_at = clock.now() + LONGEST_STALL;
+        while clock.now() < give_up_at {
+            sleep(HEARTBEAT).await;
+            let (now, server) = (clock.now(), self.raft.server_metrics().borrow().clone());
+            for office in self.office.lock().iter_mut().filter(|office| now < office.hopeful_until) {
+                office.hopeful_until = now + MANDATE;
+            }
+            for to in server.membership_config.voter_ids().map(Seat).filter(|&to| to != self.seat) {
+                said.spawn(Network { common: self.common.clone(), era: self.era, to }.say_busy(server.vote));
+            }
         }
     }
 
@@ -70,16 +103,20 @@ impl Replica {
                 tokio::task::yield_now().await;
                 continue;
             }
+            let mut watching = server.clone();
             let (began, is_new) = (clock.now(), self.office.lock().is_none());
             let asking = async {
                 if is_new { self.catch_up().await.is_ok() } else { self.raft.get_read_log_id().await.is_ok() }
             };
-            if timeout(MANDATE.into(), asking).await == Ok(true) && server.borrow().vote.leader_id.term == term {
-                let until = began + MANDATE;
-                self.office
-                    .lock()
-                    .get_or_insert_with(|| Office { term, until, warden: Warden::new(clock.now()) })
-                    .until = until;
+            let is_confirmed = tokio::select! {
+                is_confirmed = asking => is_confirmed,
+                () = self.stall() => false,
+                _ = watching.wait_for(|server| !server.state.is_leader()) => false,
+            };
+            if is_confirmed && server.borrow().vote.leader_id.term == term {
+                let (now, until) = (clock.now(), began + MANDATE);
+                let warden = self.office.lock().take().map_or_else(|| Warden::new(now), |office| office.warden);
+                *self.office.lock() = Some(Office { term, until, hopeful_until: now + MANDATE, warden });
                 self.common.set_leader(self.common.here);
                 if is_new {
                     tracing::info!(term, "leading the ledger");
@@ -90,7 +127,11 @@ impl Replica {
             if has_spare && beat == 0 {
                 let _ = self.raft.trigger().heartbeat().await;
             }
-            let _ = timeout(if self.leads() { HEARTBEAT } else { HEARTBEAT / 4 }, server.changed()).await;
+            let _ = timeout(
+                if clock.now() - began < MANDATE / 2 && self.leads() { HEARTBEAT } else { HEARTBEAT / 10 },
+                server.changed(),
+            )
+            .await;
         }
         std::future::pending().await
     }
@@ -107,7 +148,7 @@ impl Replica {
         loop {
             self.in_term().await;
             let commands = self.with_warden(Warden::tick).unwrap_or_default();
-            let mut proposals = tokio::task::JoinSet::new();
+            let mut proposals = JoinSet::new();
             for command in commands {
                 self.log(&command);
                 let replica = self.clone();

@@ -5,8 +5,8 @@ use std::time::Duration;
 use apollo_job_manager::ledger::{self, Change, Reader};
 use apollo_resource_monitor::Scorecard;
 use apollo_shared::ids::{HostId, JobId};
-use apollo_shared::record::JobRecord;
-use apollo_shared::rpc::{Accuracy, Changes, LedgerRequest, Refusal, Reply, Response, Roster};
+use apollo_shared::record::{Command, JobRecord, Verdict};
+use apollo_shared::rpc::{Accuracy, Changes, LedgerRequest, Refusal, Reply, Response, Roster, Stage};
 use apollo_shared::transport::Channel;
 use tokio::sync::watch;
 
@@ -35,8 +35,18 @@ impl Replica {
         {
             return Ok(Reply::Submission(submission));
         }
-        if !matches!(request, LedgerRequest::Propose(_) | LedgerRequest::Renew(_)) {
-            self.catch_up().await?;
+        match &request {
+            LedgerRequest::Propose(command) => {
+                // A repeat is harmless, but may be large.
+                if let Command::Submit(submit) = command
+                    && let Stage::Live(job) = self.read_now(|reader| reader.stage_by_key(submit.key))?
+                {
+                    return Ok(Reply::Verdict(Verdict::Job(self.read_job(job, |_, record| Ok(Some(record))).await?)));
+                }
+                self.mandate().await;
+            }
+            LedgerRequest::Renew(_) => self.mandate().await,
+            _ => self.catch_up().await?,
         }
         Ok(match request {
             LedgerRequest::Propose(command) => Reply::Verdict(self.propose(command).await?),
