@@ -136,7 +136,11 @@ pub enum Command {
         file: PathBuf,
     },
     /// When most voters are gone for good, make this stopped host the only voter, with its own copy of the ledger
-    Recover,
+    Recover {
+        /// Even if another host has, or had, a later copy
+        #[arg(long)]
+        force: bool,
+    },
 }
 
 #[derive(Args)]

@@ -116,7 +116,12 @@ async fn cancel_on_interrupt(site: Site, job: JobId, mut interrupts: Interrupts)
     show::note(format_args!("\nCancelling job {job}. Ctrl-C again stops waiting for its tasks to end."));
     let cancelling = async {
         if let Err(error) = cancel(&site, job).await {
-            std::process::exit(crate::report(&error.context(format!("job {job} may still be running"))).into());
+            std::process::exit(
+                crate::report(
+                    &error.context(format!("job {job} may still be running; stop it later with `apollo cancel {job}`")),
+                )
+                .into(),
+            );
         }
     };
     tokio::join!(cancelling, interrupts.next());
@@ -190,7 +195,7 @@ impl<'a> Follower<'a> {
         let is_cut = has_ended && last.usage.log_cut && self.output != Output::Hidden;
         if is_cut && self.reported.len() < show::MOST_FAILURES && self.reported.insert((record.task, None)) {
             let task = show::safe(&self.plan.task_name(record.task));
-            self.bar.suspend(|| show::note(format_args!("warning: the output of {task} is not whole; write it to a file with -o, or see `apollo up --log-cap`")));
+            self.bar.suspend(|| show::note(format_args!("warning: the output of {task} is not whole: it passed `apollo up --log-cap`, or its host's disk was full; -o writes it to a file")));
         }
         self.tell_failure(client, record).await
     }

@@ -65,6 +65,10 @@ fn main() -> ExitCode {
 
 async fn dispatch(cli: Cli) -> Result<u8> {
     let home = || Home::open(&cli.home.clone().map_or_else(args::default_home, Ok)?).map_err(usage);
+    // An empty variable is one that is not set. An empty flag is a mistake, and must not run the work here.
+    if cli.cluster.as_deref() == Some("") && std::env::var_os("APOLLO_CLUSTER").is_none_or(|set| !set.is_empty()) {
+        return Err(usage("--cluster needs the address of a host"));
+    }
     let cluster = cli.cluster.as_deref().filter(|cluster| !cluster.is_empty());
     let site = || Site::new(home()?, cluster);
     let local = || match cluster {
@@ -85,8 +89,8 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Forget { host } => operate::forget(&site()?, &host).await,
         Command::Retention { age, jobs } => operate::retention(&site()?, age, jobs, json).await,
         Command::Backup { file } => operate::backup(&site()?, &file, json).await,
-        Command::Restore { file } => operate::recover(local()?, Some(&file), json).await,
-        Command::Recover => operate::recover(local()?, None, json).await,
+        Command::Restore { file } => operate::recover(local()?, Some(&file), false, json).await,
+        Command::Recover { force } => operate::recover(local()?, None, force, json).await,
         Command::Submit(args) => submit::submit(&site()?, &args, json).await,
         Command::Plan(args) => show::plan(site().ok(), &args, json).await,
         Command::Simulate(options) => show::simulate(&options, json),

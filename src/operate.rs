@@ -88,6 +88,11 @@ pub async fn backup(site: &Site, path: &Path, json: bool) -> Result<()> {
     if path.metadata().is_ok_and(|meta| !meta.is_file()) {
         bail!(usage(format!("{}: it is not a file", cannot_write())));
     }
+    if std::fs::File::open(path)
+        .is_ok_and(|file| file.metadata().is_ok_and(|meta| meta.len() > 0) && daemon::check_backup(&file).is_err())
+    {
+        bail!(usage(format!("{}: it is there already, and is not a backup", cannot_write())));
+    }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let mut file =
         tempfile::Builder::new().prefix(".apollo-").tempfile_in(folder).with_context(cannot_write).map_err(usage)?;
@@ -104,9 +109,16 @@ pub async fn backup(site: &Site, path: &Path, json: bool) -> Result<()> {
     if json { show::print_json(&json!({ "path": path.to_string_lossy(), "bytes": size.0 })) } else { Ok(()) }
 }
 
-pub async fn recover(home: Home, backup: Option<&Path>, json: bool) -> Result<()> {
+pub async fn recover(home: Home, backup: Option<&Path>, force: bool, json: bool) -> Result<()> {
     let _claim = Claim::new(home.clone()).map_err(usage)?;
-    let recovered = daemon::recover(&home, backup, given_token(None).map_err(usage)?).await?;
+    let token = given_token(None).map_err(usage)?;
+    let is_stranger = token.is_none() && !home.membership()?.is_some_and(|membership| membership.is_in_cluster());
+    let recovered = daemon::recover(&home, backup, token, force).await?;
+    if is_stranger {
+        show::note(
+            "warning: the cluster has a new token, so its old hosts cannot rejoin; to keep them, restore in another new home with the old one in APOLLO_TOKEN",
+        );
+    }
     let (hosts, last) = (show::count(recovered.hosts as u32, "host"), recovered.last_job);
     show::note(format_args!(
         "This host is now the only voter of a ledger with {hosts} and the jobs up to {last}.\nNext: `apollo up` here, and then `apollo forget` each host that is gone for good."

@@ -146,6 +146,15 @@ async fn start_local_host(home: &Home, number: u32, first: &Daemon, args: &UpArg
     let labels = args.label.iter().map(|(key, value)| ("label", format!("{key}={value}")));
     let flags = flags.chain(labels).map(|(flag, value)| format!("--{flag}={value}"));
     let home = Home::open(&home.path().join(format!("local-{number}")))?;
+    // If the first host was killed, this one's last daemon may still be stopping.
+    let freed = async {
+        while Claim::new(home.clone()).is_err_and(|error| error.is::<AlreadyRunning>()) {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    };
+    tokio::time::timeout(STOP_PATIENCE, freed)
+        .await
+        .with_context(|| format!("a daemon is still running in {}", home.path().display()))?;
     let mut command = background::command(&home, ["up".into(), "--tethered".into()].into_iter().chain(flags))?;
     command.env("APOLLO_TOKEN", first.token().reveal()).stdin(Stdio::piped());
     // SAFETY: `umask` is async-signal-safe.

@@ -48,29 +48,61 @@ fn a_daemon_that_stood_still_for_a_minute_condemns_nobody_and_its_replaced_attem
     );
 }
 
-#[test]
-fn an_output_too_large_for_a_disk_names_the_host_and_path_spends_no_retry_and_loses_no_result() {
+/// A host whose home is a file system of 12 MB.
+fn small_host() -> Option<(Host, Holder)> {
     let mut small = Host::new();
     fs::create_dir(&small.home).unwrap();
     let mount = format!("mount -t tmpfs -o size=12m small '{}'", small.home.display());
-    let Some(holder) = Holder::new(&["unshare", "--map-root-user", "--mount"], &mount)
-        .or_else(|| skip("this test needs `unshare` and unprivileged user namespaces"))
-    else {
-        return;
-    };
-    small.wrapper = [
-        "nsenter",
-        "-t",
-        &holder.0.id().to_string(),
-        "-U",
-        "--preserve-credentials",
-        "-m",
-        "env",
-        "-C",
-        small.dir.to_str().unwrap(),
-    ]
-    .map(String::from)
-    .into();
+    let holder = Holder::new(&["unshare", "--map-root-user", "--mount"], &mount)
+        .or_else(|| skip("this test needs `unshare` and unprivileged user namespaces"))?;
+    let (pid, dir) = (holder.0.id().to_string(), small.dir.to_str().unwrap());
+    small.wrapper =
+        ["nsenter", "-t", &pid, "-U", "--preserve-credentials", "-m", "env", "-C", dir].map(String::from).into();
+    Some((small, holder))
+}
+
+#[test]
+fn a_leader_whose_disk_is_full_gives_way_and_loses_its_vote() {
+    let Some((mut small, _holder)) = small_host() else { return };
+    small.up(&["--name=small", "--cpus=1"]);
+    let [b, _c, _d] = ["--name=b", "--name=c", "--name=d"].map(|name| small.add(&[name, "--cpus=1"]));
+    b.wait_for_voters(3);
+    assert_eq!(b.leader(), "small");
+    run(small.program("cp").arg("/dev/zero").arg(small.home.join("fill"))).says("No space left");
+    wait_until("another host has its vote", || {
+        b.ok(&["run", "--on=name=b", "--each=i=1-50", "--", "true"]);
+        b.names_where(|host| host["ledger_voter"] == true) == ["b", "c", "d"]
+    });
+}
+
+#[test]
+fn tasks_that_outlived_both_daemon_and_reaper_are_killed_before_they_run_again() {
+    let mut host = Host::alone(1);
+    let job = host.submit(&["-c", &format!("echo $PPID >> reapers; echo $$ >> pids; {}", host.gate("go"))]);
+    let (first, reaper) = (host.pids("pids", 1)[0], host.pids("reapers", 1)[0]);
+    signal(reaper, Signal::STOP);
+    signal(host.pid(), Signal::STOP);
+    signal(reaper, Signal::KILL);
+    host.kill();
+    assert!(is_alive(first));
+    host.up(&["--cpus=1"]);
+    host.pids("pids", 2);
+    assert!(!is_alive(first));
+    host.open("go");
+    host.ok(&["wait", &job]);
+}
+
+#[test]
+fn tasks_may_use_huge_pages_though_the_daemon_does_not() {
+    let ask = ["grep", "THP_enabled", "/proc/self/status"];
+    let host = Host::alone(1);
+    let own = host.program(ask[0]).args(&ask[1..]).output().unwrap().stdout;
+    assert_eq!(host.ok(&[&["run", "--"], &ask[..]].concat()).as_bytes(), own);
+}
+
+#[test]
+fn an_output_too_large_for_a_disk_names_the_host_and_path_spends_no_retry_and_loses_no_result() {
+    let Some((mut small, _holder)) = small_host() else { return };
     small.up(&["--name=small", "--cpus=1"]);
     small.ok(&["run", "-o", "earlier", "-c", "echo earlier > earlier"]);
     let large = ["run", "-o", "large", "-c", "head -c 20M /dev/zero > large"];

@@ -112,6 +112,16 @@ fn after_a_lost_majority_recover_brings_back_the_ledger_and_old_voters_fall_in_l
 }
 
 #[test]
+fn recover_refuses_the_copy_of_a_host_that_stopped_before_others() {
+    let [mut a, mut b] = Host::cluster(1);
+    a.down();
+    b.ok(&["run", "--", "true"]);
+    b.down();
+    a.apollo(&["recover"]).exits(2).says("went on after this host stopped, on `b`");
+    a.ok(&["recover", "--force"]);
+}
+
+#[test]
 fn of_two_hosts_the_second_has_a_copy_to_recover() {
     let [mut a, mut b] = Host::cluster(1);
     a.ok(&["run", "--name=haystack", "--on=name=a", "-o", "made", "-c", "echo made > made"]);
@@ -121,7 +131,7 @@ fn of_two_hosts_the_second_has_a_copy_to_recover() {
     };
     wait_until("the copy is up to date", || has(b"the last straw"));
     a.kill();
-    b.apollo(&["status", &last]).exits(3).says("its only voter, `a`, does not answer");
+    b.apollo(&["status", &last]).exits(3).says("its only voter, last known to be `a`, does not answer");
     b.down();
     b.ok(&["recover"]);
     b.up(&[]);

@@ -429,7 +429,8 @@ impl Manager {
         self.has_backlog() || !self.offers.is_empty()
     }
 
+    /// A job that was stopped may have results on one host only, so a retry may have to make them again.
     fn is_complete(&self) -> bool {
-        self.progress.tasks.succeeded == self.progress.tasks.total
+        self.stop.is_none() && self.progress.tasks.succeeded == self.progress.tasks.total
     }
 }

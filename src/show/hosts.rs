@@ -82,7 +82,7 @@ fn host_json(status: &HostStatus) -> Value {
         "labels": host.labels,
         "ledger_voter": status.voter,
         "ledger_leader": status.leader,
-        "disk_budget_bytes": report.map(|_| load.disk.budget.0),
+        "disk_budget_bytes": Some(load.disk.budget.0).filter(|&budget| budget < u64::MAX),
         "disk_used_bytes": load.disk.used.0,
         "used_cpus": cpus_json(load.used.cpus),
         "used_mem_bytes": load.used.mem.0,
@@ -119,7 +119,11 @@ pub async fn hosts(site: &Site, matrix: bool, json: bool) -> Result<()> {
             coloured(state(status)),
             format!("{}/{}", load.used.cpus, host.capacity.cpus),
             format!("{}/{}", load.used.mem, host.capacity.mem),
-            if status.up { format!("{}/{}", load.disk.used, load.disk.budget) } else { String::new() },
+            if load.disk.budget < Bytes(u64::MAX) {
+                format!("{}/{}", load.disk.used, load.disk.budget)
+            } else {
+                String::new()
+            },
             load.running.to_string(),
             load.queued.to_string(),
             load.managers.to_string(),
@@ -135,6 +139,9 @@ pub async fn hosts(site: &Site, matrix: bool, json: bool) -> Result<()> {
         ]);
     }
     print_table(&rows)?;
+    if !hosts.iter().any(|status| status.leader) {
+        super::note("warning: this host is not in touch with the ledger, so the table may be out of date");
+    }
     hosts.iter().flat_map(remarks).try_for_each(print)
 }
 

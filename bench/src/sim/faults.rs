@@ -15,6 +15,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use apollo_job_manager::ledger::{MemoryRecords, Warden};
 use apollo_process_node::node::Input;
+use apollo_shared::ids::HostId;
 use apollo_shared::message::Packet;
 use apollo_shared::time::{Micros, Moment};
 use fastrand::Rng;
@@ -44,7 +45,7 @@ pub enum Sabotage {
 enum Event {
     Fault(Fault),
     Submit(usize),
-    Packet(usize, Packet),
+    Packet(HostId, Packet),
     /// For one start of one host's daemon.
     Local(usize, u32, Local),
     Call(usize, u32, Call),
@@ -118,7 +119,9 @@ impl Cluster<'_> {
                 Event::Fault(fault) => self.on_fault(fault)?,
                 Event::Submit(job) => self.submit(job),
                 Event::Packet(to, packet) => {
-                    self.on_local(to, self.machines[to].life, Local::Input(Input::Packet(packet)))?
+                    if let Some(to) = self.place_of(to) {
+                        self.on_local(to, self.machines[to].life, Local::Input(Input::Packet(packet)))?
+                    }
                 }
                 Event::Local(host, life, local) => self.on_local(host, life, local)?,
                 Event::Call(host, life, call) => self.on_call(host, life, call)?,
@@ -149,14 +152,15 @@ impl Cluster<'_> {
         (!self.cuts.contains(&(from, to)) && self.rng.f64() >= loss).then(|| Micros(self.rng.u64(100..most)))
     }
 
-    fn send_packet(&mut self, from: usize, to: usize, packet: Packet) {
+    fn send_packet(&mut self, from: usize, id: HostId, packet: Packet) {
+        let Some(to) = self.place_of(id) else { return };
         if self.rng.f64() < self.weather.repeats
             && let Some(delay) = self.travel(from, to)
         {
-            self.after(delay, Event::Packet(to, packet.clone()));
+            self.after(delay, Event::Packet(id, packet.clone()));
         }
         if let Some(delay) = self.travel(from, to) {
-            self.after(delay, Event::Packet(to, packet));
+            self.after(delay, Event::Packet(id, packet));
         }
     }
 

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use apollo_shared::codec::STORED;
 use apollo_shared::estimate::Experience;
 use apollo_shared::ids::{Epoch, HostId, JobId, JobKey, Signature, StepId, TaskId};
-use apollo_shared::record::{Custody, Ended, HostRecord, JobRecord, Retention, TaskRecord};
+use apollo_shared::record::{Custody, Ended, HostRecord, JobRecord, JobState, Retention, TaskRecord};
 use apollo_shared::rpc::Stage;
 use apollo_shared::spec::Submission;
 use apollo_shared::time::Moment;
@@ -57,6 +57,18 @@ impl Reader<'_> {
         self.values(&keys::job(from), &keys::job(JobId(u64::MAX)), PAGE)
     }
 
+    /// The newest first. Ids have gaps, from pruning and from recoveries.
+    pub fn newest_jobs(self, count: usize) -> Result<Vec<JobId>> {
+        let (mut found, mut end, mut span) = (Vec::new(), self.last_job()?.0, count as u64);
+        while found.len() < count && end > 0 {
+            let start = end.saturating_sub(span);
+            let jobs: Vec<JobRecord> = self.values(&keys::job(JobId(start + 1)), &keys::job(JobId(end)), usize::MAX)?;
+            found.extend(jobs.iter().rev().map(|job| job.id).take(count - found.len()));
+            (end, span) = (start, span.saturating_mul(2));
+        }
+        Ok(found)
+    }
+
     pub fn managed_by(self, host: HostId) -> Result<Vec<JobRecord>> {
         let ids = self.values(&keys::managed(host, JobId(0)), &keys::managed(host, JobId(u64::MAX)), usize::MAX)?;
         ids.into_iter().filter_map(|id| self.job(id).transpose()).collect()
@@ -88,7 +100,7 @@ impl Reader<'_> {
                 Stage::Settled {
                     job,
                     at: record.ended.unwrap_or_default(),
-                    is_complete: tasks.succeeded == tasks.total,
+                    is_complete: record.state == JobState::Succeeded && tasks.succeeded == tasks.total,
                 }
             }
         })

@@ -12,12 +12,12 @@ pub struct Seats {
     pub spare: Option<Seat>,
 }
 
-/// `heard` gives the seat of a host that has just renewed its lease.
+/// `heard` answers for a host that has just renewed its lease: with its seat, unless its disk is failing it.
 ///
 /// A voter that is lost keeps its seat until another host can take it: with fewer voters, its return would be no help.
 pub(super) fn choose<'a>(
     hosts: impl Iterator<Item = &'a HostRecord>,
-    heard: impl Fn(&HostRecord) -> Option<Seat>,
+    heard: impl Fn(&HostRecord) -> Option<Option<Seat>>,
     current: &Seats,
     leader: Seat,
 ) -> Seats {
@@ -25,7 +25,7 @@ pub(super) fn choose<'a>(
     for host in hosts.filter(|host| !host.is_forgotten && host.presence != Presence::Left) {
         present += 1;
         let voting = current.voters.iter().copied().find(|seat| seat.host() == host.id);
-        let offered = heard(host).filter(|_| host.presence == Presence::Up);
+        let offered = heard(host).flatten().filter(|_| host.presence == Presence::Up);
         candidates.extend(offered.or(voting).map(|seat| (host, seat, offered.is_some())));
     }
     if !candidates.iter().any(|&(.., is_heard)| is_heard) {
@@ -37,7 +37,7 @@ pub(super) fn choose<'a>(
     for _ in 0..count.max(2) {
         let order = |&(host, seat, is_heard): &(&HostRecord, Seat, bool)| {
             let crowd = racks.iter().filter(|&&rack| rack == host.profile.label("rack")).count();
-            let is_doubtful = host.is_gone() || (count == 1 && !is_heard);
+            let is_doubtful = host.is_gone() || heard(host) == Some(None) || (count == 1 && !is_heard);
             let is_new = (!current.voters.contains(&seat), current.spare != Some(seat));
             (is_doubtful, host.is_draining, crowd, seat != leader, is_new, host.id)
         };
@@ -61,8 +61,8 @@ mod tests {
     use super::*;
     use crate::ledger::tests::profile;
 
-    /// Each host is its rack's letter, after `?` if it is silent, `!` if lost, `<` if it has left or `~` if draining.
-    /// Host 1 leads. Gives the voters' numbers.
+    /// Each host is its rack's letter, after `?` if it is silent, `!` if lost, `<` if it has left, `~` if draining
+    /// or `#` if its disk is full. Host 1 leads. Gives the voters' numbers.
     fn voters(hosts: &str, current: &[u32]) -> Vec<u32> {
         let words: Vec<_> = hosts.split(' ').collect();
         let host = |(word, id): (&&str, u32)| {
@@ -77,7 +77,10 @@ mod tests {
             host
         };
         let (records, seat): (Vec<_>, _) = (words.iter().zip(1..).map(host).collect(), |id| Seat::new(HostId(id), 7));
-        let heard = |host: &HostRecord| (!words[host.id.index() - 1].starts_with(['?', '!'])).then(|| seat(host.id.0));
+        let heard = |host: &HostRecord| {
+            let word = words[host.id.index() - 1];
+            (!word.starts_with(['?', '!'])).then(|| (!word.starts_with('#')).then(|| seat(host.id.0)))
+        };
         let current = Seats { voters: current.iter().copied().map(seat).collect(), spare: None };
         let chosen = choose(records.iter(), heard, &current, seat(1));
         assert_eq!(choose(records.iter(), heard, &chosen, seat(1)).voters, chosen.voters, "the choice is stable");
@@ -101,6 +104,8 @@ mod tests {
         assert_eq!(voters("a ?a a a", &[1, 2, 3]), [1, 2, 3]);
         assert_eq!(voters("a !a a a", &[1, 2, 3]), [1, 3, 4]);
         assert_eq!(voters("a !a a", &[1, 2, 3]), [1, 2, 3]);
+        assert_eq!(voters("a #a a a", &[1, 2, 3]), [1, 3, 4]);
+        assert_eq!(voters("a #a a", &[1, 2, 3]), [1, 2, 3]);
     }
 
     #[test]

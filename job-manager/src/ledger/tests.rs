@@ -68,6 +68,33 @@ fn a_retried_submit_makes_one_job_and_pruning_leaves_nothing_of_it() {
     assert!(records.keys().all(|key| key.starts_with(b"#")), "{records:?}");
 }
 
+#[test]
+fn one_fast_clock_of_two_prunes_nothing_and_both_do() {
+    let ended = after([join(1, 1), join(2, 1), submit(7, None), record(1, 1, 0, Some(JobState::Succeeded))]);
+    let prunes = |years_ahead: [u64; 2]| {
+        let mut warden = Warden::new(Moment(0));
+        (0..20).any(|tick| {
+            let now = Moment(0) + Warden::TICK * tick;
+            for (host, years) in [1, 2].map(HostId).into_iter().zip(years_ahead) {
+                let asked = now + Micros::from_secs(years * 365 * 86_400);
+                let renewal =
+                    Renewal { host, boot: Boot(1), seat: None, tenure: None, asked, managers: 0, jobs: Vec::new() };
+                warden.on_renewal(now, Reader(&ended), &renewal).unwrap();
+            }
+            warden.tick(now, Reader(&ended)).unwrap().iter().any(|command| matches!(command, Command::Prune(_)))
+        })
+    };
+    assert_eq!([prunes([0, 1]), prunes([1, 1])], [false, true]);
+}
+
+#[test]
+fn the_newest_jobs_are_found_across_the_gap_that_a_recovery_leaves() {
+    let mut records = after([submit(7, None), submit(8, None)]);
+    recover(&mut records, Moment(0)).unwrap();
+    run(&mut records, submit(9, None));
+    assert_eq!(Reader(&records).newest_jobs(2).unwrap(), [JobId(1_000_003), JobId(2)]);
+}
+
 /// Ticks at the times given, with host 2 renewing its lease before each. Gives what was proposed, and when.
 fn watch(times: impl Iterator<Item = u64>) -> Vec<(Micros, Command)> {
     let (mut records, mut warden, mut proposed) =

@@ -43,6 +43,8 @@ pub struct Warden {
     /// These get no more leases, though the ledger may not say so yet.
     condemned: BTreeSet<(HostId, Tenure)>,
     skew: Skew,
+    /// Of two clocks the earlier, so that one which is far ahead does not age every job.
+    cautious_skew: Skew,
     /// The next job whose files are to be checked, and not before when.
     sweep: (JobId, Moment),
     repairing: Vec<JobId>,
@@ -63,6 +65,7 @@ impl Warden {
             heard: BTreeMap::new(),
             condemned: BTreeSet::new(),
             skew: Skew::default(),
+            cautious_skew: Skew::default(),
             sweep: (JobId(0), now),
             repairing: Vec::new(),
             repaired: BTreeMap::new(),
@@ -112,6 +115,7 @@ impl Warden {
         let mut skews: Vec<_> = self.heard.values().map(|heard| heard.skew).collect();
         if let middle @ 1.. = skews.len() {
             self.skew = *skews.select_nth_unstable(middle / 2).1;
+            self.cautious_skew = *skews.select_nth_unstable((middle - 1) / 2).1;
         }
     }
 
@@ -123,13 +127,18 @@ impl Warden {
         self.heard.get(&host).filter(|heard| now - heard.at < SUSPECTED_AFTER / 2)
     }
 
+    /// In place of a tick, while proposals are under way.
+    pub fn stay_awake(&mut self, now: Moment) {
+        if now - std::mem::replace(&mut self.last_tick, now) > LONGEST_GAP {
+            self.listening_since = now;
+        }
+    }
+
     /// What to propose. The caller waits for the outcome before the next tick.
     pub fn tick(&mut self, now: Moment, ledger: Reader) -> Result<Vec<Command>> {
         self.refresh(now, ledger)?;
         self.set_clock();
-        if now - std::mem::replace(&mut self.last_tick, now) > LONGEST_GAP {
-            self.listening_since = now;
-        }
+        self.stay_awake(now);
         let (mut commands, mut unfit) = (Vec::new(), Vec::new());
         for host in self.hosts.values() {
             let (silence, tenure) = (self.silence(now, host.id), host.tenure);
@@ -209,7 +218,7 @@ impl Warden {
             return Ok(());
         }
         let (retention, (oldest, count), time) =
-            (ledger.retention()?, ledger.oldest_ended()?, self.skew.to_cluster(now));
+            (ledger.retention()?, ledger.oldest_ended()?, self.cautious_skew.to_cluster(now));
         for (position, ended) in (0..).zip(oldest) {
             let is_surplus = count.saturating_sub(position) > retention.jobs && time - ended.at > PRUNE_DELAY;
             if is_surplus || time - ended.at > retention.age {
@@ -228,6 +237,6 @@ impl Warden {
         {
             return current.clone();
         }
-        seats::choose(self.hosts.values(), |host| self.just_heard(now, host.id)?.seat, current, leader)
+        seats::choose(self.hosts.values(), |host| Some(self.just_heard(now, host.id)?.seat), current, leader)
     }
 }

@@ -229,6 +229,9 @@ impl Manager {
         let (Some(record), is_once) = (self.journal.get(task), self.plan.step(self.plan.step_of(task)).once) else {
             return;
         };
+        // What was made again stays. Otherwise two steps with random output could outdate each other's readers for ever.
+        let is_remade =
+            record.attempts.iter().any(|attempt| matches!(attempt.ending, Some(Ending::Vanished | Ending::Superseded)));
         for (position, &blob) in (0..).zip(&record.outputs) {
             let file = FileId::output(task, position);
             let (readers, is_kept) = (self.plan.readers(file), is_once || self.plan.is_result(file));
@@ -240,7 +243,7 @@ impl Manager {
                     file,
                     blob,
                     if is_kept { &record.holders } else { maker.as_slice() },
-                    (!is_kept).then_some(readers),
+                    (!is_kept && !is_remade).then_some(readers),
                 );
             }
         }

@@ -82,7 +82,7 @@ impl Catalog {
         self.files.is_empty()
     }
 
-    /// `readers` counts only when the file is first made. Copies of other contents are forgotten.
+    /// A number of `readers` counts only when the file is first made. Copies of other contents are forgotten.
     pub fn add(&mut self, id: FileId, blob: Blob, holders: &[HostId], readers: Option<u32>) {
         let file = self.files.entry(id).or_insert(File {
             blob,
@@ -90,6 +90,7 @@ impl Catalog {
             fetchers: Vec::new(),
             readers_left: readers,
         });
+        file.readers_left = readers.and(file.readers_left);
         let same = std::mem::replace(&mut file.blob, blob) == blob;
         file.holders.retain(|holder| same && !holders.contains(holder));
         file.fetchers.retain(|fetcher| same && !holders.contains(fetcher));

@@ -71,6 +71,13 @@ fn sizes(host: &Host) -> BTreeMap<Holding, Bytes> {
     files.chain(host.executor.logged.lock().iter().map(|(&job, &size)| (Holding::Logs(job), size))).collect()
 }
 
+fn size(host: &Host, holding: Holding) -> Bytes {
+    match holding {
+        Holding::Files(key) => host.store.usage_of(key),
+        Holding::Logs(job) => host.executor.logged.lock().get(&job).copied().unwrap_or_default(),
+    }
+}
+
 fn measure_logs(logs: &Path) -> Vec<(JobId, Bytes)> {
     let list = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
     let measure = |folder: fs::DirEntry| {
@@ -85,6 +92,15 @@ async fn sweep(
     sizes: &BTreeMap<Holding, Bytes>,
     before: &BTreeMap<Holding, Stage>,
 ) -> Result<BTreeMap<Holding, Stage>, Refusal> {
+    // A submit may reach the ledger just after its answer, so this is asked both before and after.
+    let may_be_submitted =
+        |host: &Host, holding| matches!(holding, Holding::Files(key) if host.store.may_be_submitted(key, SUBMIT_TIME));
+    let known: BTreeSet<_> =
+        before.iter().filter(|(_, stage)| **stage != Stage::Unknown).map(|(&holding, _)| holding).collect();
+    let (new, asking) =
+        (Vec::from_iter(sizes.keys().copied().filter(|holding| !known.contains(holding))), host.clone());
+    let spared: BTreeSet<_> =
+        blocking(move || Ok(new.into_iter().filter(|&holding| may_be_submitted(&asking, holding)).collect())).await?;
     let mut stages = BTreeMap::new();
     for asked in Vec::from_iter(sizes.keys().copied()).chunks(ASKED_AT_ONCE) {
         let (mut keys, mut ids) = (Vec::new(), Vec::new());
@@ -97,8 +113,6 @@ async fn sweep(
         };
         stages.extend(asked.iter().copied().zip(found));
     }
-    let known: BTreeSet<_> =
-        before.iter().filter(|(_, stage)| **stage != Stage::Unknown).map(|(&holding, _)| holding).collect();
     let news: Vec<_> = stages
         .iter()
         .filter(|&(holding, stage)| *stage == Stage::Unknown || before.get(holding) != Some(stage))
@@ -108,8 +122,9 @@ async fn sweep(
     blocking(move || {
         for (holding, stage) in news {
             match (holding, stage) {
-                (Holding::Files(key), Stage::Unknown)
-                    if !known.contains(&holding) && host.store.may_be_submitted(key, SUBMIT_TIME) => {}
+                (_, Stage::Unknown)
+                    if spared.contains(&holding) || (!known.contains(&holding) && may_be_submitted(&host, holding)) => {
+                }
                 (_, Stage::Unknown) => drop_all(&host, holding),
                 // Its manager may not have reached this host to say so.
                 (Holding::Files(key), Stage::Settled { is_complete, .. }) => host.store.close(key, is_complete),
@@ -138,12 +153,14 @@ fn evict(host: &Host, stages: &BTreeMap<Holding, Stage>, now: Moment) {
         if used <= host.store.budget() {
             return;
         }
+        let before = size(host, holding);
         match holding {
             Holding::Files(key) if !with_results => host.store.close(key, true),
             _ => drop_all(host, holding),
         }
-        let left = sum(sizes(host).values());
-        if std::mem::replace(&mut used, left) > left {
+        let freed = before - size(host, holding);
+        used = used - freed;
+        if freed > Bytes::ZERO {
             let what = match holding {
                 Holding::Logs(_) => "logs",
                 Holding::Files(_) if with_results => "results",

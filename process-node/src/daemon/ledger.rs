@@ -23,6 +23,7 @@ use apollo_shared::lease::{Grant, Renewal};
 use apollo_shared::record::{Command, HostRecord, Verdict};
 use apollo_shared::rpc::{LedgerRequest, Probe, Refusal, Reply, Request, Response};
 use apollo_shared::transport::Channel;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
@@ -45,6 +46,10 @@ const PROMPT: Duration = Duration::from_millis(500);
 const PROBE_TIME: Duration = Duration::from_millis(400);
 const MOST_PROBED: usize = 16;
 const REOPEN_GAP: Duration = Duration::from_millis(500);
+/// A leader's copy takes up its old term when it is opened, so one that has failed stays shut until another is elected.
+const STANDING_ASIDE: Duration = Duration::from_secs(3);
+/// A copy that has failed does not offer its seat for this long.
+const AILING: Duration = Duration::from_secs(10);
 
 /// What the ledger's parts on one host share.
 struct Common {
@@ -63,6 +68,8 @@ pub(super) struct Ledger {
     common: Arc<Common>,
     /// `None` while the disk fails it.
     replica: watch::Sender<Option<Arc<Replica>>>,
+    /// When the copy last stopped, and why.
+    failure: Mutex<Option<(Instant, String)>>,
     seek: Notify,
     is_closed: watch::Sender<bool>,
 }
@@ -91,6 +98,7 @@ impl Ledger {
         let ledger = Arc::new(Self {
             common: Arc::new(common),
             replica: watch::Sender::new(None),
+            failure: Mutex::default(),
             seek: Notify::new(),
             is_closed: watch::Sender::new(false),
         });
@@ -130,7 +138,9 @@ impl Ledger {
             let is_outdated = tokio::select! {
                 _ = era.wait_for(|&era| era > replica.era) => true,
                 Some(ended) = running.join_next() => {
-                    tracing::error!(error = ended.unwrap_or_else(|panic| panic.to_string()), "this host's copy of the ledger has stopped");
+                    let error = ended.unwrap_or_else(|panic| panic.to_string());
+                    tracing::error!(error, "this host's copy of the ledger has stopped");
+                    *self.failure.lock() = Some((Instant::now(), error));
                     false
                 }
                 _ = is_closed.wait_for(|&is_closed| is_closed) => false,
@@ -147,8 +157,9 @@ impl Ledger {
             }
             drop(replica);
             let mut failure = String::new();
-            if !is_outdated && !*self.is_closed.borrow() {
-                sleep(REOPEN_GAP).await;
+            if !is_outdated {
+                let gap = if self.common.voters.borrow().len() > 1 { STANDING_ASIDE } else { REOPEN_GAP };
+                let _ = timeout(gap, is_closed.wait_for(|&is_closed| is_closed)).await;
             }
             while self.replica().is_none() && !*self.is_closed.borrow() {
                 match self.open_replica(is_outdated).await {
@@ -266,6 +277,10 @@ impl Ledger {
         Err(Refusal::Unreachable(format!("cannot reach the ledger: {}", self.what_is_missing())))
     }
 
+    fn ailment(&self) -> Option<String> {
+        self.failure.lock().clone().filter(|(at, _)| at.elapsed() < AILING).map(|(_, error)| error)
+    }
+
     pub fn what_is_missing(&self) -> String {
         let Common { here, name, peers, voters, .. } = &*self.common;
         let names: Vec<_> = voters
@@ -275,10 +290,13 @@ impl Ledger {
             .collect();
         match names.as_slice() {
             [] => "no host that answers knows its leader".into(),
-            [_] if *voters.borrow() == [*here] => {
-                "this host is its only voter, and cannot use its copy; the daemon's log says why".into()
-            }
-            [only] => format!("its only voter, {only}, does not answer"),
+            [_] if *voters.borrow() == [*here] => format!(
+                "this host is its only voter, and cannot use its copy: {}",
+                self.ailment().unwrap_or_else(|| "the daemon's log says why".into())
+            ),
+            [only] => format!(
+                "its only voter, last known to be {only}, does not answer; if hosts were stopped one by one, start the last"
+            ),
             _ => format!("this host is not in touch with a majority of its voters ({})", names.join(", ")),
         }
     }
@@ -304,7 +322,8 @@ impl Ledger {
     }
 
     pub async fn renew(&self, renewal: Renewal) -> Option<Grant> {
-        let request = LedgerRequest::Renew(Renewal { seat: self.replica().map(|replica| replica.seat), ..renewal });
+        let seat = self.replica().filter(|_| self.ailment().is_none()).map(|replica| replica.seat);
+        let request = LedgerRequest::Renew(Renewal { seat, ..renewal });
         let mut renewing = std::pin::pin!(self.with_leader(PROMPT * 2, |leader| self.ask(leader, &request)));
         let reply = match timeout(PROMPT, &mut renewing).await {
             Ok(reply) => reply,

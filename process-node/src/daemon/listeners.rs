@@ -1,6 +1,7 @@
 //! Takes connections from commands and from other hosts, and reads what comes over them.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use apollo_shared::codec::WIRE;
@@ -58,6 +59,7 @@ pub(super) async fn accept_hosts(host: Arc<Host>, endpoint: Endpoint, mut dialle
 }
 
 async fn serve_connection(host: Arc<Host>, connection: Connection) {
+    let is_meant = Arc::new(AtomicBool::new(false));
     let requests = async {
         while let Ok((writer, reader)) = connection.accept_bi().await {
             let host = host.clone();
@@ -66,10 +68,10 @@ async fn serve_connection(host: Arc<Host>, connection: Connection) {
     };
     let packets = async {
         while let Ok(stream) = connection.accept_uni().await {
-            let (host, connection) = (host.clone(), connection.clone());
+            let (host, connection, is_meant) = (host.clone(), connection.clone(), is_meant.clone());
             tokio::spawn(async move {
                 if let Err(error @ (FrameError::Oversized(_) | FrameError::Codec(_))) =
-                    read_packets(&host, &connection, stream).await
+                    read_packets(&host, &connection, stream, &is_meant).await
                 {
                     tracing::warn!(from = %connection.remote_address(), %error, "closed a connection");
                     connection.close(MALFORMED, error.to_string().as_bytes());
@@ -80,6 +82,8 @@ async fn serve_connection(host: Arc<Host>, connection: Connection) {
     let datagrams = async {
         while let Ok(datagram) = connection.read_datagram().await {
             match WIRE.decode(&datagram) {
+                // It may be for a host that had this address before.
+                _ if !is_meant.load(Ordering::Relaxed) => {}
                 Ok(packet) => host.node.tell(Input::Packet(packet)).await,
                 Err(error) => tracing::debug!(from = %connection.remote_address(), %error, "dropped a datagram"),
             }
@@ -88,13 +92,19 @@ async fn serve_connection(host: Arc<Host>, connection: Connection) {
     tokio::join!(requests, packets, datagrams);
 }
 
-async fn read_packets(host: &Host, connection: &Connection, stream: RecvStream) -> Result<(), FrameError> {
+async fn read_packets(
+    host: &Host,
+    connection: &Connection,
+    stream: RecvStream,
+    is_meant: &AtomicBool,
+) -> Result<(), FrameError> {
     let mut stream = BufReader::new(stream);
     let hello: Hello = read_frame(&mut stream).await?;
     if hello.to != host.identity.host.id {
         connection.close(MALFORMED, b"this address is another host's now");
         return Ok(());
     }
+    is_meant.store(true, Ordering::Relaxed);
     host.peers.on_era(hello.era);
     host.peers.adopt(hello.from, hello.boot, connection);
     loop {

@@ -174,6 +174,10 @@ impl Store {
         self.index.lock().usage.clone()
     }
 
+    pub fn usage_of(&self, job: JobKey) -> Bytes {
+        self.index.lock().usage.get(&job).copied().unwrap_or_default()
+    }
+
     pub fn has(&self, digest: Digest) -> bool {
         self.open_sound(digest).is_ok()
     }

@@ -23,7 +23,7 @@ use rustix::process::{Pid, Signal, getpid, getsid, kill_process_group};
 
 use super::log::{Log, log_path};
 use super::spawn::Spawner;
-use super::tree::{self, OwnChildren};
+use super::tree::{self, Marks, OwnChildren};
 use super::{Event, Launch, Order, Settings, uptime};
 
 /// Between TERM and KILL.
@@ -84,7 +84,8 @@ struct Supervisor {
     children: OwnChildren,
     /// By mark.
     tasks: FxHashMap<u64, Task>,
-    last_mark: u64,
+    marks: Marks,
+    last_mark: u32,
     buffer: Vec<u8>,
     needs_sweep: bool,
     lease: (Tenure, Micros),
@@ -100,6 +101,10 @@ pub fn run() -> io::Result<()> {
     let mut daemon = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let settings = read_settings(&mut daemon)?;
     rustix::process::umask(Mode::from_bits_truncate(settings.umask));
+    // The allocator has turned them off, and tasks would inherit that.
+    let _ = rustix::thread::disable_transparent_huge_pages(false);
+    let marks = Marks::of_home(std::path::Path::new(&settings.logs));
+    marks.kill_leftovers();
     let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     epoll::add(&poller, &daemon, EventData::new_u64(DAEMON), EventFlags::IN)?;
     epoll::add(&poller, &signals, EventData::new_u64(SIGNALS), EventFlags::IN)?;
@@ -114,6 +119,7 @@ pub fn run() -> io::Result<()> {
         spawner: Spawner::new(),
         children: OwnChildren::open(),
         tasks: FxHashMap::default(),
+        marks,
         last_mark: 0,
         buffer: vec![0; 64 << 10],
         needs_sweep: false,
@@ -241,8 +247,8 @@ impl Supervisor {
         if launch.tenure.is_some_and(|tenure| tenure != self.lease.0 || uptime() >= self.lease.1) {
             return Err(Ending::Evicted);
         }
-        self.last_mark += 1;
-        let mark = self.last_mark;
+        self.last_mark = self.last_mark.wrapping_add(1);
+        let mark = u64::from(self.last_mark);
         let pipe = |stream: u64| {
             let (read, write) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
             rustix::fs::fcntl_setfl(&read, OFlags::NONBLOCK)?;
@@ -251,7 +257,7 @@ impl Supervisor {
         };
         let broken = |error: rustix::io::Errno| Ending::Broken(format!("the host cannot make a pipe: {error}"));
         let (out, err) = (pipe(0).map_err(broken)?, pipe(1).map_err(broken)?);
-        tree::set_mark(mark);
+        self.marks.set(mark);
         let main = self.spawner.spawn(launch, [self.null.as_fd(), out.1.as_fd(), err.1.as_fd()])?;
         let task = Task {
             attempt,
@@ -392,7 +398,7 @@ impl Supervisor {
         let mut orphans = FxHashMap::<_, Vec<_>>::default();
         for pid in self.children.list().into_iter().filter(|pid| mains.get(pid).is_none_or(|&(_, ended)| ended)) {
             let by_session = getsid(Some(pid)).ok().and_then(|session| mains.get(&session)).map(|&(mark, _)| mark);
-            let mark = by_session.or_else(|| tree::mark_of(pid).filter(|mark| self.tasks.contains_key(mark)));
+            let mark = by_session.or_else(|| self.marks.on(pid).filter(|mark| self.tasks.contains_key(mark)));
             orphans.entry(mark).or_default().push(pid);
         }
         orphans

@@ -5,27 +5,52 @@
 //! task starts with a number of its own there, which all its descendants inherit.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
 
-/// Far above any limit that someone would set on purpose.
-const MARK_BASE: u64 = 1 << 48;
 const MOST_PROCESSES: usize = 1 << 22;
+/// A mark is a task's number in these low bits, a hash of its home above them, and a bit that no real limit has.
+const TASK_BITS: u32 = 32;
+const MARKED: u64 = 1 << 62;
 
-/// Marks the processes that this one starts from now on. Under a hard limit it does nothing, and sessions must do.
-pub(super) fn set_mark(mark: u64) {
-    let _ = setrlimit(Resource::Locks, Rlimit { current: Some(MARK_BASE + mark), maximum: None });
+/// The marks of one home's tasks.
+#[derive(Clone, Copy)]
+pub(super) struct Marks(u64);
+
+impl Marks {
+    pub fn of_home(logs: &Path) -> Self {
+        let place = fs::metadata(logs).map(|meta| [meta.dev(), meta.ino()].map(u64::to_le_bytes)).unwrap_or_default();
+        let hash = blake3::Hasher::new().update(logs.as_os_str().as_bytes()).update(&place.concat()).finalize();
+        let tag = hash.as_bytes().first_chunk().map_or(0, |&bytes| u32::from_le_bytes(bytes) >> 2);
+        Self(MARKED | u64::from(tag) << TASK_BITS)
+    }
+
+    /// Marks the processes that this one starts from now on. Under a hard limit it does nothing, and sessions must do.
+    pub fn set(self, task: u64) {
+        let _ = setrlimit(Resource::Locks, Rlimit { current: Some(self.0 | task), maximum: None });
+    }
+
+    pub fn on(self, pid: Pid) -> Option<u64> {
+        let limits = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
+        let soft = limits.lines().find_map(|line| line.strip_prefix("Max file locks"))?.split_whitespace().next()?;
+        Some(soft.parse::<u64>().ok()? ^ self.0).filter(|task| task >> TASK_BITS == 0)
+    }
+
+    /// If a daemon and its reaper were killed together, their tasks are still running.
+    pub fn kill_leftovers(self) {
+        // A daemon that one of them started has the mark too, and so has its reaper.
+        if self.on(getpid()).is_none() {
+            let marked = parents().into_iter().map(|(_, pid)| pid).filter(|&pid| self.on(pid).is_some());
+            signal_trees(marked.collect(), &[Signal::KILL]);
+        }
+    }
 }
 
 pub(super) fn can_mark() -> bool {
     getrlimit(Resource::Locks).maximum.is_none()
-}
-
-pub(super) fn mark_of(pid: Pid) -> Option<u64> {
-    let limits = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
-    let soft = limits.lines().find_map(|line| line.strip_prefix("Max file locks"))?.split_whitespace().next()?;
-    soft.parse::<u64>().ok()?.checked_sub(MARK_BASE)
 }
 
 /// Lists this process's children. It must have one thread.

@@ -252,7 +252,7 @@ impl Cluster<'_> {
                         self.note(format_args!("  h{host} -> #{to} {:.300}", format!("{message:?}")))
                     });
                 }
-                self.place_of(to).into_iter().for_each(|to| self.send_packet(host, to, packet.clone()));
+                self.send_packet(host, to, packet);
             }
             Effect::Record(batches) => self.call(host, Call::Record(batches, true)),
             Effect::Renew(renewal) => self.call(host, Call::Renew(renewal)),

@@ -50,10 +50,13 @@ impl Replica {
     }
 
     /// Nothing is begun without a mandate, so that what a minority is asked does not take effect after all.
-    pub async fn mandate(&self) {
-        while !self.leads() {
-            sleep(HEARTBEAT / 4).await;
-        }
+    pub async fn mandate(&self) -> Result<(), Refusal> {
+        let waiting = async {
+            while !self.leads() {
+                sleep(HEARTBEAT / 4).await;
+            }
+        };
+        timeout(LONGEST_STALL.into(), waiting).await.map_err(|_| not_leading())
     }
 
     /// Runs for as long as a heartbeat may be held up.
@@ -155,11 +158,21 @@ impl Replica {
                 proposals.spawn(async move { replica.propose(command).await });
             }
             tokio::select! {
-                biased;
-                _ = proposals.join_all() => {}
-                () = self.out_of_office() => {}
-            }
+            biased;
+            _ = proposals.join_all() => {}
+            () = self.stay_awake() => {} }
             let _ = timeout(Warden::TICK.into(), stir.changed()).await;
+        }
+    }
+
+    /// Ends with the office.
+    async fn stay_awake(&self) {
+        while self.may_lead() {
+            sleep(HEARTBEAT).await;
+            let _ = self.with_warden(|warden, now, _| {
+                warden.stay_awake(now);
+                Ok(())
+            });
         }
     }
 

@@ -43,9 +43,9 @@ impl Replica {
                 {
                     return Ok(Reply::Verdict(Verdict::Job(self.read_job(job, |_, record| Ok(Some(record))).await?)));
                 }
-                self.mandate().await;
+                self.mandate().await?;
             }
-            LedgerRequest::Renew(_) => self.mandate().await,
+            LedgerRequest::Renew(_) => self.mandate().await?,
             _ => self.catch_up().await?,
         }
         Ok(match request {
@@ -77,12 +77,12 @@ impl Replica {
                 })
                 .await?,
             ),
-            LedgerRequest::Accuracy(Some(job)) => Reply::Accuracy(
-                self.read_job(job, move |reader, _| accuracy(reader, [job].into_iter()).map(Some)).await?,
-            ),
-            LedgerRequest::Accuracy(None) => Reply::Accuracy(
-                self.read(|reader| accuracy(reader, (1..=reader.last_job()?.0).rev().map(JobId))).await?,
-            ),
+            LedgerRequest::Accuracy(Some(job)) => {
+                Reply::Accuracy(self.read_job(job, move |reader, _| accuracy(reader, vec![job]).map(Some)).await?)
+            }
+            LedgerRequest::Accuracy(None) => {
+                Reply::Accuracy(self.read(|reader| accuracy(reader, reader.newest_jobs(ACCURACY_JOBS)?)).await?)
+            }
         })
     }
 
@@ -97,7 +97,7 @@ impl Replica {
         };
         let (found, last) = self.read(find).await?;
         let advice = if (JobId(1)..=last).contains(&job) {
-            " any more; see `apollo retention`"
+            " any more: it is past `apollo retention`, or was lost in a recovery"
         } else {
             "; `apollo jobs` lists them"
         };
@@ -176,9 +176,9 @@ impl Replica {
     }
 }
 
-fn accuracy(reader: Reader, jobs: impl Iterator<Item = JobId>) -> ledger::Result<Box<Accuracy>> {
+fn accuracy(reader: Reader, jobs: Vec<JobId>) -> ledger::Result<Box<Accuracy>> {
     let mut card = Scorecard::default();
-    for job in jobs.take(ACCURACY_JOBS) {
+    for job in jobs {
         if card.count() >= ACCURACY_ATTEMPTS {
             break;
         }

@@ -8,10 +8,11 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use apollo_job_manager::ledger::{self, Reader, RecordsMut};
 use apollo_shared::ids::{Era, HostId, JobId, Seat};
-use apollo_shared::rpc::{Refusal, Reply, Request};
+use apollo_shared::record::Presence;
+use apollo_shared::rpc::{Probe, Refusal, Reply, Request};
 use apollo_shared::time::Moment;
 use apollo_shared::transport::{Channel, Endpoint, SILENCE, Token, random_u64};
-use redb::WriteTransaction;
+use redb::{ReadTransaction, WriteTransaction};
 use tokio::task::JoinSet;
 
 use super::disk::{Damaged, Disk, RECORDS, RecordTable};
@@ -58,8 +59,8 @@ pub(in crate::daemon) fn found(path: &Path, host: HostId) -> Result<()> {
 }
 
 /// Makes this home's host the only voter of a ledger with the records of `backup`, or else of its own copy. The caller
-/// holds the home. `token` is for a home that is in no cluster.
-pub async fn recover(home: &Home, backup: Option<&Path>, token: Option<Token>) -> Result<Recovered> {
+/// holds the home. `token` is for a home that is in no cluster. Without `force`, it refuses a copy that is known to be behind.
+pub async fn recover(home: &Home, backup: Option<&Path>, token: Option<Token>, force: bool) -> Result<Recovered> {
     let invalid = |reason: String| Refusal::Invalid(reason);
     let mut membership = match home.membership()? {
         Some(member) if member.is_in_cluster() => member,
@@ -67,7 +68,8 @@ pub async fn recover(home: &Home, backup: Option<&Path>, token: Option<Token>) -
         Some(own) => own,
         None => Membership::new(token.map_or_else(Token::generate, Ok)?, false)?,
     };
-    if let Some(name) = find_working_ledger(&membership).await? {
+    let probes = probe_contacts(&membership).await?;
+    if let Some((name, _)) = probes.iter().find(|(_, probe)| probe.is_led) {
         bail!(invalid(format!(
             "the ledger is working, says host `{name}`; start this host with `apollo up`, or else stop all hosts first"
         )));
@@ -81,6 +83,9 @@ pub async fn recover(home: &Home, backup: Option<&Path>, token: Option<Token>) -
         None => {
             let disk = Disk::open(&home.ledger()).context("this host's copy of the ledger is of no use")?;
             let (read, era) = (disk.read()?, storage::read_seat(&disk)?.map(|(_, era)| era).unwrap_or_default());
+            if !force {
+                check_is_latest(&read, era, &membership, &probes)?;
+            }
             (image::spool(&read, home.path())?, storage::unapplied(&read)?, era)
         }
     };
@@ -116,9 +121,37 @@ pub async fn recover(home: &Home, backup: Option<&Path>, token: Option<Token>) -
     Ok(recovered)
 }
 
-/// The name of a host that says that the ledger has a leader.
-async fn find_working_ledger(membership: &Membership) -> Result<Option<String>> {
-    let Some(first) = membership.contacts.first() else { return Ok(None) };
+fn check_is_latest(
+    read: &ReadTransaction,
+    era: Era,
+    membership: &Membership,
+    probes: &[(String, Probe)],
+) -> Result<()> {
+    let (last, hosts) = (storage::last_entry(read)?, Reader(&RecordTable(read.open_table(RECORDS)?)).hosts()?);
+    let ahead = probes.iter().filter(|(_, probe)| probe.era == era && last.is_some() && probe.last > last);
+    if let Some((name, _)) = ahead.max_by_key(|(_, probe)| probe.last) {
+        bail!(Refusal::Invalid(format!(
+            "host `{name}` has a later copy of the ledger, so recover there; --force uses this one"
+        )));
+    }
+    let staying = hosts.iter().filter(|host| Some(host.id) != membership.host && !host.is_gone());
+    let staying: Vec<_> = staying.take(5).map(|host| format!("`{}`", host.profile.name)).collect();
+    if !staying.is_empty()
+        && hosts
+            .iter()
+            .any(|host| Some(host.id) == membership.host && matches!(host.presence, Presence::Leaving | Presence::Left))
+    {
+        bail!(Refusal::Invalid(format!(
+            "the ledger went on after this host stopped, on {}: start the host that stopped last; if it is gone for good, --force uses this copy, which lacks all since then",
+            staying.join(", ")
+        )));
+    }
+    Ok(())
+}
+
+/// The hosts that answer, by name.
+async fn probe_contacts(membership: &Membership) -> Result<Vec<(String, Probe)>> {
+    let Some(first) = membership.contacts.first() else { return Ok(Vec::new()) };
     let endpoint = Endpoint::bind((address::any_like(Some(first.address)), 0).into(), &membership.token)?;
     let mut probes = JoinSet::new();
     for contact in membership.contacts.iter().cloned() {
@@ -126,8 +159,8 @@ async fn find_working_ledger(membership: &Membership) -> Result<Option<String>> 
         probes.spawn(tokio::time::timeout(SILENCE / 2, async move {
             let (writer, reader) = endpoint.dial(contact.address).await.ok()?.open_bi().await.ok()?;
             let reply = Channel::new(reader, writer).call(&Request::Probe).await;
-            matches!(reply, Ok(Reply::Probe(probe)) if probe.is_led).then_some(contact.name)
+            if let Ok(Reply::Probe(probe)) = reply { Some((contact.name, probe)) } else { None }
         }));
     }
-    Ok(probes.join_all().await.into_iter().flatten().flatten().next())
+    Ok(probes.join_all().await.into_iter().flatten().flatten().collect())
 }

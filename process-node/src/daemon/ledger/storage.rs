@@ -79,6 +79,15 @@ pub(super) fn read_seat(disk: &Disk) -> Result<Option<(Seat, Era)>> {
     }
 }
 
+/// As a [`Probe`](apollo_shared::rpc::Probe) gives it.
+pub(super) fn last_entry(read: &ReadTransaction) -> Result<Option<(u64, u64, u64)>> {
+    let last = match read.open_table(LOG)?.last()? {
+        Some((_, entry)) => Some(Entry::<Types>::from(STORED.decode::<LogEntry>(entry.value())?).log_id),
+        None => get::<Applied>(&read.open_table(RAFT)?, APPLIED)?.unwrap_or_default().into_state().0,
+    };
+    Ok(last.map(|id| (id.leader_id.term, id.leader_id.node_id, id.index)))
+}
+
 /// The commands that are in the log, and not yet in the records.
 pub(super) fn unapplied(read: &ReadTransaction) -> Result<Vec<Command>> {
     let (applied, _) = get::<Applied>(&read.open_table(RAFT)?, APPLIED)?.unwrap_or_default().into_state();
