@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::harness::{Host, run, skip, text, wait_until};
+use crate::harness::{Host, run, skip, wait_until};
 use crate::namespaces::{Holder, isolated_hosts};
 
 const LONG: usize = 10;
@@ -57,16 +57,14 @@ impl Busy {
             hosts[3].submit(&["--each=i=1-60", "--cpus=2", "-o", "out/{i}", "-c", &sandboxed]),
         ];
         let used = || {
-            hosts[0]
-                .attempts(&jobs[0])
+            let tasks = hosts[0].list(&["tasks", &jobs[0]]);
+            tasks[..LONG]
                 .iter()
-                .filter(|attempt| attempt["outcome"].is_null())
-                .map(|attempt| text(&attempt["host"]))
-                .collect::<BTreeSet<_>>()
+                .filter_map(|task| task["attempts"][0]["host"].as_str().map(String::from))
+                .collect::<Vec<_>>()
         };
-        wait_until("in-place tasks run on the first host, and on others", || {
-            used().contains("node1") && used().len() > 2
-        });
+        wait_until("the long in-place tasks run", || used().len() == LONG);
+        assert!(used().iter().any(|host| host == "node1") && used().iter().any(|host| host == "node5"), "{:?}", used());
         Some(Self { hosts, outside, jobs, _namespaces })
     }
 

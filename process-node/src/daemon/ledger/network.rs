@@ -85,8 +85,9 @@ impl Network {
         async { answer(&mut self.send(vote, call).await?).await }.await.map_err(unreachable)
     }
 
-    pub async fn say_busy(self, vote: Vote<u64>) {
-        let _ = self.call::<()>(&vote, Call::Busy).await;
+    /// True if the other copy still follows this one.
+    pub async fn say_busy(self, vote: Vote<u64>) -> bool {
+        self.call(&vote, Call::Busy).await.unwrap_or(false)
     }
 
     async fn send_snapshot(&self, vote: Vote<u64>, snapshot: Snapshot<Types>) -> Result<Ballot, Refusal> {
@@ -202,10 +203,11 @@ pub(super) async fn serve(replica: &Replica, message: &[u8], channel: &mut Chann
             WIRE.encode(&(Ballot::from(&given.vote), given.vote_granted, given.last_log_id.map(Position::from)))
         }
         Call::Busy => {
-            if raft.server_metrics().borrow().vote.leader_id == vote.leader_id {
+            let is_followed = raft.server_metrics().borrow().vote.leader_id == vote.leader_id;
+            if is_followed {
                 *replica.heard.lock() = Some(Instant::now());
             }
-            WIRE.encode(&())
+            WIRE.encode(&is_followed)
         }
         Call::Snapshot(applied) => {
             channel.answer(Reply::End).await?;

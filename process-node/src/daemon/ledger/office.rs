@@ -59,20 +59,27 @@ impl Replica {
         timeout(LONGEST_STALL.into(), waiting).await.map_err(|_| not_leading())
     }
 
-    /// Runs for as long as a heartbeat may be held up.
+    /// Runs for as long as a heartbeat may be held up. It speaks only while a majority answers, or a leader that is deaf
+    /// would keep the others from electing.
     async fn stall(&self) {
-        let (clock, mut said) = (self.common.clock, JoinSet::new());
-        let give_up_at = clock.now() + LONGEST_STALL;
-        while clock.now() < give_up_at {
-            sleep(HEARTBEAT).await;
-            let (now, server) = (clock.now(), self.raft.server_metrics().borrow().clone());
-            for office in self.office.lock().iter_mut().filter(|office| now < office.hopeful_until) {
-                office.hopeful_until = now + MANDATE;
+        let reassuring = async {
+            loop {
+                sleep(HEARTBEAT).await;
+                let server = self.raft.server_metrics().borrow().clone();
+                let others = server.membership_config.voter_ids().map(Seat).filter(|&to| to != self.seat);
+                let say = |to| Network { common: self.common.clone(), era: self.era, to }.say_busy(server.vote);
+                let mut said: JoinSet<_> = others.map(say).collect();
+                let mut needed = said.len().div_ceil(2);
+                while needed > 0 {
+                    let Some(is_followed) = said.join_next().await else { return std::future::pending::<()>().await };
+                    needed -= usize::from(is_followed.unwrap_or(false));
+                }
+                said.detach_all();
+                let now = self.common.clock.now();
+                self.office.lock().iter_mut().for_each(|office| office.hopeful_until = now + MANDATE);
             }
-            for to in server.membership_config.voter_ids().map(Seat).filter(|&to| to != self.seat) {
-                said.spawn(Network { common: self.common.clone(), era: self.era, to }.say_busy(server.vote));
-            }
-        }
+        };
+        let _ = timeout(LONGEST_STALL.into(), reassuring).await;
     }
 
     fn with_warden<T>(&self, act: impl FnOnce(&mut Warden, Moment, Reader) -> ledger::Result<T>) -> Result<T, Refusal> {
