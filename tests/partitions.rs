@@ -41,11 +41,12 @@ impl Busy {
         let outside = Host::new();
         let (ticks, go) = (outside.path("ticks"), outside.path("go"));
         // Two managers would give an attempt the same number, so its process id names it.
-        let tick = format!("echo $i $$ >> {ticks}; sleep 0.2");
+        let (tick, gate) = (format!("echo $i $$ >> {ticks}"), format!("until [ -e {go} ]; do sleep 1; done"));
         let in_place =
-            format!("{tick}; while [ $i -le {LONG} ] && [ ! -e {go} ]; do {tick}; done; echo $i $$ >> {ticks}");
-        let once = format!("echo $i >> {}; [ $i -gt 5 ] || {{ {}; }}", outside.path("once"), outside.gate("go"));
-        let sandboxed = format!("[ $i -gt 5 ] || {{ {}; }}; sleep 0.2; echo $i > $out1", outside.gate("go"));
+            format!("{tick}; sleep 0.2; while [ $i -le {LONG} ] && [ ! -e {go} ]; do {tick}; sleep 0.5; done; {tick}");
+        let once = format!("echo $i >> {}; [ $i -gt 5 ] || {gate}", outside.path("once"));
+        // With their duplicates and the other gated tasks, these leave room on three hosts.
+        let sandboxed = format!("[ $i -gt 3 ] || {gate}; sleep 0.2; echo $i > $out1");
         let jobs = [
             hosts[0].submit(&[
                 &format!("--each=i=1-{TASKS}"),
@@ -64,7 +65,7 @@ impl Busy {
                 .collect::<Vec<_>>()
         };
         wait_until("the long in-place tasks run", || used().len() == LONG);
-        assert!(used().iter().any(|host| host == "node1") && used().iter().any(|host| host == "node5"), "{:?}", used());
+        assert!(used().contains(&"node1".into()), "{:?}", used());
         Some(Self { hosts, outside, jobs, _namespaces })
     }
 
@@ -87,6 +88,7 @@ impl Busy {
             task["attempts"][0]["host"] == "node1" && task["attempts"][1]["host"].is_string()
         };
         wait_until("its in-place tasks run elsewhere", || {
+            std::thread::sleep(std::time::Duration::from_millis(500));
             host.list(&["tasks", &self.jobs[0]])[..LONG].iter().any(is_rerun)
         });
     }

@@ -103,7 +103,7 @@ pub fn run() -> io::Result<()> {
     rustix::process::umask(Mode::from_bits_truncate(settings.umask));
     // The allocator has turned them off, and tasks would inherit that.
     let _ = rustix::thread::disable_transparent_huge_pages(false);
-    let marks = Marks::of_home(std::path::Path::new(&settings.logs));
+    let marks = Marks::of_home(std::path::Path::new(&settings.logs).parent().unwrap_or("/".as_ref()));
     marks.kill_leftovers();
     let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     epoll::add(&poller, &daemon, EventData::new_u64(DAEMON), EventFlags::IN)?;

@@ -21,9 +21,9 @@ const MARKED: u64 = 1 << 62;
 pub(super) struct Marks(u64);
 
 impl Marks {
-    pub fn of_home(logs: &Path) -> Self {
-        let place = fs::metadata(logs).map(|meta| [meta.dev(), meta.ino()].map(u64::to_le_bytes)).unwrap_or_default();
-        let hash = blake3::Hasher::new().update(logs.as_os_str().as_bytes()).update(&place.concat()).finalize();
+    pub fn of_home(home: &Path) -> Self {
+        let place = fs::metadata(home).map(|meta| [meta.dev(), meta.ino()].map(u64::to_le_bytes)).unwrap_or_default();
+        let hash = blake3::Hasher::new().update(home.as_os_str().as_bytes()).update(&place.concat()).finalize();
         let tag = hash.as_bytes().first_chunk().map_or(0, |&bytes| u32::from_le_bytes(bytes) >> 2);
         Self(MARKED | u64::from(tag) << TASK_BITS)
     }

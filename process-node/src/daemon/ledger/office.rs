@@ -23,6 +23,8 @@ const MOST_LAG: u64 = 16;
 const CATCHING_UP: Duration = Duration::from_millis(10);
 /// A large job or a slow disk may hold up a heartbeat. For this long, that unseats no leader and fails no request.
 const LONGEST_STALL: Micros = Micros::from_secs(15);
+/// Requests wait this long after a majority was last heard, since a starved machine is slow to answer.
+const HOPE: Micros = Micros::from_secs(3);
 const CHANGE_TIME: Duration = Duration::from_secs(10);
 
 pub(super) struct Office {
@@ -76,7 +78,7 @@ impl Replica {
                 }
                 said.detach_all();
                 let now = self.common.clock.now();
-                self.office.lock().iter_mut().for_each(|office| office.hopeful_until = now + MANDATE);
+                self.office.lock().iter_mut().for_each(|office| office.hopeful_until = now + HOPE);
             }
         };
         let _ = timeout(LONGEST_STALL.into(), reassuring).await;
@@ -126,7 +128,7 @@ impl Replica {
             if is_confirmed && server.borrow().vote.leader_id.term == term {
                 let (now, until) = (clock.now(), began + MANDATE);
                 let warden = self.office.lock().take().map_or_else(|| Warden::new(now), |office| office.warden);
-                *self.office.lock() = Some(Office { term, until, hopeful_until: now + MANDATE, warden });
+                *self.office.lock() = Some(Office { term, until, hopeful_until: now + HOPE, warden });
                 self.common.set_leader(self.common.here);
                 if is_new {
                     tracing::info!(term, "leading the ledger");
