@@ -21,7 +21,7 @@ impl Cluster {
     pub fn start(binary: &Path, home: &Path, hosts: u32, cpus: u32) -> Result<Self> {
         let mut up = Command::new(binary);
         up.args(["up", "--tethered", "--http=off", &format!("--local={hosts}"), &format!("--cpus={cpus}")]);
-        up.env("APOLLO_HOME", home).env("APOLLO_LOG", "warn").stdin(Stdio::piped()).stdout(Stdio::piped());
+        up.env("APOLLO_HOME", home).env("APOLLO_LOG", "warn,openraft=off").stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut first = up.spawn().with_context(|| format!("cannot run {}", binary.display()))?;
         let greeting = first.stdout.take().and_then(|out| io::BufRead::lines(io::BufReader::new(out)).next());
         let cluster = Self { binary: binary.into(), home: home.into(), first };
