@@ -4,8 +4,11 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::Result;
+use apollo_process_node::daemon::Gpus;
 use apollo_shared::ids::JobId;
+use apollo_shared::named::{GPUS, Stock, check_name};
 use apollo_shared::resources::{Bytes, MilliCpus};
+use apollo_shared::sharing::{Group, group_name};
 use apollo_shared::time::Micros;
 use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 
@@ -93,6 +96,9 @@ pub enum Command {
         /// A job's id, or `last` [default: the newest jobs]
         job: Option<JobRef>,
     },
+    /// Give groups quotas and weights, and see what they use
+    #[command(subcommand)]
+    Group(GroupCommand),
     /// Run a job, a recorded workflow or a trace on a made-up cluster, in virtual time
     Simulate(apollo_bench::sim::Options),
     /// Run this host's daemon: found a cluster, join one, or come back to one
@@ -143,6 +149,46 @@ pub enum Command {
     },
 }
 
+#[derive(Subcommand)]
+pub enum GroupCommand {
+    /// Make a group, or change what is given of it
+    Set {
+        #[arg(value_parser = group_name)]
+        name: String,
+        /// The CPUs that its regular tasks may use, and are sure to get, or `none`
+        #[arg(long, value_name = "N")]
+        cpus: Option<Quota<MilliCpus>>,
+        /// The same for memory, such as 256G, or `none`
+        #[arg(long, value_name = "SIZE")]
+        mem: Option<Quota<Bytes>>,
+        /// Its part of the room that groups compete for [at first: 1]
+        #[arg(long, value_name = "W", value_parser = weight, allow_negative_numbers = true)]
+        weight: Option<f64>,
+    },
+    /// List the groups, with their quotas and their use
+    List,
+    /// Take away a group's quota and weight; its jobs go on
+    Remove {
+        #[arg(value_parser = group_name)]
+        name: String,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Quota<T>(pub Option<T>);
+
+impl<T: FromStr<Err = String> + Default> FromStr for Quota<T> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Ok(Self(match text {
+            "none" => None,
+            "0" => Some(T::default()),
+            amount => Some(amount.parse()?),
+        }))
+    }
+}
+
 #[derive(Args)]
 pub struct UpArgs {
     /// Return once the daemon is ready, and leave it running
@@ -169,6 +215,15 @@ pub struct UpArgs {
     /// Memory to offer, such as 64G [default: all that this process may use]
     #[arg(long, value_name = "SIZE")]
     pub mem: Option<Bytes>,
+    /// How many GPUs to offer, or their ids, such as 4,5 or 4, [default: those of CUDA_VISIBLE_DEVICES, else all]
+    #[arg(long, value_name = "N|IDS", value_parser = gpus)]
+    pub gpus: Option<Gpus>,
+    /// Something else for steps to ask for: an amount, such as licence=4, or ids, such as fpga=a,b
+    #[arg(long, value_name = "K=N", value_parser = stock)]
+    pub resource: Vec<Stock>,
+    /// Kill a task with more processes and threads than this [default: 4096, or a quarter of `ulimit -u`]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4_000_000))]
+    pub max_processes: Option<u32>,
     /// A label for steps to ask for with `on`
     #[arg(long, value_name = "K=V", value_parser = label)]
     pub label: Vec<(String, String)>,
@@ -231,6 +286,9 @@ pub struct JobArgs {
     /// The job's name
     #[arg(long)]
     pub name: Option<String>,
+    /// The group whose quota and share it uses [default: default]
+    #[arg(long, value_name = "NAME", value_parser = group_name)]
+    pub group: Option<String>,
     /// Higher goes first [default: 0]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     pub priority: Option<i32>,
@@ -261,9 +319,18 @@ pub struct StepArgs {
     /// CPUs for each task [default: 1]
     #[arg(long, value_name = "N")]
     pub cpus: Option<String>,
-    /// Memory for each task, such as 4G
+    /// The memory limit of each task, such as 4G; with 4G,16G it gets more if it runs out
     #[arg(long, value_name = "SIZE")]
     pub mem: Option<String>,
+    /// GPUs for each task, or a part of one
+    #[arg(long, value_name = "N")]
+    pub gpus: Option<String>,
+    /// How much each task takes of something that hosts offer with `up --resource`
+    #[arg(long, visible_alias = "resources", value_name = "K=N", value_parser = pair)]
+    pub resource: Vec<(String, String)>,
+    /// regular, opportunistic, or auto: regular within the group's quota and opportunistic beyond it [default: auto]
+    #[arg(long)]
+    pub class: Option<String>,
     /// Only on hosts with this label; every host has name=ITS_NAME
     #[arg(long, value_name = "K=V", value_parser = pair)]
     pub on: Vec<(String, String)>,
@@ -351,6 +418,30 @@ fn label(text: &str) -> Result<(String, String), String> {
         (key, _) if key == "name" => Err("the label `name` is set with --name".into()),
         _ if text.len() > 200 => Err("a label is at most 200 bytes long".into()),
         label => Ok(label),
+    }
+}
+
+fn weight(text: &str) -> Result<f64, String> {
+    let weight = text.parse().ok().filter(|weight| Group::WEIGHTS.contains(weight));
+    weight.ok_or_else(|| format!("give a number from {} to {}", Group::WEIGHTS.start(), Group::WEIGHTS.end()))
+}
+
+fn gpus(text: &str) -> Result<Gpus, String> {
+    match text.parse() {
+        Ok(count) if count as usize <= Stock::MOST_IDS => Ok(Gpus::Count(count)),
+        _ if text.contains(',') || text.starts_with("GPU-") || text.starts_with("MIG-") => {
+            Stock::listed(GPUS, text).map(Gpus::Ids)
+        }
+        _ => Err(format!("give a count of up to {}, or ids with commas", Stock::MOST_IDS)),
+    }
+}
+
+fn stock(text: &str) -> Result<Stock, String> {
+    let (name, value) = pair(text)?;
+    check_name(&name)?;
+    match value.contains(',') {
+        true => Stock::listed(&name, &value),
+        false => Ok(Stock { name, amount: value.parse()?, ids: Vec::new() }),
     }
 }
 

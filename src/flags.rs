@@ -30,11 +30,12 @@ pub fn compile(args: &JobArgs) -> Result<Plan> {
     if !compiled.warnings.is_empty() {
         show::note(&compiled.warnings);
     }
-    if args.name.is_none() && args.priority.is_none() && args.max_failures.is_none() {
+    if args.name.is_none() && args.group.is_none() && args.priority.is_none() && args.max_failures.is_none() {
         return Ok(compiled.plan);
     }
     let mut spec = JobSpec::clone(compiled.plan.spec());
     spec.name = args.name.as_ref().map_or(spec.name, |name| name.chars().take(200).collect());
+    spec.group = args.group.as_deref().map(Into::into).or(spec.group);
     spec.priority = args.priority.unwrap_or(spec.priority);
     spec.max_failures = args.max_failures.or(spec.max_failures);
     Plan::new(Arc::new(spec)).map_err(|error| anyhow!("the job no longer compiles: {error:?}"))
@@ -63,11 +64,14 @@ fn as_job_file(args: &JobArgs) -> Result<Table, String> {
         ("out", numbered("out", &flags.output).into()),
         ("once", flags.once.into()),
         ("on", table(flags.on.clone()).into()),
+        ("resources", table(flags.resource.clone()).into()),
         ("env", table(flags.env.clone()).into()),
     ]);
     let optional = [
         ("cpus", flags.cpus.clone().map(Value::from)),
-        ("mem", flags.mem.clone().map(Value::from)),
+        ("mem", flags.mem.as_ref().map(|sizes| sizes.split(',').collect::<Vec<_>>().into())),
+        ("gpus", flags.gpus.clone().map(Value::from)),
+        ("class", flags.class.clone().map(Value::from)),
         ("estimate", flags.estimate.clone().map(Value::from)),
         ("timeout", flags.timeout.clone().map(Value::from)),
         ("setup", flags.setup.clone().map(Value::from)),

@@ -5,6 +5,7 @@ mod background;
 mod client;
 mod flags;
 mod follow;
+mod groups;
 mod http;
 mod interrupts;
 mod job;
@@ -87,6 +88,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Drain { host } => operate::drain(&site()?, &host, true).await,
         Command::Undrain { host } => operate::drain(&site()?, &host, false).await,
         Command::Forget { host } => operate::forget(&site()?, &host).await,
+        Command::Group(command) => groups::run(&site()?, command, json).await,
         Command::Retention { age, jobs } => operate::retention(&site()?, age, jobs, json).await,
         Command::Backup { file } => operate::backup(&site()?, &file, json).await,
         Command::Restore { file } => operate::recover(local()?, Some(&file), false, json).await,

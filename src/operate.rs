@@ -19,7 +19,7 @@ use crate::{show, usage};
 /// A host that has not reported for this long may be forgotten, though it is not yet down.
 const SILENT: Micros = Micros::from_secs(2);
 
-async fn propose(client: &mut Client, command: Command) -> Result<()> {
+pub async fn propose(client: &mut Client, command: Command) -> Result<()> {
     match take_reply!(client.ledger(LedgerRequest::Propose(command)).await?, Verdict) {
         Verdict::Refused(reason) => Err(usage(reason)),
         _ => Ok(()),

@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod failure;
+mod groups;
 mod hosts;
 mod jobs;
 mod plan;
@@ -14,11 +15,12 @@ use std::io::{self, BufWriter, Stdout, Write};
 use std::sync::Mutex;
 
 use anyhow::Result;
-use comfy_table::{CellAlignment, Table, presets};
+use comfy_table::{CellAlignment, ColumnConstraint, Table, presets};
 use serde::Serialize;
 
 pub use self::accuracy::accuracy;
 pub use self::failure::{MOST_FAILURES, exit_code, failure, failures};
+pub use self::groups::{group, groups, limit};
 pub use self::hosts::hosts;
 pub use self::jobs::{job_json, job_state, jobs, outcome, set_clock, status};
 pub use self::plan::plan;
@@ -93,6 +95,13 @@ fn table(titles: &[&str]) -> Table {
         column.set_cell_alignment(if title.starts_with('>') { CellAlignment::Right } else { CellAlignment::Left });
     }
     table
+}
+
+/// For a column that only some clusters and jobs have a use for.
+fn hide_if_empty(table: &mut Table, column: usize) {
+    if table.column_cells_iter(column).flatten().all(|cell| cell.content().is_empty()) {
+        table.column_mut(column).map(|column| column.set_constraint(ColumnConstraint::Hidden));
+    }
 }
 
 fn print_table(table: &Table) -> Result<()> {

@@ -35,6 +35,7 @@ pub async fn prepare(client: &mut Client, plan: &Plan, args: &SubmitArgs) -> Res
     if !args.wait_for_hosts {
         client.call(&Request::Admit(spec.clone())).await?;
     }
+    crate::groups::admit(client, &spec, args.wait_for_hosts).await?;
     let (key, mut blobs) = (JobKey(random_u64()?), Vec::new());
     for (position, path) in (0..).zip(&spec.files) {
         let pin = Pin { job: key, file: FileId::submitted(position), result: false };

@@ -88,6 +88,10 @@ async fn start(home: Home, args: &UpArgs) -> Result<(Daemon, Vec<Child>)> {
         name: args.name.clone().or(is_local.then(|| "local-1".into())),
         cpus: args.cpus,
         mem: args.mem,
+        gpus: args.gpus.clone(),
+        resources: args.resource.clone(),
+        most_processes: args.max_processes,
+        is_one_of_many: args.local > Some(1),
         labels: args.label.iter().cloned().collect(),
         log_cap: args.log_cap,
         disk: args.disk,
@@ -138,11 +142,16 @@ async fn start_local_host(home: &Home, number: u32, first: &Daemon, args: &UpArg
         ("name", format!("{}-{number}", args.name.as_deref().unwrap_or("local"))),
         ("listen", "127.0.0.1:0".into()),
         ("http", "off".into()),
+        // A device is one host's to hand out.
+        ("gpus", "0".into()),
         ("cpus", profile.capacity.cpus.to_string()),
         ("mem", format!("{}B", profile.capacity.mem.0)),
         ("log-cap", format!("{}B", args.log_cap.0)),
     ];
     let flags = flags.into_iter().chain(args.disk.map(|disk| ("disk", format!("{}B", disk.0))));
+    let flags = flags.chain(args.max_processes.map(|most| ("max-processes", most.to_string())));
+    let counted = args.resource.iter().filter(|stock| stock.ids.is_empty());
+    let flags = flags.chain(counted.map(|stock| ("resource", format!("{}={}", stock.name, stock.amount))));
     let labels = args.label.iter().map(|(key, value)| ("label", format!("{key}={value}")));
     let flags = flags.chain(labels).map(|(flag, value)| format!("--{flag}={value}"));
     let home = Home::open(&home.path().join(format!("local-{number}")))?;
@@ -190,7 +199,10 @@ fn greeting(daemon: &Daemon, args: &UpArgs, json: bool) -> String {
     }
     let mut text = match args.local {
         Some(count) => {
-            format!("{count} local hosts are up, each with {}. The first is at {}.", host.capacity, host.address)
+            let each = apollo_shared::resources::Resources::new(host.capacity.cpus, host.capacity.mem);
+            let devices =
+                if host.stocks.iter().any(|stock| !stock.ids.is_empty()) { ", and has all the devices" } else { "" };
+            format!("{count} local hosts are up, each with {each}. The first is at {}{devices}.", host.address)
         }
         None => format!("Host {} is up at {} with {}.", host.name, host.address, host.capacity),
     };

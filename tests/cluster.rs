@@ -100,7 +100,7 @@ fn twenty_jobs_at_once_all_finish_with_managers_spread_and_no_host_over_capacity
     };
     let submit = |number: usize| {
         let (cpus, gib) = [(1, 1), (2, 1), (1, 3), (4, 2), (1, 0)][number % 5];
-        let need = [format!("--cpus={cpus}"), format!("--mem={gib}G")];
+        let need = [format!("--cpus={cpus}"), if gib > 0 { format!("--mem={gib}G") } else { "--class=auto".into() }];
         begin(&mut hosts[number % 4].command(&["submit", &need[0], &need[1], "--each=i=1-10", "-c", &script(gib)]))
     };
     let submits: Vec<_> = (0..20).map(submit).collect();

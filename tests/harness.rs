@@ -12,6 +12,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub const APOLLO: &str = env!("CARGO_BIN_EXE_apollo");
+const NOBODY: u32 = 65_534;
 /// Only to turn a hang into a failure. No test depends on being faster than this.
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -100,6 +101,7 @@ pub struct Host {
     pub home: PathBuf,
     /// What runs each command, such as `taskset` or `nsenter`.
     pub wrapper: Vec<String>,
+    binary: String,
     pub greeting: Value,
     daemon: Option<Child>,
     pub root: TempDir,
@@ -112,7 +114,22 @@ impl Host {
         let path = root.path().canonicalize().unwrap();
         fs::create_dir(path.join("work")).unwrap();
         let (dir, home) = (path.join("work"), path.join("home"));
-        Self { dir, home, wrapper: Vec::new(), greeting: Value::Null, daemon: None, root }
+        Self { dir, home, wrapper: Vec::new(), binary: APOLLO.into(), greeting: Value::Null, daemon: None, root }
+    }
+
+    /// With no daemon. Its commands run without privilege, even if the tests have some.
+    pub fn ordinary() -> Self {
+        let mut host = Self::new();
+        if rustix::process::geteuid().is_root() {
+            host.binary = host.root.path().join("apollo").display().to_string();
+            fs::hard_link(APOLLO, &host.binary).or_else(|_| fs::copy(APOLLO, &host.binary).map(drop)).unwrap();
+            [host.root.path(), &host.dir]
+                .iter()
+                .for_each(|dir| std::os::unix::fs::chown(dir, Some(NOBODY), None).unwrap());
+            let setpriv = format!("setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups");
+            host.wrapper = setpriv.split(' ').map(String::from).collect();
+        }
+        host
     }
 
     /// A cluster of one host, named `a`.
@@ -201,12 +218,12 @@ impl Host {
         let mut words = self.wrapper.iter().map(String::as_str).chain([program]);
         let mut command = Command::new(words.next().unwrap());
         command.args(words).current_dir(&self.dir).env("APOLLO_HOME", &self.home).env_remove("APOLLO_TOKEN");
-        command.env_remove("APOLLO_LOG").env_remove("LD_LIBRARY_PATH");
+        command.env_remove("APOLLO_LOG").env_remove("LD_LIBRARY_PATH").env_remove("CUDA_VISIBLE_DEVICES");
         command
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut command = self.program(APOLLO);
+        let mut command = self.program(&self.binary);
         command.args(args);
         command
     }

@@ -1,6 +1,7 @@
 //! Black-box tests of the real binary: real daemons, processes, QUIC and disk.
 
 mod ailments;
+mod cgroups;
 mod cluster;
 mod commands;
 mod corrections;
@@ -8,7 +9,9 @@ mod daemon;
 mod examples;
 mod failover;
 mod files;
+mod gpus;
 mod harness;
+mod isolation;
 mod job_files;
 mod losses;
 mod namespaces;
@@ -16,5 +19,6 @@ mod operations;
 mod partitions;
 mod processes;
 mod security;
+mod sharing;
 mod simulate;
 mod stored;

@@ -13,7 +13,9 @@ pub mod mixes;
 mod network;
 mod options;
 mod outcome;
+mod processes;
 pub mod scenarios;
+pub mod sharing;
 #[cfg(test)]
 mod tests;
 pub mod trace;
@@ -24,12 +26,13 @@ use std::io::Write;
 
 use anyhow::{Result, ensure};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::sharing::Groups;
 use apollo_shared::time::Micros;
 use apollo_shared::tuning::Tuning;
 
-pub use self::job::{Job, fit_load};
+pub use self::job::{Appetite, Job, fit_load};
 pub use self::options::Options;
-pub use self::outcome::Outcome;
+pub use self::outcome::{Outcome, Spell};
 use self::world::World;
 
 /// Every host talks to every other, so time and memory grow with the square of this.
@@ -83,7 +86,7 @@ impl Setup {
     pub fn new(hosts: u32, cpus: u32) -> Self {
         Self {
             hosts,
-            capacity: Resources { cpus: MilliCpus::whole(cpus), mem: Bytes::mib(4_096 * u64::from(cpus)) },
+            capacity: Resources::new(MilliCpus::whole(cpus), Bytes::mib(4_096 * u64::from(cpus))),
             bandwidth: Bytes(125_000_000),
             delay: Micros(200),
             racks: None,
@@ -114,7 +117,7 @@ pub fn simulate(setup: &Setup, jobs: &[Job], events: Option<&mut dyn Write>) -> 
     check_fit(setup, jobs)?;
     let events = events.map(|events| events as &mut dyn Write);
     match setup.policy {
-        Policy::Apollo => apollo::run(World::new(setup, jobs, events)),
+        Policy::Apollo => apollo::run(World::new(setup, jobs, events), None),
         Policy::Central => baselines::run(baselines::Central::new(setup), World::new(setup, jobs, events)),
         Policy::Oracle => baselines::run(baselines::Oracle::new(setup), World::new(setup, jobs, events)),
         Policy::Sparrow => baselines::run(baselines::Sparrow::new(setup), World::new(setup, jobs, events)),
@@ -124,10 +127,20 @@ pub fn simulate(setup: &Setup, jobs: &[Job], events: Option<&mut dyn Write>) -> 
     }
 }
 
+/// Apollo with groups, and so with the leader's real leases. It stops `until` after the first arrival, if the jobs have
+/// not ended by then, and keeps every [`Spell`].
+pub fn simulate_groups(setup: &Setup, groups: &Groups, jobs: &[Job], until: Micros) -> Result<Outcome> {
+    check_fit(setup, jobs)?;
+    apollo::run(World::new(setup, jobs, None).keeping_spells(until), Some(groups))
+}
+
 fn check_fit(setup: &Setup, jobs: &[Job]) -> Result<()> {
     for (_, step) in jobs.iter().flat_map(|job| job.plan.steps()) {
-        let (name, need, capacity) = (&step.name, step.declared_need(), setup.capacity);
-        ensure!(capacity.covers(need), "step `{name}` needs {need}, but a host has {capacity}; raise --cpus or --mem");
+        let (name, need, capacity) = (&step.name, step.first_needs().amount, setup.capacity);
+        ensure!(
+            capacity.covers(need),
+            "step `{name}` needs {need}, but a host has {capacity}; raise --cpus, --mem or --gpus"
+        );
     }
     Ok(())
 }

@@ -17,7 +17,7 @@ use apollo_shared::resources::{Bytes, MilliCpus};
 use apollo_shared::time::{Micros, Moment};
 
 use self::backlog::Backlog;
-pub use self::backlog::{Ready, Shape};
+pub use self::backlog::{Hunger, Ready, Shape, Tier};
 pub use self::dag::Legacy;
 use self::dag::{Dag, FRESH, INCOMPLETE, OUT, Released};
 pub use self::estimator::Estimator;
@@ -76,6 +76,16 @@ impl Agenda {
     /// How many tasks are ready and not taken. One that was claimed or settled counts until its turn comes.
     pub fn backlog(&self) -> usize {
         self.backlog.len()
+    }
+
+    /// Each step and shape with ready tasks, and how many of them could run at once, up to `most`.
+    pub fn ready_counts(&self, most: u32) -> impl Iterator<Item = (StepId, Shape, u32)> {
+        self.backlog.counts(most)
+    }
+
+    /// That of the task which would be taken next.
+    pub fn best_rank(&self) -> Option<Micros> {
+        self.backlog.best_rank()
     }
 
     /// Among a job's tasks, the higher goes first.
@@ -171,6 +181,11 @@ impl Agenda {
         self.estimator.observe(step, input, runtime, peak_mem);
     }
 
+    /// An attempt that was cut short had used this much.
+    pub fn observe_peak(&mut self, step: StepId, peak_mem: Bytes) {
+        self.estimator.observe_peak(step, peak_mem);
+    }
+
     /// Ends a task, and releases or skips those that waited for it. False if it had ended already.
     pub fn settle(&mut self, now: Moment, task: TaskId, legacy: Legacy) -> bool {
         let mut released = Released::default();
@@ -227,6 +242,6 @@ impl Agenda {
 
     pub fn standing(&self, now: Moment, job: JobId, cpus: MilliCpus) -> Standing {
         let (priority, work) = (self.plan.spec().priority, self.estimator.unplaced_work());
-        Standing { priority, overdue: now >= self.overdue_at(cpus), work, job }
+        Standing { share: Default::default(), priority, overdue: now >= self.overdue_at(cpus), work, job }
     }
 }

@@ -4,6 +4,7 @@ mod axes;
 mod glob;
 mod link;
 mod names;
+mod needs;
 mod overlap;
 mod problem;
 mod range;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
 use apollo_shared::ids::StepId;
 use apollo_shared::resources::Bytes;
+use apollo_shared::sharing::group_name;
 use apollo_shared::spec::JobSpec;
 use toml::de::DeTable;
 use walkdir::WalkDir;
@@ -30,7 +32,7 @@ use value::Entry;
 use crate::plan::{MAX_LIST, MAX_TASKS, Plan, PlanError};
 
 pub const MAX_FILE: Bytes = Bytes::mib(16);
-const TOP_KEYS: [&str; 6] = ["name", "priority", "max_failures", "axes", "defaults", "step"];
+const TOP_KEYS: [&str; 7] = ["name", "group", "priority", "max_failures", "axes", "defaults", "step"];
 
 /// Where a job's text came from.
 #[derive(Clone, Copy)]
@@ -114,7 +116,7 @@ fn build(text: &str, dir: &Path, origin: Origin, problems: &mut Problems) -> Opt
             "axes" => axes = entry.table(problems),
             "defaults" => defaults = entry.table(problems),
             "step" => steps = entry.table(problems),
-            "group" => entry.unsupported(problems),
+            "group" => spec.group = entry.checked(problems, group_name).map(Into::into),
             _ => entry.unknown(problems, &TOP_KEYS),
         }
     }

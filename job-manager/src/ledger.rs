@@ -1,8 +1,11 @@
 //! The ledger's state machine: what each command does to the cluster's memory. It remembers and never schedules.
 //! It is deterministic, and knows neither Raft nor the disk: both are behind [`Records`].
 
+mod groups;
 mod hosts;
 mod keys;
+mod lender;
+mod pots;
 mod prune;
 mod read;
 mod seats;

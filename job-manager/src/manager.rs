@@ -17,8 +17,10 @@ mod matching;
 mod pace;
 mod placement;
 mod rebuild;
+mod reclass;
 mod restore;
 mod screen;
+mod tokens;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -28,6 +30,7 @@ use apollo_shared::ids::{AttemptId, Epoch, HostId, JobId, JobKey, StepId, TaskId
 use apollo_shared::message::{Body, Dispatch, Message, Offer, Standing, ToHost, ToManager};
 use apollo_shared::record::{Batch, JobEnd, JobRecord, JobState, Progress, TaskCounts, TaskRecord, Terms};
 use apollo_shared::resources::Bytes;
+use apollo_shared::sharing::{ByClass, Class};
 use apollo_shared::spec::Submission;
 use apollo_shared::time::{Micros, Moment, Skew, Timing};
 use apollo_shared::tuning::Tuning;
@@ -45,6 +48,7 @@ use self::journal::Journal;
 use self::pace::Pacer;
 use self::rebuild::Lineage;
 use self::screen::Parked;
+use self::tokens::Tokens;
 use crate::agenda::{Agenda, Ready};
 use crate::plan::Plan;
 
@@ -86,6 +90,11 @@ struct Live {
     twin: Option<AttemptId>,
     /// No earlier manager can have heard of its end.
     is_fresh: bool,
+    /// It is regular without a token.
+    is_loan: bool,
+    frozen: Option<Moment>,
+    /// Its host has just been asked something about it, and is not asked again until then.
+    rests_until: Moment,
 }
 
 impl Live {
@@ -93,6 +102,8 @@ impl Live {
         self.dispatched + self.terms.predicted.wait + self.terms.predicted.transfer
     }
 }
+
+type Offers = BTreeMap<HostId, Offer>;
 
 /// Why the job is ending before all its tasks have.
 struct Stop {
@@ -123,9 +134,13 @@ pub struct Manager {
 
     bounces_in_a_row: u32,
 
-    offers: BTreeMap<HostId, Offer>,
+    tokens: Tokens,
+    has_deferred_upgrades: bool,
+    /// Some step has asked to be opportunistic.
+    has_volunteers: bool,
+    offers: ByClass<Offers>,
     /// With the standing that each host was last told.
-    interests: BTreeMap<HostId, Standing>,
+    interests: ByClass<BTreeMap<HostId, Standing>>,
     /// What events have given it to say.
     unsent: Vec<(HostId, ToHost)>,
     /// When the backlog should be looked at again even if nothing happens.
@@ -147,10 +162,11 @@ pub struct Manager {
 }
 
 impl Manager {
-    /// If the stored job makes no sense, gives the batch that fails it.
+    /// If the stored job makes no sense, gives the batch that fails it. `is_contested` if several groups had work lately.
     pub fn new(
         cx: &Context,
         Assignment { record, submission, tasks, cleared }: Assignment,
+        is_contested: bool,
     ) -> Result<Self, Box<Batch>> {
         let now = cx.now;
         let plan = Plan::new(submission.spec).ok().filter(|plan| plan.spec().files.len() == submission.blobs.len());
@@ -173,6 +189,7 @@ impl Manager {
             }));
         };
         let plan = Arc::new(plan);
+        let has_volunteers = plan.steps().any(|(_, step)| step.class == Some(Class::Opportunistic));
         let counts = TaskCounts { total: plan.task_count(), ..TaskCounts::default() };
         let mut manager = Self {
             job: record.id,
@@ -181,7 +198,7 @@ impl Manager {
             skew: cx.skew,
             is_ending: false,
             stop: None,
-            progress: Progress { tasks: counts, awaited: None, ..record.progress },
+            progress: Progress { tasks: counts, awaited: None, lacks_tokens: false, frozen: 0, ..record.progress },
             agenda: Agenda::new(now, plan.clone(), &submission.history),
             health: Health::default(),
             pacer: Pacer::default(),
@@ -191,8 +208,11 @@ impl Manager {
             live: BTreeMap::new(),
             serial: 0,
             bounces_in_a_row: 0,
-            offers: BTreeMap::new(),
-            interests: BTreeMap::new(),
+            tokens: Tokens::new(now, record.is_rationed, is_contested || plan.spec().group.is_some()),
+            has_deferred_upgrades: false,
+            has_volunteers,
+            offers: ByClass::default(),
+            interests: ByClass::default(),
             unsent: Vec::new(),
             recheck: None,
             hosts_used: BTreeSet::new(),
@@ -227,13 +247,25 @@ impl Manager {
         self.agenda.backlog() > 0 && self.stop.is_none()
     }
 
-    /// Whether it should act when some host has room that nobody has claimed.
-    pub fn wants_room(&self) -> bool {
-        self.has_backlog() || !self.review.wanted.is_empty()
+    /// Whether it should act when some host has room for this class that nobody has claimed.
+    pub fn wants_room(&self, class: Class) -> bool {
+        !self.interests[class].is_empty()
     }
 
-    pub fn standing(&self, now: Moment, view: &dyn ClusterView) -> Standing {
-        self.agenda.standing(now, self.job, view.cpus_up())
+    pub fn standing(&self, now: Moment, class: Class, view: &dyn ClusterView) -> Standing {
+        Standing {
+            share: self.tokens.share(class, Default::default()),
+            ..self.agenda.standing(now, self.job, view.cpus_up())
+        }
+    }
+
+    /// Whether any of its tasks could be opportunistic.
+    fn has_opportunists(&self) -> bool {
+        self.has_volunteers || self.tokens.is_rationed()
+    }
+
+    fn has_offers(&self) -> bool {
+        Class::BOTH.iter().any(|&class| !self.offers[class].is_empty())
     }
 
     /// When to call [`Self::act`] if nothing else happens.
@@ -273,7 +305,9 @@ impl Manager {
                 self.on_finished(now, attempt, actual, *exit);
             }
             ToManager::Finished { attempt, actual, exit } => self.on_stray_result(from, attempt, actual, exit),
-            ToManager::Offer(offer) => _ = self.offers.insert(from, offer),
+            ToManager::Offer(offer) => _ = self.offers[offer.class].insert(from, offer),
+            ToManager::Classed(attempt, class) => self.on_classed(now, attempt, class),
+            ToManager::Frozen(attempt, is_frozen) => self.on_frozen(now, attempt, is_frozen),
             ToManager::Unfetched { attempt, failure } => self.on_unfetched(cx, attempt, failure),
             ToManager::Holding { attempts, tenure, is_last } => {
                 self.on_holding(cx, from, attempts, is_last.then_some(tenure))
@@ -293,8 +327,10 @@ impl Manager {
     /// What was on its way to or from the host will not arrive. Its attempts may still be running.
     pub fn on_reset(&mut self, now: Moment, host: HostId) {
         self.withdraw_promises(now, |live| live.host == host);
-        self.offers.remove(&host);
-        self.interests.remove(&host);
+        for class in Class::BOTH {
+            self.offers[class].remove(&host);
+            self.interests[class].remove(&host);
+        }
         self.adoption.on_reset(host, self.hosts_used.contains(&host));
         self.keeper.abandon(|other| other == host);
         self.on_hosts_changed();
@@ -318,6 +354,7 @@ impl Manager {
         self.send_unsent(cx);
         self.agenda.reorder(cx.now);
         self.agenda.set_pressed(cx.view.is_disk_pressed() && !self.catalog.is_empty());
+        self.reclass(cx);
         self.place(cx);
         if self.stop.as_mut().is_some_and(|stop| !std::mem::replace(&mut stop.hosts_told, true)) {
             self.withdraw_promises(cx.now, |_| true);
@@ -381,7 +418,7 @@ impl Manager {
         // Of two attempts of one task, the later should end first.
         let placed = self.live.iter().filter(|&(&attempt, live)| live.twin < Some(attempt));
         let placed = placed.map(|(_, live)| (live.ready.step, self.remaining(now, live, view))).collect();
-        self.agenda.time_left(placed, view.cpus_up(), |step| view.slots(step.declared_need(), &step.on))
+        self.agenda.time_left(placed, view.cpus_up(), |step| view.slots(step.first_needs()))
     }
 
     /// Until the attempt should end, by what is known now of its step and its host.
@@ -389,7 +426,7 @@ impl Manager {
         let slowness = view.report(live.host).map_or(live.slowness, |(report, _)| report.load.slowness);
         let runtime = self.agenda.estimator().runtime(live.ready.step, Some(live.input)).on(slowness);
         match live.started {
-            Some(started) => runtime.remaining(now - started),
+            Some(started) => runtime.remaining(live.frozen.unwrap_or(now) - started),
             None => live.due_to_start() - now + runtime.mean,
         }
     }
@@ -426,7 +463,7 @@ impl Manager {
 
     /// Whether it should act once the ledger has taken a batch: it may have been holding back for that.
     pub fn awaits_ledger(&self) -> bool {
-        self.has_backlog() || !self.offers.is_empty()
+        self.has_backlog() || self.has_offers()
     }
 
     /// A job that was stopped may have results on one host only, so a retry may have to make them again.

@@ -6,6 +6,7 @@
 pub mod address;
 mod belonging;
 mod driver;
+mod equipment;
 mod executor;
 mod handle;
 mod home;
@@ -24,6 +25,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use apollo_shared::named::Stock;
 use apollo_shared::resources::{Bytes, MilliCpus};
 use apollo_shared::rpc::{Identity, Refusal};
 use apollo_shared::spec::Labels;
@@ -37,6 +39,8 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use self::driver::Driver;
+use self::equipment::Equipment;
+pub use self::equipment::Gpus;
 use self::executor::{Executor, Reaper};
 use self::handle::{Clock, NodeHandle};
 pub use self::home::{Contact, Home, Membership};
@@ -72,6 +76,12 @@ pub struct Options {
     pub name: Option<String>,
     pub cpus: Option<MilliCpus>,
     pub mem: Option<Bytes>,
+    pub gpus: Option<Gpus>,
+    pub resources: Vec<Stock>,
+    /// Processes and threads, for each task.
+    pub most_processes: Option<u32>,
+    /// Other hosts run on this machine, and their tasks are no load from outside.
+    pub is_one_of_many: bool,
     pub labels: Labels,
     pub log_cap: Bytes,
     /// The budget for the store and the logs. Without it, half of their file system.
@@ -141,10 +151,19 @@ impl Daemon {
         let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: wanted, ..files });
         // If the reaper is killed, its tasks come here and not to init.
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-        let settings = Settings { logs: home.logs().into(), log_cap: options.log_cap, umask: claim.user_umask.bits() };
+        let equipment = Equipment::find(&options).map_err(|error| Refusal::Invalid(format!("{error:#}")))?;
+        let settings = Settings {
+            logs: home.logs().into(),
+            log_cap: options.log_cap,
+            umask: claim.user_umask.bits(),
+            cgroup: equipment.cgroup.clone().map(Into::into),
+            most_processes: equipment.most_processes,
+            detected: if options.is_one_of_many { Default::default() } else { equipment.detected },
+        };
         let reaper = Reaper::start(&home, &settings).await?;
 
-        let Admitted { endpoint, membership, host: record, contact, is_new } = join::admit(&home, &options).await?;
+        let Admitted { endpoint, membership, host: record, contact, is_new } =
+            join::admit(&home, &options, &equipment).await?;
         let store =
             Arc::new(Store::open(home.store(), home.work(), options.disk).context("cannot open the file store")?);
         let (clock, (handle, inbox), (dialled, connections)) = (Clock::start(), NodeHandle::new(), mpsc::channel(64));
@@ -163,7 +182,7 @@ impl Daemon {
             }
             node.handle(clock.now(), Input::Host(other));
         }
-        let (executor, reaper) = Executor::new(&record, &home, reaper, store.clone(), handle.clone(), options.log_cap);
+        let (executor, reaper) = Executor::new(&record, &home, reaper, store.clone(), handle.clone(), &options);
         let host = Arc::new(Host {
             transfers: Arc::new(Transfers::new(record.id, store.clone(), peers.clone())),
             identity: Identity {

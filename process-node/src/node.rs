@@ -21,8 +21,10 @@ use apollo_shared::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey, Tenure};
 use apollo_shared::lease::{Grant, Renewal};
 use apollo_shared::matrix::{Disk, Report};
 use apollo_shared::message::{Body, Dispatch, Exit, FetchFailure, Keep, LOOKAHEAD, Message, Packet, ToHost, ToManager};
+use apollo_shared::named::Stock;
 use apollo_shared::record::{Batch, HostRecord};
-use apollo_shared::resources::Bytes;
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::sharing::{Allowance, ByClass, Class};
 use apollo_shared::spec::JobSpec;
 use apollo_shared::time::{Moment, Skew};
 use apollo_shared::timeline::SHORTEST;
@@ -30,6 +32,7 @@ use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use self::admission::Picks;
 use self::lease::Renewer;
@@ -54,6 +57,7 @@ pub enum Input {
     /// Answers [`Effect::Renew`], unless that is lost.
     Granted(Grant),
     Disk(Disk),
+    Measured(Measurement),
     /// The daemon is about to stop.
     Leave,
     /// Answers [`Effect::Record`] with the jobs that have a newer manager, or `None` if the ledger was out of reach.
@@ -72,8 +76,12 @@ pub enum Effect {
     Record(Vec<Batch>),
     /// Bring the inputs that this host does not hold into its store.
     Fetch(Arc<Dispatch>),
-    Start(Arc<Dispatch>),
+    /// With the ids that it has been given, of each resource that has them.
+    Start(Arc<Dispatch>, Vec<Stock>),
     Stop(AttemptId),
+    /// Kill it at once.
+    Preempt(AttemptId),
+    Control(AttemptId, Footing),
     Unpin(Vec<Pin>),
     Keep(Sender, Arc<Keep>),
     /// For the log: a host is taken for down.
@@ -87,6 +95,22 @@ pub enum Effect {
         key: JobKey,
         purge: bool,
     },
+}
+
+/// What is really in use on the host.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Measurement {
+    /// Those that have run for long enough to tell.
+    pub tasks: Vec<(AttemptId, Resources)>,
+    /// The part of the capacity that other programs take.
+    pub outside: Resources,
+}
+
+/// How an attempt is to run from now on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Footing {
+    pub class: Class,
+    pub is_frozen: bool,
 }
 
 /// What the roles have produced and the node has yet to pass on.
@@ -118,7 +142,7 @@ pub struct Node {
 impl Node {
     pub fn new(now: Moment, host: HostRecord, seed: u64, tuning: Tuning) -> Self {
         let (here, boot, capacity) = (host.id, host.boot, host.profile.capacity);
-        let mut view = View::new(tuning.heartbeat);
+        let (mut view, stocks) = (View::new(tuning.heartbeat), host.profile.stocks.clone());
         view.on_host(now, host);
         Self {
             here,
@@ -127,7 +151,7 @@ impl Node {
             rng: Rng::with_seed(seed),
             view,
             broadcast: Broadcast::new(boot, capacity, tuning),
-            queue: Queue::new(here, capacity, tuning),
+            queue: Queue::new(here, capacity, stocks, tuning),
             managers: Managers::default(),
             picks: Picks::default(),
             renewer: Renewer::default(),
@@ -167,6 +191,7 @@ impl Node {
             Input::Deposed(job, epoch) => self.managers.depose(job, epoch),
             Input::Granted(grant) => self.on_granted(now, grant),
             Input::Disk(disk) => self.queue.disk = disk,
+            Input::Measured(measurement) => self.queue.on_measured(now, measurement),
             Input::Leave => self.queue.close(now, &mut self.out),
         }
         self.route(now);
@@ -199,6 +224,10 @@ impl Node {
         if let Some((tenure, until)) = self.renewer.on_granted(now, &grant) {
             self.queue.on_lease(now, tenure, until, &mut self.out);
         }
+        let is_sharing = |allowance: &Allowance| allowance.ration.is_some() || allowance.contest.is_some();
+        if self.renewer.takes_allowances(&grant, grant.allowances.iter().any(is_sharing)) {
+            self.managers.on_allowances(now, &grant.allowances);
+        }
     }
 
     fn on_packet(&mut self, now: Moment, mut packet: Packet) {
@@ -226,11 +255,19 @@ impl Node {
     fn on_report(&mut self, now: Moment, host: HostId, report: Arc<Report>, taken: u64) {
         let boot = report.sequence.0;
         let came_up = !self.view.is_up(host) || self.view.report(host).is_some_and(|(last, _)| last.sequence.0 != boot);
-        let unclaimed_room = report.claim.is_none() && report.timeline.has_room_within(LOOKAHEAD);
+        // Reclamation always leaves scraps, which only the jobs that have asked for them need to hear of.
+        let has_spare = report.spare.timeline.free_now().covers(Resources::new(MilliCpus::whole(1), Bytes(1)));
+        let unclaimed = ByClass {
+            regular: report.claim.is_none() && report.timeline.has_room_within(LOOKAHEAD),
+            opportunistic: report.spare.claim.is_none() && has_spare,
+        };
         match self.view.on_report(now, host, report, taken) {
             true if came_up => self.managers.on_hosts_changed(now),
-            true if unclaimed_room => self.managers.on_unclaimed_room(now),
-            _ => {}
+            true => Class::BOTH
+                .into_iter()
+                .filter(|&class| unclaimed[class])
+                .for_each(|class| self.managers.on_unclaimed_room(now, class)),
+            false => {}
         }
     }
 
@@ -263,7 +300,8 @@ impl Node {
     fn route(&mut self, now: Moment) {
         while !self.out.messages.is_empty() {
             for (to, message) in std::mem::take(&mut self.out.messages) {
-                let is_dispatch = matches!(message.body, Body::ToHost(ToHost::Dispatch(_)));
+                let is_booked =
+                    matches!(message.body, Body::ToHost(ToHost::Dispatch(_) | ToHost::Reclass(_, Class::Regular)));
                 let mut count = 0;
                 if to == self.here {
                     self.deliver(now, to, message);
@@ -276,7 +314,7 @@ impl Node {
                     count = link.send(now, message, urgent);
                     self.busy_links.insert(to);
                 }
-                if is_dispatch {
+                if is_booked {
                     self.view.on_sent(to, count);
                 }
             }
@@ -313,9 +351,13 @@ impl Node {
         }
         self.out.effects.extend(self.managers.propose(now, &self.view).map(Effect::Record));
 
+        if self.managers.take_urgency() {
+            self.renewer.ask_soon();
+        }
         if self.renewer.due() <= now {
+            let demands = self.managers.demands(now, &self.view);
             let jobs = || self.queue.jobs().chain(self.managers.jobs()).collect();
-            let renewal = self.renewer.renew(now, self.here, self.boot, self.managers.count() as u32, jobs);
+            let renewal = self.renewer.renew(now, self.here, self.boot, self.managers.count() as u32, demands, jobs);
             self.out.effects.push(Effect::Renew(renewal));
         }
         // A report must include every message that its packet acknowledges.

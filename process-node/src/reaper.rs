@@ -6,7 +6,10 @@
 //! It has one thread, and takes [`Order`]s on its standard input, a socket, where it also writes [`Event`]s. Its
 //! standard output is a locked file, which makes a restarted daemon wait until the last one's tasks are gone.
 
+mod census;
+pub(crate) mod cgroup;
 mod log;
+mod priority;
 mod spawn;
 mod supervisor;
 pub(crate) mod tree;
@@ -15,12 +18,15 @@ use std::ffi::OsString;
 
 use apollo_shared::ids::{AttemptId, Tenure};
 use apollo_shared::record::{Ending, Usage};
-use apollo_shared::resources::Bytes;
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::sharing::Class;
 use apollo_shared::time::Micros;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::log::log_path;
 pub use self::supervisor::run;
+
+use crate::node::{Footing, Measurement};
 
 /// The hidden subcommand with which the binary must call [`run`].
 pub const SUBCOMMAND: &str = "__reaper";
@@ -32,6 +38,12 @@ pub(crate) struct Settings {
     pub log_cap: Bytes,
     /// The user's own, which the daemon has replaced with a stricter one.
     pub umask: u32,
+    /// Where to make each task's cgroup.
+    pub cgroup: Option<OsString>,
+    /// Processes and threads, for each task.
+    pub most_processes: u32,
+    /// The capacity that other programs count against.
+    pub detected: Resources,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -39,6 +51,9 @@ pub(crate) enum Order {
     Launch(AttemptId, Launch),
     /// TERM, a grace period, KILL.
     Stop(AttemptId),
+    /// KILL.
+    Preempt(AttemptId),
+    Control(AttemptId, Footing),
     /// Say once when the attempt next writes to a log. A launch implies it.
     Watch(AttemptId),
     /// Tasks of this tenure stand still from this [`uptime`] on, until the next such order. Those of earlier ones are killed.
@@ -62,6 +77,9 @@ pub(crate) struct Launch {
     pub timeout: Option<Micros>,
     /// For a task that runs only under a lease.
     pub tenure: Option<Tenure>,
+    pub class: Class,
+    pub cpus: MilliCpus,
+    pub mem_limit: Option<Bytes>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -69,4 +87,5 @@ pub(crate) enum Event {
     Wrote(AttemptId),
     /// All of the attempt's processes are gone, and its logs are whole.
     Ended(AttemptId, Ending, Usage),
+    Measured(Measurement),
 }

@@ -45,12 +45,14 @@ impl Scorecard {
     }
 
     pub fn add_corrections(&mut self, more: Corrections) {
-        let Corrections { bounced, requeued, recalled, duplicated } = &mut self.corrections;
+        let Corrections { bounced, requeued, recalled, duplicated, preempted, upgraded } = &mut self.corrections;
         for (sum, more) in [
             (bounced, more.bounced),
             (requeued, more.requeued),
             (recalled, more.recalled),
             (duplicated, more.duplicated),
+            (preempted, more.preempted),
+            (upgraded, more.upgraded),
         ] {
             *sum = sum.saturating_add(more);
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use apollo_shared::ids::Boot;
-use apollo_shared::matrix::{Load, Report, WaitMatrix};
+use apollo_shared::matrix::{Load, Report, Spare, WaitMatrix};
 use apollo_shared::message::Standing;
 use apollo_shared::resources::Resources;
 use apollo_shared::time::{Micros, Moment};
@@ -14,12 +14,14 @@ use apollo_shared::tuning::Tuning;
 pub(crate) const LEAST_GAP: Micros = Micros::from_millis(100);
 /// Keeps a report within one datagram.
 const REPORTED_LEVELS: usize = 24;
+const SPARE_LEVELS: usize = 8;
 
 /// What a queue looks like once it has settled.
 pub struct Outlook {
     pub timeline: Timeline,
     pub doubt: Micros,
     pub claim: Option<Standing>,
+    pub spare: Spare,
     /// Room is on offer to a job, and will most likely be gone within a round trip.
     pub is_offering: bool,
     pub load: Load,
@@ -39,13 +41,14 @@ impl Broadcast {
     }
 
     pub fn report(&mut self, now: Moment, outlook: Outlook) -> Arc<Report> {
-        let Outlook { mut timeline, mut doubt, claim, is_offering, load } = outlook;
+        let Outlook { mut timeline, mut doubt, claim, mut spare, is_offering, load } = outlook;
+        spare.timeline = spare.timeline.shortened(SPARE_LEVELS);
         if !self.tuning.matrix {
             (timeline, doubt) = (timeline.flattened(), BUSY);
         }
         self.sequence.1 += 1;
         let (matrix, timeline) = (WaitMatrix::new(self.capacity, &timeline), timeline.shortened(REPORTED_LEVELS));
-        let report = Arc::new(Report { sequence: self.sequence, matrix, timeline, doubt, claim, load });
+        let report = Arc::new(Report { sequence: self.sequence, matrix, timeline, doubt, claim, spare, load });
         if !is_offering {
             self.has_news = self.sent.as_ref().is_none_or(|(sent, at)| is_news(&report, sent, now - *at));
         }
@@ -70,8 +73,10 @@ fn is_news(report: &Report, sent: &Report, age: Micros) -> bool {
         let room = report.timeline.free_now().cpus;
         (
             room,
-            used.cpus,
-            report.claim.map(|claim| (claim.job, claim.overdue)),
+            used.regular.cpus,
+            report.timeline.free_now().named,
+            report.spare.timeline.has_room_within(Micros::ZERO),
+            [report.claim, report.spare.claim].map(|claim| claim.map(|claim| (claim.job, claim.overdue))),
             managers,
             blame.is_some(),
             tenure,

@@ -29,6 +29,10 @@ impl Forecast {
         self.timeline.book(need, start, runtime);
     }
 
+    pub fn free_now(&self) -> Resources {
+        self.timeline.free_now()
+    }
+
     pub fn into_timeline(self) -> Timeline {
         self.timeline
     }

@@ -4,14 +4,51 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use apollo_shared::named::{GPUS, Stock};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use rustix::fs::Access;
 
 pub fn detect_capacity() -> io::Result<Resources> {
-    let cpus = MilliCpus::whole(rustix::thread::sched_getaffinity(None)?.count());
-    let memory = rustix::system::sysinfo();
-    let machine = Resources { cpus, mem: Bytes((memory.totalram as u64).saturating_mul(memory.mem_unit.into())) };
+    let machine = machine()?;
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     Ok(within_cgroups(machine, &read("/proc/self/cgroup"), &read("/proc/self/mountinfo")))
+}
+
+pub(crate) fn machine() -> io::Result<Resources> {
+    let cpus = MilliCpus::whole(rustix::thread::sched_getaffinity(None)?.count());
+    let memory = rustix::system::sysinfo();
+    Ok(Resources::new(cpus, Bytes((memory.totalram as u64).saturating_mul(memory.mem_unit.into()))))
+}
+
+/// This process's directory in the cgroup v2 hierarchy.
+pub fn own_cgroup() -> Option<PathBuf> {
+    let (membership, mounts) =
+        (fs::read_to_string("/proc/self/cgroup").ok()?, fs::read_to_string("/proc/self/mountinfo").ok()?);
+    let mut unified = mounts.lines().filter(|mount| mount.contains(" - cgroup2 "));
+    unified.find_map(|mount| own_group(mount, &membership)).map(|(_, dir)| dir)
+}
+
+/// The ids that `CUDA_VISIBLE_DEVICES` leaves this process, or else those of NVIDIA's devices.
+pub fn detect_gpus() -> Result<Stock, String> {
+    let Some(visible) = std::env::var_os("CUDA_VISIBLE_DEVICES") else { return Ok(gpus_in(Path::new("/dev"))) };
+    // CUDA stops at the first that is no id, and `-1` and `NoDevFiles` are the usual ways to say none.
+    let visible = visible.to_string_lossy();
+    let ids = visible
+        .split(',')
+        .map(str::trim)
+        .take_while(|id| id.parse::<u32>().is_ok() || id.starts_with("GPU-") || id.starts_with("MIG-"));
+    Stock::listed(GPUS, &ids.collect::<Vec<_>>().join(",")).map_err(|reason| format!("CUDA_VISIBLE_DEVICES: {reason}"))
+}
+
+/// CUDA numbers the devices that it can open from zero, whatever their files are called.
+fn gpus_in(devices: &Path) -> Stock {
+    let is_gpu = |entry: &fs::DirEntry| {
+        let is_numbered =
+            entry.file_name().to_str().and_then(|name| name.strip_prefix("nvidia")?.parse::<u8>().ok()).is_some();
+        is_numbered && rustix::fs::access(entry.path(), Access::READ_OK | Access::WRITE_OK).is_ok()
+    };
+    let count = fs::read_dir(devices).into_iter().flatten().flatten().filter(is_gpu).count();
+    Stock::of_ids(GPUS, (0..count).map(|number| number.to_string()).collect())
 }
 
 /// A limit anywhere above a cgroup binds it too.
@@ -58,7 +95,16 @@ fn own_group(mount: &str, membership: &str) -> Option<(PathBuf, PathBuf)> {
 mod tests {
     use super::*;
 
-    const MACHINE: Resources = Resources { cpus: MilliCpus::whole(64), mem: Bytes::mib(65_536) };
+    #[test]
+    fn gpus_are_counted_by_their_device_files() {
+        let devices = tempfile::tempdir().unwrap();
+        for name in ["nvidia3", "nvidia10", "nvidiactl", "nvidia-uvm", "null"] {
+            fs::write(devices.path().join(name), "").unwrap();
+        }
+        assert_eq!(gpus_in(devices.path()).ids, ["0", "1"]);
+    }
+
+    const MACHINE: Resources = Resources::new(MilliCpus::whole(64), Bytes::mib(65_536));
 
     fn limited(files: &[(&str, &str)], membership: &str, mounts: &str) -> Resources {
         let root = tempfile::tempdir().unwrap();
@@ -80,7 +126,7 @@ mod tests {
             ("other/memory.max", "1\n"),
         ];
         let found = limited(&files, "0::/pod/app\n", "30 24 0:26 / ROOT rw shared:4 - cgroup2 cgroup2 rw\n");
-        assert_eq!(found, Resources { cpus: MilliCpus(1_500), mem: Bytes::mib(512) });
+        assert_eq!(found, Resources::new(MilliCpus(1_500), Bytes::mib(512)));
     }
 
     #[test]
@@ -93,7 +139,7 @@ mod tests {
         let mounts = "1 0 0:1 /box/a ROOT/cpu ro - cgroup cgroup rw,cpu,cpuacct\n\
                       2 0 0:2 /box/a ROOT/memory ro - cgroup cgroup rw,memory\n";
         let found = limited(&files, "4:memory:/box/a\n1:cpu,cpuacct:/box/a\n", mounts);
-        assert_eq!(found, Resources { cpus: MilliCpus::whole(2), mem: Bytes::mib(1_024) });
+        assert_eq!(found, Resources::new(MilliCpus::whole(2), Bytes::mib(1_024)));
     }
 
     #[test]

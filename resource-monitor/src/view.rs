@@ -7,9 +7,11 @@ use std::sync::Arc;
 use apollo_shared::ids::HostId;
 use apollo_shared::matrix::{CPU_SIZES, MEM_SIZES, Report};
 use apollo_shared::message::LOOKAHEAD;
+use apollo_shared::named::Named;
 use apollo_shared::record::HostRecord;
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
-use apollo_shared::spec::Labels;
+use apollo_shared::sharing::Class;
+use apollo_shared::spec::Needs;
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::timeline::Timeline;
 use apollo_shared::view::ClusterView;
@@ -40,6 +42,7 @@ struct Host {
 }
 
 struct Booking {
+    class: Class,
     need: Resources,
     ready_in: Micros,
     runtime: Micros,
@@ -207,7 +210,8 @@ impl View {
             // The first row also stands for fractions of a CPU, which a host with less than one can still run.
             let cpus = if row == 0 { cpus.min(host.record.profile.capacity.cpus) } else { cpus };
             for (column, &mem) in MEM_SIZES.iter().enumerate() {
-                let free_at = report.and_then(|(report, at)| Some(*at + report.matrix.wait(Resources { cpus, mem })?));
+                let free_at =
+                    report.and_then(|(report, at)| Some(*at + report.matrix.wait(Resources::new(cpus, mem))?));
                 self.free_at[[row, column, position]] = free_at.unwrap_or(NEVER);
             }
         }
@@ -222,8 +226,8 @@ impl Host {
             && self.report.as_ref().is_some_and(|(report, _)| report.sequence.0 == self.record.boot)
     }
 
-    fn suits(&self, need: Resources, on: &Labels) -> bool {
-        self.is_working() && self.record.profile.capacity.covers(need) && self.record.profile.matches(on)
+    fn fit(&self, needs: Needs) -> Option<Resources> {
+        self.is_working().then(|| self.record.profile.fit(needs))?
     }
 }
 
@@ -265,12 +269,10 @@ impl ClusterView for View {
         self.hosts.iter().filter(is_free).min_by_key(order).map(|host| host.record.id)
     }
 
-    fn largest_disk(&self, need: Resources, on: &Labels) -> Bytes {
-        let fits = |host: &&Host| {
-            !host.record.is_forgotten && host.record.profile.capacity.covers(need) && host.record.profile.matches(on)
-        };
+    fn largest_disk(&self, needs: Needs) -> Option<Bytes> {
+        let fits = |host: &&Host| !host.record.is_forgotten && host.record.profile.fit(needs).is_some();
         let budget = |host: &Host| host.report.as_ref().map(|(report, _)| report.load.disk).unwrap_or_default().budget;
-        self.hosts.iter().filter(fits).map(budget).max().unwrap_or_default()
+        self.hosts.iter().filter(fits).map(budget).max()
     }
 
     fn is_disk_pressed(&self) -> bool {
@@ -281,23 +283,31 @@ impl ClusterView for View {
         self.cpus_up
     }
 
-    fn slots(&self, need: Resources, on: &Labels) -> u64 {
-        let suiting = self.hosts.iter().filter(|host| host.suits(need, on));
-        suiting.map(|host| host.record.profile.capacity.slots(need)).sum()
+    fn slots(&self, needs: Needs) -> u64 {
+        self.hosts.iter().filter_map(|host| Some(host.record.profile.capacity.slots(host.fit(needs)?))).sum()
     }
 
-    fn suits(&self, id: HostId, need: Resources, on: &Labels) -> bool {
-        self.host(id).is_some_and(|host| host.suits(need, on))
+    fn fit(&self, id: HostId, needs: Needs) -> Option<Resources> {
+        self.host(id)?.fit(needs)
     }
 
-    /// One scan of the cell at or just below `need`. The caller refines its picks with their timelines.
-    fn best(&self, now: Moment, need: Resources, on: &Labels, count: usize, rng: &mut Rng) -> Vec<HostId> {
-        let row = CPU_SIZES.iter().rposition(|&cpus| cpus <= need.cpus).unwrap_or(0);
-        let column = MEM_SIZES.iter().rposition(|&mem| mem <= need.mem).unwrap_or(0);
+    /// One scan of the cell at or just below what is needed. The caller refines its picks with their timelines. No cell
+    /// knows of spare room or of named resources, so for those it is a scan of the timelines.
+    fn best(&self, now: Moment, class: Class, needs: Needs, count: usize, rng: &mut Rng) -> Vec<HostId> {
+        let row = CPU_SIZES.iter().rposition(|&cpus| cpus <= needs.amount.cpus).unwrap_or(0);
+        let column = MEM_SIZES.iter().rposition(|&mem| mem <= needs.amount.mem).unwrap_or(0);
         let cell = self.free_at.slice(s![row, column, ..self.hosts.len()]);
+        let free_at = |(&cell, host): (&Moment, &Host)| {
+            let need = (cell != NEVER).then(|| host.fit(needs))??;
+            if class == Class::Regular && need.named == Named::NONE {
+                return Some(cell);
+            }
+            let (report, at) = host.report.as_ref()?;
+            Some(*at + report.timeline(class).earliest(need, Micros::ZERO, Micros::MAX)?)
+        };
         let mut found: Vec<_> = (cell.iter().zip(&self.hosts))
-            .filter(|&(&free_at, host)| free_at != NEVER && host.suits(need, on))
-            .map(|(&free_at, host)| {
+            .filter_map(|both| Some((free_at(both)?, both.1)))
+            .map(|(free_at, host)| {
                 // Others may have acted on a report since it was made, though news would have come within a gap.
                 // Chance in that proportion keeps managers with the same reports from all picking the same hosts.
                 let unseen = (now - host.heard).min(LEAST_GAP) + LOOKAHEAD;
@@ -312,11 +322,11 @@ impl ClusterView for View {
         found.into_iter().map(|(_, id)| id).collect()
     }
 
-    fn outlook(&self, now: Moment, id: HostId, offered: Option<&Timeline>) -> Option<Timeline> {
+    fn outlook(&self, now: Moment, id: HostId, class: Class, offered: Option<&Timeline>) -> Option<Timeline> {
         let host = self.host(id).filter(|host| host.up)?;
         let (report, at) = host.report.as_ref()?;
-        let mut timeline = offered.unwrap_or(&report.timeline).aged(now - *at, report.doubt);
-        for booking in &host.bookings {
+        let mut timeline = offered.unwrap_or(report.timeline(class)).aged(now - *at, report.doubt);
+        for booking in host.bookings.iter().filter(|booking| booking.class <= class) {
             if let Some(start) = timeline.earliest(booking.need, booking.ready_in, booking.runtime) {
                 timeline.book(booking.need, start, booking.runtime);
             }
@@ -334,9 +344,9 @@ impl ClusterView for View {
         booked.fold(reported, Micros::max)
     }
 
-    fn book(&mut self, id: HostId, need: Resources, ready_in: Micros, runtime: Micros) {
+    fn book(&mut self, id: HostId, class: Class, need: Resources, ready_in: Micros, runtime: Micros) {
         if let Some(host) = self.host_mut(id) {
-            host.bookings.push_back(Booking { need, ready_in, runtime, included_at: None });
+            host.bookings.push_back(Booking { class, need, ready_in, runtime, included_at: None });
         }
     }
 }

@@ -72,6 +72,10 @@ id! {
     StepId(u32)
 }
 id! {
+/// A position in [`Step::mem`](crate::spec::Step::mem).
+Rung(u8)
+}
+id! {
     /// The same for steps that do the same work, in whatever job.
     Signature(u64)
 }

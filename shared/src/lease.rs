@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{Boot, Epoch, HostId, JobId, Seat, Tenure};
+use crate::sharing::{Allowance, Demand};
 use crate::time::{Micros, Moment};
 
 pub const LEASE: Micros = Micros::from_secs(10);
@@ -24,6 +25,10 @@ pub struct Renewal {
     pub managers: u32,
     /// Jobs for which it does something, and might not hear that it should stop.
     pub jobs: Vec<JobId>,
+    /// Of the jobs that it manages.
+    pub demands: Vec<Demand>,
+    /// When it had asked for the allowances that they go by.
+    pub allowed: Moment,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +42,7 @@ pub struct Grant {
     pub time: Moment,
     /// Of the jobs asked about, and for a new tenure also of those that have changed managers.
     pub fates: Vec<Fate>,
+    pub allowances: Vec<Allowance>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -5,7 +5,9 @@ use serde::{Deserialize, Serialize};
 use crate::estimate::Slowness;
 use crate::ids::{Boot, JobId, Tenure};
 use crate::message::Standing;
+use crate::named::Named;
 use crate::resources::{Bytes, MilliCpus, Resources};
+use crate::sharing::{ByClass, Class};
 use crate::time::Micros;
 use crate::timeline::Timeline;
 
@@ -36,7 +38,7 @@ impl WaitMatrix {
         let mut wait_ms = Vec::new();
         for cpus in sizes(&CPU_SIZES, capacity.cpus) {
             wait_ms.extend(sizes(&MEM_SIZES, capacity.mem).map(|mem| {
-                let wait = timeline.earliest(Resources { cpus, mem }, Micros::ZERO, Micros::MAX);
+                let wait = timeline.earliest(Resources::new(cpus, mem), Micros::ZERO, Micros::MAX);
                 wait.and_then(|wait| wait.0.div_ceil(1_000).try_into().ok()).unwrap_or(u32::MAX)
             }));
         }
@@ -75,13 +77,39 @@ pub struct Report {
     pub doubt: Micros,
     /// The job that has the first claim on room that frees up.
     pub claim: Option<Standing>,
+    pub spare: Spare,
     pub load: Load,
+}
+
+/// A host as opportunistic tasks see it. Nothing else in a report but its [`Load`] takes notice of them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spare {
+    pub timeline: Timeline,
+    pub claim: Option<Standing>,
+}
+
+impl Report {
+    pub fn timeline(&self, class: Class) -> &Timeline {
+        if class == Class::Regular { &self.timeline } else { &self.spare.timeline }
+    }
+
+    pub fn claim(&self, class: Class) -> Option<Standing> {
+        if class == Class::Regular { self.claim } else { self.spare.claim }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Load {
-    pub used: Resources,
+    /// What the running tasks asked for. A frozen one counts without its CPUs.
+    pub used: ByClass<Resources>,
+    /// The part of regular tasks' requests that they leave unused, and opportunistic ones may have.
+    pub reclaimed: Resources,
+    /// The part of the capacity that other programs take.
+    pub outside: Resources,
+    /// Parts of several devices do not add up, so this says how much of each a new task could get now.
+    pub largest: ByClass<Named>,
     pub running: u32,
+    pub frozen: u32,
     pub queued: u32,
     pub managers: u32,
     /// How fast this host fetches files, in bytes a second.

@@ -10,7 +10,8 @@ use crate::files::{Blob, Digest, Pin};
 use crate::ids::{AttemptId, Boot, Epoch, FileId, HostId, JobId, JobKey, TaskId, Tenure};
 use crate::matrix::Report;
 use crate::record::{Ending, Terms, Usage};
-use crate::resources::Resources;
+use crate::resources::{Bytes, Resources};
+use crate::sharing::{Class, Share};
 use crate::spec::Program;
 use crate::time::{Micros, Timing};
 use crate::timeline::Timeline;
@@ -54,13 +55,16 @@ pub enum Body {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToHost {
     Dispatch(Arc<Dispatch>),
-    /// The job has a backlog that could use this host, or with `None` no longer has. Answers the offer of `turn`.
+    /// The job has a backlog that could use this host, or with `None` no longer has.
     Interest {
+        class: Class,
         standing: Option<Standing>,
-        turn: Option<Turn>,
+        answer: Option<Answer>,
     },
-    /// Give this attempt back, unless it has started.
+    /// Give this attempt back, unless it is running. One that is frozen is killed.
     Recall(AttemptId),
+    /// Move an attempt that has started to this class. Answered by [`ToManager::Classed`] if it is still there.
+    Reclass(AttemptId, Class),
     /// This attempt no longer counts. Drop or stop it, and forget its result.
     Supersede(AttemptId),
     Pace(Pace),
@@ -106,6 +110,10 @@ pub enum ToManager {
         exit: Box<Exit>,
     },
     Offer(Offer),
+    /// The attempt's class, whether that has changed or there was no room for it to.
+    Classed(AttemptId, Class),
+    /// An opportunistic attempt stands still, or with `false` runs again.
+    Frozen(AttemptId, bool),
     /// The attempt has not started and never will, as another host did not give one of its inputs.
     Unfetched {
         attempt: AttemptId,
@@ -157,6 +165,7 @@ pub struct Held {
     /// Since it started.
     pub age: Micros,
     pub actual: Timing,
+    pub is_frozen: bool,
     /// `None` while it runs.
     pub exit: Option<Box<Exit>>,
 }
@@ -165,10 +174,22 @@ pub struct Held {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Turn(pub u64);
 
+/// What a job makes of an [`Offer`], after the dispatches that it has sent for it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    /// It has had all that it wants of the room of this turn.
+    Done(Turn),
+    /// It would take more, but another group has the smaller share now.
+    Yields,
+}
+
 /// This job has first pick of a host's room until it answers with [`ToHost::Interest`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Offer {
+    pub class: Class,
     pub turn: Turn,
+    /// The least share among the other jobs that have yet to be asked.
+    pub rival: Option<Share>,
     /// Other jobs use this host, so room that is passed up now will be taken.
     pub contested: bool,
     /// Room kept back from the queue for a finished task's successor. The host's report shows it as taken.
@@ -180,6 +201,7 @@ pub struct Offer {
 /// A job's place among jobs. The lesser goes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Standing {
+    pub share: Share,
     pub priority: i32,
     /// It has been overtaken for as long as its size allows. Such jobs go before the others, oldest first.
     pub overdue: bool,
@@ -190,7 +212,7 @@ pub struct Standing {
 
 impl Ord for Standing {
     fn cmp(&self, other: &Self) -> Ordering {
-        let key = |of: &Self| (Reverse(of.priority), (!of.overdue).then_some(of.work), of.job, of.work);
+        let key = |of: &Self| (of.share, Reverse(of.priority), (!of.overdue).then_some(of.work), of.job, of.work);
         key(self).cmp(&key(other))
     }
 }
@@ -207,6 +229,8 @@ pub struct Dispatch {
     pub attempt: AttemptId,
     pub task: TaskId,
     pub standing: Standing,
+    /// How much this task adds to the share in its standing.
+    pub stake: Share,
     /// The longest path from this task's start to the job's end.
     pub path: Micros,
     pub need: Resources,
@@ -230,6 +254,8 @@ pub struct Work {
     pub number: u32,
     pub program: Arc<Program>,
     pub timeout: Option<Micros>,
+    /// Memory that was only learnt is not enforced.
+    pub mem_limit: Option<Bytes>,
     /// The submit directory for a task that runs in place; `None` for a sandbox.
     pub in_place: Option<Arc<str>>,
     /// It runs only under a lease of the tenure in its terms.

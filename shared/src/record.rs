@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::estimate::Experience;
 use crate::files::{Blob, Versions};
-use crate::ids::{AttemptId, Boot, Epoch, HostId, HostKey, JobId, JobKey, Signature, StepId, TaskId, Tenure};
+use crate::ids::{AttemptId, Boot, Epoch, HostId, HostKey, JobId, JobKey, Rung, Signature, StepId, TaskId, Tenure};
+use crate::named::Stock;
 use crate::resources::{Bytes, Resources};
-use crate::spec::{Labels, Submission};
+use crate::sharing::{Class, Group};
+use crate::spec::{Labels, Needs, Submission};
 use crate::time::{Micros, Moment, Timing};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,9 +75,36 @@ pub struct HostProfile {
     pub address: SocketAddr,
     pub capacity: Resources,
     pub labels: Labels,
+    /// What the named part of `capacity` stands for. If there are any, GPUs are the first.
+    pub stocks: Vec<Stock>,
+    pub isolation: Isolation,
+}
+
+/// How a host holds tasks to their limits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Isolation {
+    /// The reaper looks at each task's processes several times a second.
+    #[default]
+    Watch,
+    Cgroup,
 }
 
 impl HostProfile {
+    /// With no labels, no named resources and no cgroups.
+    pub fn plain(key: HostKey, name: String, address: SocketAddr, capacity: Resources) -> Self {
+        Self { key, name, address, capacity, labels: Labels::new(), stocks: Vec::new(), isolation: Isolation::Watch }
+    }
+
+    /// What a task would take of this host's capacity. `None` if it could never run here.
+    pub fn fit(&self, needs: Needs) -> Option<Resources> {
+        let mut need = needs.amount;
+        for (name, amount) in needs.named {
+            let (place, stock) = need.named.0.iter_mut().zip(&self.stocks).find(|(_, stock)| stock.name == *name)?;
+            *place = if stock.ids.is_empty() { *amount } else { amount.in_devices() };
+        }
+        (self.capacity.covers(need) && self.matches(needs.on)).then_some(need)
+    }
+
     pub fn label(&self, key: &str) -> Option<&str> {
         if key == "name" { Some(&self.name) } else { self.labels.get(key).map(String::as_str) }
     }
@@ -90,6 +119,7 @@ pub struct JobRecord {
     pub id: JobId,
     pub key: JobKey,
     pub name: String,
+    pub group: String,
     pub state: JobState,
     pub manager: HostId,
     pub epoch: Epoch,
@@ -110,6 +140,8 @@ pub struct JobRecord {
     pub input_holders: Vec<HostId>,
     /// How many tasks of each step are [cleared](Batch::cleared) from the start.
     pub head_start: u32,
+    /// Some group had a quota when this epoch began, so its manager has no tokens until it is lent some.
+    pub is_rationed: bool,
 }
 
 impl JobRecord {
@@ -141,6 +173,10 @@ pub struct Progress {
     pub expected_end: Option<Moment>,
     /// A host that is out of reach, and for whose files or lease some tasks wait.
     pub awaited: Option<HostId>,
+    /// Some tasks must be regular, and wait for tokens.
+    pub lacks_tokens: bool,
+    /// How many of the running attempts are frozen.
+    pub frozen: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -175,6 +211,9 @@ pub struct Corrections {
     pub requeued: u64,
     pub recalled: u64,
     pub duplicated: u64,
+    /// Times that an attempt was frozen or killed to make room.
+    pub preempted: u64,
+    pub upgraded: u64,
 }
 
 /// A task that never started and was not skipped has no record.
@@ -187,6 +226,9 @@ pub struct TaskRecord {
     /// Since the command last ended by itself: attempts whose host died, and those in which Apollo could not do its part.
     pub crashes: u32,
     pub mishaps: u32,
+    /// Attempts that were killed to make room.
+    pub preemptions: u32,
+    pub rung: Rung,
     /// It succeeded without something upstream, by way of a `partial` step. A retry of the job runs it again.
     pub incomplete: bool,
     /// Those that wait for it have been let go. That stays so while it runs again to remake its outputs.
@@ -217,6 +259,10 @@ pub struct Terms {
     /// From ready to dispatched, spent with the manager.
     pub backlog: Micros,
     pub predicted: Timing,
+    pub rung: Rung,
+    /// Unlike the rest, these two may change while it runs.
+    pub class: Class,
+    pub is_upgraded: bool,
 }
 
 impl TaskRecord {
@@ -282,6 +328,12 @@ pub enum Ending {
     Cancelled,
     /// Another attempt of the same task succeeded first, or its inputs were made anew and came out differently.
     Superseded,
+    /// It was opportunistic, and was killed to make room.
+    Preempted,
+    /// It used more than this limit of its own, or with `None` more than its host had.
+    OutOfMemory(Option<Bytes>),
+    /// It had more processes and threads than this.
+    TooManyProcesses(u32),
 }
 
 impl Ending {
@@ -294,6 +346,8 @@ impl Ending {
 pub struct Usage {
     pub cpu: Micros,
     pub peak_mem: Bytes,
+    /// Spent frozen for regular tasks. It is no part of the run time.
+    pub frozen: Micros,
     /// Moved from other hosts for this attempt.
     pub fetched: Bytes,
     /// Written to stdout and to stderr, whether kept or not.
@@ -348,6 +402,8 @@ pub enum Command {
     Retain(Retention),
     /// Drops a job that is still as it ended. A large one takes several of these.
     Prune(Ended),
+    /// `None` removes it.
+    Group(String, Option<Group>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

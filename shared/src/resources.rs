@@ -1,11 +1,12 @@
 //! Amounts of CPU and memory, and how users spell them.
 
 use std::fmt;
-use std::ops::{Add, AddAssign, Sub};
+use std::ops::{Add, AddAssign, Sub, SubAssign};
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::named::{Named, Units};
 use crate::time::{Micros, saturating, split_number};
 
 /// Thousandths of a CPU.
@@ -20,6 +21,7 @@ pub struct Bytes(pub u64);
 pub struct Resources {
     pub cpus: MilliCpus,
     pub mem: Bytes,
+    pub named: Named,
 }
 
 saturating!(Add, add, MilliCpus, MilliCpus, MilliCpus, saturating_add);
@@ -62,34 +64,107 @@ impl AddAssign for Bytes {
 }
 
 impl Resources {
+    pub const NONE: Self = Self::new(MilliCpus(0), Bytes::ZERO);
+    pub const UNLIMITED: Self =
+        Self { cpus: MilliCpus(u32::MAX), mem: Bytes(u64::MAX), named: Named([Units(u32::MAX); Named::KINDS]) };
+
+    pub const fn new(cpus: MilliCpus, mem: Bytes) -> Self {
+        Self { cpus, mem, named: Named::NONE }
+    }
+
+    /// The part that means the same on every host.
+    pub fn portable(self) -> Self {
+        Self { named: Named::of([self.named.gpus()]), ..self }
+    }
+
+    #[inline]
     pub fn covers(self, need: Self) -> bool {
-        self.cpus >= need.cpus && self.mem >= need.mem
+        self.cpus >= need.cpus && self.mem >= need.mem && self.named.covers(need.named)
     }
 
     /// How many times `need` fits.
     pub fn slots(self, need: Self) -> u64 {
-        u64::from(self.cpus.0 / need.cpus.0.max(1)).min(self.mem.0.checked_div(need.mem.0).unwrap_or(u64::MAX))
+        let named = self.named.0.iter().zip(need.named.0).filter_map(|(have, need)| have.0.checked_div(need.0));
+        let count = named.fold(self.cpus.0 / need.cpus.0.max(1), u32::min);
+        u64::from(count).min(self.mem.0.checked_div(need.mem.0).unwrap_or(u64::MAX))
     }
 
     /// The smaller amount of each resource.
     pub fn least(self, other: Self) -> Self {
-        Self { cpus: self.cpus.min(other.cpus), mem: self.mem.min(other.mem) }
+        Self {
+            cpus: self.cpus.min(other.cpus),
+            mem: self.mem.min(other.mem),
+            named: self.named.combine(other.named, u32::min),
+        }
+    }
+
+    /// The larger amount of each resource.
+    pub fn most(self, other: Self) -> Self {
+        Self {
+            cpus: self.cpus.max(other.cpus),
+            mem: self.mem.max(other.mem),
+            named: self.named.combine(other.named, u32::max),
+        }
+    }
+
+    pub fn times(self, count: u64) -> Self {
+        let small = u32::try_from(count).unwrap_or(u32::MAX);
+        Self {
+            cpus: MilliCpus(self.cpus.0.saturating_mul(small)),
+            mem: Bytes(self.mem.0.saturating_mul(count)),
+            named: self.named.combine(self.named, |amount, _| amount.saturating_mul(small)),
+        }
+    }
+
+    /// The largest part that this is of `whole`'s CPUs, memory or GPUs.
+    pub fn dominant_share(self, whole: Self) -> f64 {
+        let parts = |of: Self| [f64::from(of.cpus.0), of.mem.0 as f64, f64::from(of.named.gpus().0)];
+        let shares = parts(self).into_iter().zip(parts(whole)).filter(|&(_, whole)| whole > 0.0);
+        shares.map(|(part, whole)| part / whole).fold(0.0, f64::max)
     }
 }
 
 impl Add for Resources {
     type Output = Self;
 
+    #[inline]
     fn add(self, other: Self) -> Self {
-        Self { cpus: self.cpus + other.cpus, mem: self.mem + other.mem }
+        Self {
+            cpus: self.cpus + other.cpus,
+            mem: self.mem + other.mem,
+            named: self.named.combine(other.named, u32::saturating_add),
+        }
     }
 }
 
 impl Sub for Resources {
     type Output = Self;
 
+    #[inline]
     fn sub(self, other: Self) -> Self {
-        Self { cpus: self.cpus - other.cpus, mem: self.mem - other.mem }
+        Self {
+            cpus: self.cpus - other.cpus,
+            mem: self.mem - other.mem,
+            named: self.named.combine(other.named, u32::saturating_sub),
+        }
+    }
+}
+
+impl AddAssign for Resources {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl SubAssign for Resources {
+    fn sub_assign(&mut self, other: Self) {
+        *self = *self - other;
+    }
+}
+
+impl std::iter::Sum for Resources {
+    fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+        amounts.fold(Self::NONE, Add::add)
     }
 }
 
@@ -110,6 +185,10 @@ impl fmt::Display for Bytes {
 impl fmt::Display for Resources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} CPU{}", self.cpus, if self.cpus == MilliCpus::whole(1) { "" } else { "s" })?;
+        if let gpus @ Units(1..) = self.named.gpus() {
+            let joint = if self.mem > Bytes::ZERO { "," } else { " and" };
+            write!(f, "{joint} {gpus} GPU{}", if gpus == Units::ONE { "" } else { "s" })?;
+        }
         if self.mem > Bytes::ZERO {
             write!(f, " and {} of memory", self.mem)?;
         }

@@ -15,6 +15,7 @@ use crate::lease::{Grant, Renewal};
 use crate::matrix::Report;
 use crate::message::Keep;
 use crate::record::{Command, Corrections, HostRecord, JobRecord, Retention, TaskRecord, Verdict};
+use crate::sharing::Roll;
 use crate::spec::{JobSpec, Submission};
 use crate::time::{Micros, Moment};
 
@@ -99,6 +100,7 @@ pub enum LedgerRequest {
     Cleared(JobId),
     Renew(Renewal),
     Retention,
+    Groups,
     /// What has become of the jobs for which a host stores files, and of those for which it has logs.
     Stages(Vec<JobKey>, Vec<JobId>),
 }
@@ -150,6 +152,7 @@ pub enum Reply {
     /// `None` if the ledger does not know this start of the host's daemon.
     Grant(Option<Grant>),
     Retention(Retention),
+    Groups(Roll),
     /// The keys' and then the ids'.
     Stages(Vec<Stage>),
     Probe(Probe),

@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::estimate::Experience;
 use crate::files::Blob;
-use crate::ids::{AxisId, FileId, Signature, StepId};
+use crate::ids::{AxisId, FileId, Rung, Signature, StepId};
+use crate::named::{Named, Units};
 use crate::resources::{Bytes, MilliCpus, Resources};
+use crate::sharing::{Class, DEFAULT_GROUP};
 use crate::time::Micros;
 
 pub type Labels = BTreeMap<String, String>;
@@ -28,6 +30,7 @@ pub struct Submission {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct JobSpec {
     pub name: String,
+    pub group: Option<Arc<str>>,
     pub priority: i32,
     pub max_failures: Option<u32>,
     /// The absolute path of the submit directory.
@@ -39,6 +42,10 @@ pub struct JobSpec {
 }
 
 impl JobSpec {
+    pub fn group(&self) -> &str {
+        self.group.as_deref().unwrap_or(DEFAULT_GROUP)
+    }
+
     /// Of the steps that have a history kept: the first few thousand.
     pub fn signatures(&self) -> impl Iterator<Item = Signature> {
         self.steps.iter().take(4_096).map(Step::signature)
@@ -104,7 +111,12 @@ pub struct Step {
     pub outputs: Vec<Output>,
     pub after: Vec<StepId>,
     pub cpus: MilliCpus,
-    pub mem: Option<Bytes>,
+    /// Rising. A task moves up one [`Rung`] each time that it runs out.
+    pub mem: Vec<Bytes>,
+    pub gpus: Units,
+    pub resources: Vec<(String, Units)>,
+    /// `None` is regular within the group's quota, and opportunistic beyond it.
+    pub class: Option<Class>,
     pub on: Labels,
     pub estimate: Option<Micros>,
     pub timeout: Option<Micros>,
@@ -115,8 +127,21 @@ pub struct Step {
 }
 
 impl Step {
-    pub fn declared_need(&self) -> Resources {
-        Resources { cpus: self.cpus, mem: self.mem.unwrap_or_default() }
+    pub const MOST_RUNGS: usize = 16;
+
+    pub fn mem_at(&self, rung: Rung) -> Option<Bytes> {
+        self.mem.get(rung.index()).or(self.mem.last()).copied()
+    }
+
+    pub fn needs(&self, rung: Rung) -> Needs<'_> {
+        let amount =
+            Resources { cpus: self.cpus, mem: self.mem_at(rung).unwrap_or_default(), named: Named::of([self.gpus]) };
+        Needs { amount, named: &self.resources, on: &self.on }
+    }
+
+    /// What a task's first attempt asks for.
+    pub fn first_needs(&self) -> Needs<'_> {
+        self.needs(Rung(0))
     }
 
     /// A changed `estimate` says that the work has changed, so it starts a new history too.
@@ -135,6 +160,15 @@ impl Step {
     pub fn is_exclusive(&self) -> bool {
         self.once || !self.is_sandboxed()
     }
+}
+
+/// All that a task asks of a host.
+#[derive(Clone, Copy, Debug)]
+pub struct Needs<'a> {
+    /// Its GPUs too.
+    pub amount: Resources,
+    pub named: &'a [(String, Units)],
+    pub on: &'a Labels,
 }
 
 /// Leaves out the tasks whose position on every one of these axes is among the listed ones, which are sorted.

@@ -30,6 +30,15 @@ impl TryFrom<Vec<(Micros, Resources)>> for Timeline {
 }
 
 impl Timeline {
+    /// `free` until `change`, and all of `capacity` from then on.
+    pub fn stepped(free: Resources, change: Micros, capacity: Resources) -> Self {
+        Self(vec![(Micros::ZERO, free), (change.max(SHORTEST), capacity)])
+    }
+
+    pub fn first_change(&self) -> Option<Micros> {
+        self.0.get(1).map(|level| level.0)
+    }
+
     pub fn idle(capacity: Resources) -> Self {
         Self(vec![(Micros::ZERO, capacity)])
     }
@@ -72,14 +81,14 @@ impl Timeline {
         let first = self.split(start);
         let end = self.split(start + span.max(SHORTEST));
         for (_, free) in &mut self.0[first..end] {
-            *free = *free - need;
+            *free -= need;
         }
     }
 
     /// Adds `room` at all times.
     pub fn widen(&mut self, room: Resources) {
         for (_, free) in &mut self.0 {
-            *free = *free + room;
+            *free += room;
         }
     }
 
@@ -136,7 +145,7 @@ mod tests {
     use crate::resources::Bytes;
 
     fn room(cpus: u32, mem: u64) -> Resources {
-        Resources { cpus: MilliCpus::whole(cpus), mem: Bytes(mem) }
+        Resources::new(MilliCpus::whole(cpus), Bytes(mem))
     }
 
     fn free_at(timeline: &Timeline, at: Micros) -> Resources {
@@ -164,7 +173,7 @@ mod tests {
                 let start = (ready..).find(|&at| table[at..at + span].iter().all(|free| free.covers(need))).unwrap();
                 prop_assert_eq!(timeline.earliest(need, secs(ready), secs(span)), Some(secs(start)));
                 timeline.book(need, secs(start), secs(span));
-                table[start..start + span].iter_mut().for_each(|free| *free = *free - need);
+                table[start..start + span].iter_mut().for_each(|free| *free -= need);
             }
             let short = timeline.clone().shortened(6);
             prop_assert!(short.0.len() <= 7 && short.free_now() == table[0] && free_at(&short, secs(199)) == room(4, 8));

@@ -16,6 +16,8 @@ pub struct Tuning {
     /// Off, ready tasks pick their hosts one at a time, in order.
     pub regret: bool,
     pub locality: Locality,
+    /// Off, a regular task keeps all that it asked for.
+    pub reclaim: bool,
     /// How many hosts keep each input and result.
     pub copies: usize,
     /// Off, a host obeys a manager that has been replaced. That is only for showing that the simulator notices.
@@ -43,6 +45,7 @@ impl Default for Tuning {
             matrix: true,
             regret: true,
             locality: Locality::Weighed,
+            reclaim: true,
             copies: 2,
             fence: true,
             heartbeat: Micros::from_secs(1),

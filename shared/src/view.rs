@@ -6,7 +6,8 @@ use crate::ids::HostId;
 use crate::matrix::Report;
 use crate::record::HostRecord;
 use crate::resources::{Bytes, MilliCpus, Resources};
-use crate::spec::Labels;
+use crate::sharing::Class;
+use crate::spec::Needs;
 use crate::time::{Micros, Moment};
 use crate::timeline::Timeline;
 
@@ -31,8 +32,8 @@ pub trait ClusterView {
     /// A host for another copy of what `holders` have: in another rack if there is one, and else by `salt`.
     fn partner(&self, now: Moment, holders: &[HostId], shunned: &[HostId], salt: u64) -> Option<HostId>;
 
-    /// The largest disk budget among the hosts with these labels and this much room, whether they are up or not.
-    fn largest_disk(&self, need: Resources, on: &Labels) -> Bytes;
+    /// The largest disk budget among the hosts that could run the task, whether they are up or not. `None` if there is none.
+    fn largest_disk(&self, needs: Needs) -> Option<Bytes>;
 
     /// Whether running jobs have nearly used up some host's disk budget.
     fn is_disk_pressed(&self) -> bool;
@@ -40,18 +41,18 @@ pub trait ClusterView {
     fn cpus_up(&self) -> MilliCpus;
 
     /// How many tasks of this kind the hosts that are up could run at once.
-    fn slots(&self, need: Resources, on: &Labels) -> u64;
+    fn slots(&self, needs: Needs) -> u64;
 
-    /// Whether the host is up, takes work, has these labels and is large enough.
-    fn suits(&self, id: HostId, need: Resources, on: &Labels) -> bool;
+    /// What the task would take of the host, if that is up, takes work, and has all that it needs.
+    fn fit(&self, id: HostId, needs: Needs) -> Option<Resources>;
 
     /// Up to `count` hosts that suit, the least matrix wait first. Ties fall at random, so that managers do not all
     /// pick the same idle hosts.
-    fn best(&self, now: Moment, need: Resources, on: &Labels, count: usize, rng: &mut Rng) -> Vec<HostId>;
+    fn best(&self, now: Moment, class: Class, needs: Needs, count: usize, rng: &mut Rng) -> Vec<HostId>;
 
     /// The best guess at a host's free resources from now on: its report, aged, less our dispatches since.
     /// An `offered` timeline takes the place of the report's.
-    fn outlook(&self, now: Moment, id: HostId, offered: Option<&Timeline>) -> Option<Timeline>;
+    fn outlook(&self, now: Moment, id: HostId, class: Class, offered: Option<&Timeline>) -> Option<Timeline>;
 
     /// How long overdue the host's next report is.
     fn silence(&self, now: Moment, id: HostId) -> Micros;
@@ -59,6 +60,6 @@ pub trait ClusterView {
     /// How long the host's link should still be busy with fetches, ours included.
     fn fetching(&self, now: Moment, id: HostId) -> Micros;
 
-    /// Counts a dispatch against a host until a report includes it.
-    fn book(&mut self, id: HostId, need: Resources, ready_in: Micros, runtime: Micros);
+    /// Counts a dispatch or an upgrade against a host until a report includes it.
+    fn book(&mut self, id: HostId, class: Class, need: Resources, ready_in: Micros, runtime: Micros);
 }

@@ -45,13 +45,15 @@ pub(super) fn accuracy_json(found: &Accuracy) -> Value {
     let mut all: Value = parts(found).into_iter().map(|(name, errors)| (name, errors_json(errors))).collect();
     all["waited"] = errors_json(found.waited);
     all["waited"]["mean_wait_ms"] = found.mean_waited_ms.into();
-    let (Backlog { mean_ms, p50_ms, p95_ms }, Corrections { bounced, requeued, recalled, duplicated }) =
-        (found.backlog, found.corrections);
+    let (
+        Backlog { mean_ms, p50_ms, p95_ms },
+        Corrections { bounced, requeued, recalled, duplicated, preempted, upgraded },
+    ) = (found.backlog, found.corrections);
     all["backlog"] = json!({ "mean_ms": mean_ms, "p50_ms": p50_ms, "p95_ms": p95_ms });
-    // This version has no opportunistic tasks to preempt or upgrade.
+
     all["corrections"] = json!({
         "bounced": bounced, "requeued": requeued, "recalled": recalled, "duplicated": duplicated,
-        "preempted": 0, "upgraded": 0,
+        "preempted": preempted, "upgraded": upgraded,
     });
     all
 }
@@ -79,10 +81,11 @@ pub(super) fn print_accuracy(found: &Accuracy) -> Result<()> {
     }
     print_table(&rows)?;
     let [median, p95] = [found.backlog.p50_ms, found.backlog.p95_ms].map(Micros::from_millis);
-    let Corrections { bounced, requeued, recalled, duplicated } = found.corrections;
+    let Corrections { bounced, requeued, recalled, duplicated, preempted, upgraded } = found.corrections;
     print("\nBias is predicted less actual.")?;
     print(format_args!("Backlog, with the manager before any wait: median {median}, p95 {p95}."))?;
     print(format_args!(
-        "Corrections: {bounced} bounced, {requeued} requeued, {recalled} recalled, {duplicated} duplicated."
+        "Corrections: {bounced} bounced, {requeued} requeued, {recalled} recalled, {duplicated} duplicated, \
+         {preempted} preempted, {upgraded} upgraded."
     ))
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use apollo_job_manager::plan::Plan;
-use apollo_shared::record::{AttemptRecord, Ending, JobRecord, TaskRecord, TaskState};
+use apollo_shared::record::{AttemptRecord, Ending, JobRecord, TaskRecord, TaskState, Usage};
 use apollo_shared::rpc::LogStream;
 use apollo_shared::spec::{Run, Step};
 
@@ -23,7 +23,9 @@ pub fn exit_code(ending: &Ending) -> Option<i32> {
         Ending::Exited(code) | Ending::Unstartable { code, .. } => Some(*code),
         Ending::Signalled(signal) => Some(signal.saturating_add(128)),
         Ending::BadOutputs(_) => Some(0),
-        Ending::TimedOut
+        Ending::OutOfMemory(_) | Ending::TooManyProcesses(_) => Some(128 + libc::SIGKILL),
+        Ending::Preempted
+        | Ending::TimedOut
         | Ending::Broken(_)
         | Ending::Lost
         | Ending::Evicted
@@ -33,7 +35,7 @@ pub fn exit_code(ending: &Ending) -> Option<i32> {
     }
 }
 
-pub(super) fn cause(ending: &Ending, step: &Step) -> String {
+pub(super) fn cause(ending: &Ending, usage: Usage, step: &Step) -> String {
     match ending {
         Ending::Exited(CLOSED_PIPE) if matches!(step.program.run, Run::Script(_)) => format!(
             "exit status {CLOSED_PIPE} (SIGPIPE): a command was still writing when its reader, such as `head`, closed the \
@@ -50,6 +52,16 @@ pub(super) fn cause(ending: &Ending, step: &Step) -> String {
         }
         Ending::TimedOut => format!("stopped at its timeout of {}", step.timeout.unwrap_or_default()),
         Ending::Unstartable { reason, .. } | Ending::BadOutputs(reason) | Ending::Broken(reason) => reason.clone(),
+        Ending::OutOfMemory(Some(limit)) => {
+            format!("out of memory: its peak was {}, with a limit of {limit}", usage.peak_mem)
+        }
+        Ending::OutOfMemory(None) => {
+            format!("out of memory: its peak was {}, and its host had no more", usage.peak_mem)
+        }
+        Ending::TooManyProcesses(most) => {
+            format!("over the limit of {most} processes and threads; see `apollo up --max-processes`")
+        }
+        Ending::Preempted => "killed to make room for regular tasks".into(),
         Ending::Lost => "its host died, or fell silent".into(),
         Ending::Evicted => "its host was stopped, or lost its lease".into(),
         Ending::Vanished => "it succeeded, but its outputs were lost".into(),
@@ -82,7 +94,7 @@ pub async fn failure(client: &mut Client, plan: &Plan, record: &TaskRecord, with
     };
     let (host, cause) = (
         safe(&client.host_name(last.host).await?),
-        safe(&record.cause.clone().unwrap_or_else(|| cause(ending, plan.step(plan.step_of(record.task))))),
+        safe(&record.cause.clone().unwrap_or_else(|| cause(ending, last.usage, plan.step(plan.step_of(record.task))))),
     );
     let attempt =
         if record.attempts.len() > 1 { format!(" (attempt {})", record.attempts.len()) } else { String::new() };

@@ -1,14 +1,16 @@
 //! `hosts`, and the wait-time matrices as heat maps.
 
 use anyhow::Result;
-use apollo_shared::matrix::{Blame, WaitMatrix};
+use apollo_shared::matrix::{Blame, Load, WaitMatrix};
+use apollo_shared::named::{Stock, Units};
+use apollo_shared::record::{HostProfile, Isolation};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::rpc::HostStatus;
 use apollo_shared::time::Micros;
 use apollo_shared::timeline::SHORTEST;
 use serde_json::{Value, json};
 
-use super::{coloured, print, print_json, print_table, safe, table};
+use super::{coloured, count, hide_if_empty, print, print_json, print_table, safe, table};
 use crate::client::Client;
 use crate::site::Site;
 
@@ -31,7 +33,7 @@ fn state(host: &HostStatus) -> &'static str {
 
 /// The waits as of now, a row for each CPU size. A wait that was not zero does not become zero by age alone.
 fn waits(matrix: &WaitMatrix, age: Micros) -> Vec<Vec<Micros>> {
-    let cell = |cpus, mem| match matrix.wait(Resources { cpus, mem }).unwrap_or_default() {
+    let cell = |cpus, mem| match matrix.wait(Resources::new(cpus, mem)).unwrap_or_default() {
         Micros::ZERO => Micros::ZERO,
         wait => (wait - age).max(SHORTEST),
     };
@@ -56,9 +58,47 @@ fn remarks(status: &HostStatus) -> impl Iterator<Item = String> {
     });
     let slowness =
         status.report.as_ref().filter(|_| status.up).map_or(1.0, |(report, _)| report.load.slowness.factor());
+    let load = status.report.as_ref().filter(|_| status.up).map(|(report, _)| report.load).unwrap_or_default();
+    let frozen = (load.frozen > 0)
+        .then(|| format!("{name} has {} frozen for regular ones.", count(load.frozen, "opportunistic task")));
+    let outside =
+        (load.outside.cpus > MilliCpus(0)).then(|| format!("On {name}, other programs use {}.", load.outside));
     blamed
         .into_iter()
+        .chain(frozen)
+        .chain(outside)
         .chain((slowness != 1.0).then(|| format!("{name} takes {slowness:.1} times as long as usual over a task.")))
+}
+
+fn isolation(host: &HostProfile) -> &'static str {
+    match host.isolation {
+        Isolation::Watch => "watch",
+        Isolation::Cgroup => "cgroup",
+    }
+}
+
+/// Each with how much of it is in use.
+fn stocks<'a>(host: &'a HostProfile, load: &Load) -> impl Iterator<Item = (&'a Stock, Units)> {
+    host.stocks.iter().zip(load.used.total().named.0)
+}
+
+fn amount_json(amount: Resources) -> Value {
+    json!({ "cpus": cpus_json(amount.cpus), "mem_bytes": amount.mem.0 })
+}
+
+/// Such as 3+1/4, where the second number is opportunistic.
+fn usage<T: Default + PartialEq + std::fmt::Display>(
+    host: &HostProfile,
+    load: &Load,
+    part: fn(Resources) -> T,
+) -> String {
+    let more = Some(part(load.used.opportunistic)).filter(|more| *more != T::default());
+    format!(
+        "{}{}/{}",
+        part(load.used.regular),
+        more.map_or(String::new(), |more| format!("+{more}")),
+        part(host.capacity)
+    )
 }
 
 fn host_json(status: &HostStatus) -> Value {
@@ -84,8 +124,17 @@ fn host_json(status: &HostStatus) -> Value {
         "ledger_leader": status.leader,
         "disk_budget_bytes": Some(load.disk.budget.0).filter(|&budget| budget < u64::MAX),
         "disk_used_bytes": load.disk.used.0,
-        "used_cpus": cpus_json(load.used.cpus),
-        "used_mem_bytes": load.used.mem.0,
+        "isolation": isolation(host),
+    "gpus": host.capacity.named.gpus().0 / 1_000,
+    "gpu_ids": host.stocks.first().map(|gpus| gpus.ids.clone()).unwrap_or_default(),
+    "resources": stocks(host, &load).skip(1).map(|(stock, used)| (&stock.name, json!({ "amount": stock.amount.as_f64(), "used": used.as_f64(), "ids": stock.ids }))).collect::<Value>(),
+    "used_cpus": cpus_json(load.used.total().cpus),
+    "used_mem_bytes": load.used.total().mem.0,
+    "used_gpus": load.used.total().named.gpus().as_f64(),
+    "opportunistic": amount_json(load.used.opportunistic),
+    "reclaimed": amount_json(load.reclaimed),
+    "outside": amount_json(load.outside),
+    "frozen": load.frozen,
         "running": load.running,
         "queued": load.queued,
         "managers": load.managers,
@@ -108,7 +157,19 @@ pub async fn hosts(site: &Site, matrix: bool, json: bool) -> Result<()> {
         return hosts.iter().try_for_each(|status| print(format_args!("\n{}", heat_map(status))));
     }
     let mut rows = table(&[
-        "NAME", "ADDRESS", "STATE", ">CPUS", ">MEMORY", ">DISK", ">RUN", ">QUEUE", ">JOBS", "LEDGER", "LABELS",
+        "NAME",
+        "ADDRESS",
+        "STATE",
+        ">CPUS",
+        ">MEMORY",
+        ">DISK",
+        ">RUN",
+        ">QUEUE",
+        ">JOBS",
+        "LEDGER",
+        "ISOLATION",
+        "RESOURCES",
+        "LABELS",
     ]);
     for status in &hosts {
         let host = &status.host.profile;
@@ -117,8 +178,8 @@ pub async fn hosts(site: &Site, matrix: bool, json: bool) -> Result<()> {
             safe(&host.name),
             host.address.to_string(),
             coloured(state(status)),
-            format!("{}/{}", load.used.cpus, host.capacity.cpus),
-            format!("{}/{}", load.used.mem, host.capacity.mem),
+            usage(host, &load, |amount| amount.cpus),
+            usage(host, &load, |amount| amount.mem),
             if load.disk.budget < Bytes(u64::MAX) {
                 format!("{}/{}", load.disk.used, load.disk.budget)
             } else {
@@ -135,10 +196,26 @@ pub async fn hosts(site: &Site, matrix: bool, json: bool) -> Result<()> {
                 ""
             }
             .into(),
+            isolation(host).into(),
+            safe(
+                &stocks(host, &load)
+                    .filter(|(stock, _)| stock.amount > Units(0))
+                    .map(|(stock, used)| format!("{}={used}/{}", stock.name, stock.amount))
+                    .collect::<Vec<_>>()
+                    .join(" "),
+            ),
             safe(&host.labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")),
         ]);
     }
+    hide_if_empty(&mut rows, 11);
     print_table(&rows)?;
+    if hosts
+        .iter()
+        .filter_map(|status| status.report.as_ref())
+        .any(|(report, _)| report.load.used.opportunistic != Resources::NONE)
+    {
+        super::note("Use is regular+opportunistic/capacity.");
+    }
     if !hosts.iter().any(|status| status.leader) {
         super::note("warning: this host is not in touch with the ledger, so the table may be out of date");
     }

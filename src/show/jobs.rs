@@ -7,6 +7,7 @@ use anyhow::Result;
 use apollo_shared::ids::JobId;
 use apollo_shared::record::{JobRecord, JobState, TaskCounts};
 use apollo_shared::rpc::LedgerRequest;
+use apollo_shared::sharing::DEFAULT_GROUP;
 use apollo_shared::time::{Micros, Moment};
 use serde_json::{Value, json};
 
@@ -66,6 +67,7 @@ pub async fn job_json(client: &mut Client, job: &JobRecord) -> Result<Value> {
     Ok(json!({
         "id": job.id.0,
         "name": job.name,
+    "group": job.group,
         "state": job_state(job.state),
         "manager": client.host_name(job.manager).await?,
         "tasks": {
@@ -80,6 +82,8 @@ pub async fn job_json(client: &mut Client, job: &JobRecord) -> Result<Value> {
         "after": job.after.iter().map(|job| job.0).collect::<Vec<_>>(),
         "cause": job.cause,
         "awaited_host": awaited,
+    "lacks_tokens": job.progress.lacks_tokens,
+    "frozen": job.progress.frozen,
         "submitted_at": timestamp(job.submitted).to_string(),
         "ended_at": job.ended.map(|at| timestamp(at).to_string()),
         "elapsed_ms": elapsed(job).millis(),
@@ -138,13 +142,14 @@ pub async fn jobs(site: &Site, all: bool, json: bool) -> Result<()> {
         note("There are no jobs yet. Try `apollo run -- echo hello`.");
         return Ok(());
     }
-    let mut rows = table(&[">ID", "NAME", "STATE", ">DONE", ">FAILED", "SUBMITTED", ">TIME", "MANAGER"]);
+    let mut rows = table(&[">ID", "NAME", "GROUP", "STATE", ">DONE", ">FAILED", "SUBMITTED", ">TIME", "MANAGER"]);
     let first_shown = if all { 0 } else { jobs.len().saturating_sub(NEWEST_SHOWN) };
     for (_, job) in jobs.iter().enumerate().filter(|(index, job)| *index >= first_shown || !job.state.has_ended()) {
         let tasks = job.progress.tasks;
         rows.add_row([
             job.id.to_string(),
             console::truncate_str(&safe(&job.name), 32, "…").into_owned(),
+            if job.group == DEFAULT_GROUP { String::new() } else { safe(&job.group) },
             coloured(job_state(job.state)),
             format!("{}/{}", tasks.succeeded, tasks.total),
             tasks.failed.to_string(),
@@ -153,6 +158,7 @@ pub async fn jobs(site: &Site, all: bool, json: bool) -> Result<()> {
             safe(&client.host_name(job.manager).await?),
         ]);
     }
+    super::hide_if_empty(&mut rows, 2);
     print_table(&rows)?;
     if rows.row_count() < jobs.len() {
         note(format_args!("{} older jobs are not shown; see --all.", jobs.len() - rows.row_count()));
@@ -175,6 +181,18 @@ pub async fn status(site: &Site, job: JobRef, json: bool) -> Result<()> {
         print(format_args!("  finish     predicted at {}, in about {left}", local_time(now() + left)))?;
     }
     print(format_args!("  manager    {manager}"))?;
+    if job.group != DEFAULT_GROUP {
+        print(format_args!("  group      {}", safe(&job.group)))?;
+    }
+    if job.progress.frozen > 0 {
+        print(format_args!(
+            "  frozen     {} of the running tasks, until regular ones leave room",
+            job.progress.frozen
+        ))?;
+    }
+    if job.progress.lacks_tokens {
+        print(format_args!("  waiting    for the quota of group {}; see `apollo group list`", safe(&job.group)))?;
+    }
     if !job.after.is_empty() && !job.state.has_ended() {
         print(format_args!(
             "  after      job {}",

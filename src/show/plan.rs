@@ -8,8 +8,9 @@ use apollo_job_manager::jobfile;
 use apollo_job_manager::plan::Plan;
 use apollo_shared::estimate::Experience;
 use apollo_shared::ids::StepId;
+use apollo_shared::named::Named;
 use apollo_shared::record::HostProfile;
-use apollo_shared::resources::{Bytes, MilliCpus};
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::rpc::LedgerRequest;
 use apollo_shared::spec::Step;
 use apollo_shared::time::{Micros, Moment};
@@ -50,14 +51,20 @@ async fn ask_cluster(site: Option<Site>, plan: &Plan) -> Result<(Vec<HostProfile
     ))
 }
 
+fn this_machine() -> Result<HostProfile> {
+    let gpus = apollo_resource_monitor::detect_gpus().unwrap_or_default().amount;
+    let capacity = Resources { named: Named::of([gpus]), ..apollo_resource_monitor::detect_capacity()? };
+    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    Ok(HostProfile::plain(Default::default(), name, ([127, 0, 0, 1], 0).into(), capacity))
+}
+
 /// On `hosts`, or with none on this machine. `None` if some step fits nowhere.
 fn predict(agenda: &Agenda, hosts: &[HostProfile]) -> Result<(MilliCpus, Option<Micros>)> {
-    let here = hosts.is_empty().then(apollo_resource_monitor::detect_capacity).transpose()?;
-    let cpus =
-        hosts.iter().map(|host| host.capacity).chain(here).fold(MilliCpus(0), |sum, capacity| sum + capacity.cpus);
+    let here = hosts.is_empty().then(this_machine).transpose()?;
+    let hosts = || hosts.iter().chain(&here);
+    let cpus = hosts().map(|host| host.capacity).sum::<Resources>().cpus;
     let slots = |step: &Step| -> u64 {
-        let suiting = hosts.iter().filter(|host| host.matches(&step.on)).map(|host| host.capacity);
-        suiting.chain(here).map(|capacity| capacity.slots(step.declared_need())).sum()
+        hosts().filter_map(|host| Some(host.capacity.slots(host.fit(step.first_needs())?))).sum()
     };
     let all_fit = agenda.plan().steps().all(|(_, step)| slots(step) > 0);
     Ok((cpus, all_fit.then(|| agenda.time_left(Vec::new(), cpus, slots))))
@@ -84,7 +91,8 @@ pub async fn plan(site: Option<Site>, args: &JobArgs, json: bool) -> Result<()> 
                 "name": step.name,
                 "tasks": plan.step_size(id),
                 "cpus": cpus_json(step.cpus),
-                "mem_bytes": step.mem.map(|mem| mem.0),
+                "mem_bytes": step.mem.first().map(|mem| mem.0),
+            "gpus": step.gpus.as_f64(),
                 "estimate_ms": step.estimate.map(Micros::millis),
                 "predicted_ms": runtime(id).map(Micros::millis),
                 "sandboxed": step.is_sandboxed(),
@@ -108,26 +116,28 @@ pub async fn plan(site: Option<Site>, args: &JobArgs, json: bool) -> Result<()> 
         safe(&spec.name),
         count(spec.files.len() as u32, "input")
     ))?;
-    let mut rows = table(&["STEP", ">TASKS", ">CPUS", ">MEMORY", ">TASK TIME", "RUNS", "NEEDS"]);
+    let mut rows = table(&["STEP", ">TASKS", ">CPUS", ">MEMORY", ">GPUS", ">TASK TIME", "RUNS", "NEEDS"]);
     for (id, step) in plan.steps() {
         rows.add_row([
             safe(&step.name),
             plan.step_size(id).to_string(),
             step.cpus.to_string(),
-            step.mem.map_or("-".into(), |mem| mem.to_string()),
+            step.mem.iter().map(Bytes::to_string).reduce(|less, more| format!("{less}, {more}")).unwrap_or("-".into()),
+            if step.gpus.0 > 0 { step.gpus.to_string() } else { String::new() },
             runtime(id).map_or("-".into(), |runtime| runtime.to_string()),
             if step.is_sandboxed() { "in a sandbox" } else { "in place" }.into(),
             console::truncate_str(&safe(&names(plan.upstream_of(id)).join(", ")), 60, "…").into_owned(),
         ]);
     }
+    super::hide_if_empty(&mut rows, 4);
     print_table(&rows)?;
     let length = length.map_or(String::new(), |length| format!(" (about {length})"));
     print(format_args!("\nCritical path: {}{length}", safe(&names(&path).join(" → "))))?;
     let place = if hosts.is_empty() { "this machine".into() } else { count(hosts.len() as u32, "host") };
     match finish {
-        None => {
-            print(format_args!("Predicted finish: none, as some step is too large for {place}, or lacks its labels"))
-        }
+        None => print(format_args!(
+            "Predicted finish: none, as some step is too large for {place}, or lacks its labels or resources"
+        )),
         Some(_) if is_guess => {
             print("Predicted finish: unknown until the job has run once, or its steps have an `estimate`")
         }

@@ -52,7 +52,10 @@ pub fn simulate(options: &Options, json: bool) -> Result<()> {
     print(format_args!("  CPU use    {:.0}%", outcome.utilization * 100.0))?;
     print(format_args!("  moved      {}", outcome.moved))?;
     if outcome.extra_work > 0.0 {
-        print(format_args!("  duplicates {:.1}% extra work", outcome.extra_work * 100.0))?;
+        print(format_args!(
+            "  wasted     {:.1}% extra work, in duplicates and killed tasks",
+            outcome.extra_work * 100.0
+        ))?;
     }
     if is_apollo { print("").and_then(|()| print_accuracy(&outcome.accuracy)) } else { Ok(()) }
 }

@@ -1,24 +1,26 @@
 //! Drives one real [`Node`] for each host, as a daemon does, with the ledger's real state machine behind a delay.
-//! Nothing fails here, so leases last for ever and files have one copy. See [`faults`](super::faults) for the rest.
+//! Nothing fails here, so without groups leases last for ever, and files have one copy. See [`faults`](super::faults) for the rest.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use apollo_job_manager::ledger::{self, Change, MemoryRecords, Reader};
+use apollo_job_manager::ledger::{self, Change, MemoryRecords, Reader, Warden};
 use apollo_job_manager::manager::Assignment;
-use apollo_process_node::node::{Effect, Input, Node};
+use apollo_process_node::node::{Effect, Footing, Input, Measurement, Node};
 use apollo_resource_monitor::Scorecard;
 use apollo_shared::files::Blob;
 use apollo_shared::ids::{AttemptId, Boot, FileId, HostId, HostKey, JobKey};
-use apollo_shared::lease::Grant;
+use apollo_shared::lease::{Grant, Renewal};
 use apollo_shared::message::{Dispatch, Exit};
+use apollo_shared::named::{GPUS, Stock};
 use apollo_shared::record::{Command, Ending, HostProfile, JobRecord, Submit, Verdict};
-use apollo_shared::spec::{Labels, Submission};
+use apollo_shared::sharing::{Class, Groups};
+use apollo_shared::spec::Submission;
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
-use rustc_hash::FxHashMap;
 
 use super::Outcome;
 use super::world::{Event, Process, Run, World};
@@ -26,12 +28,19 @@ use super::world::{Event, Process, Run, World};
 /// A synced write: of the ledger's log, or of a job's results.
 const SYNC: Micros = Micros::from_millis(1);
 
+/// Until a killed task has given back its memory.
+const KILLING: Micros = Micros::from_millis(20);
+/// As often as a reaper reports.
+const MEASURING: Micros = Micros::from_millis(500);
+
 pub(super) enum Happened {
     Input(usize, Input),
     Alarm(usize),
     /// A host's command has reached the ledger and its disk.
     Committed(usize, Box<Command>),
     Exited(usize, Arc<Dispatch>),
+    Renewal(usize, Renewal),
+    Measure(usize),
 }
 
 struct Cluster<'a> {
@@ -39,7 +48,10 @@ struct Cluster<'a> {
     nodes: Vec<Node>,
     alarms: Vec<Moment>,
     effects: Vec<Effect>,
-    processes: FxHashMap<AttemptId, Process>,
+    /// By host.
+    processes: Vec<BTreeMap<AttemptId, Process>>,
+    warden: Option<Warden>,
+    has_opportunists: bool,
     records: MemoryRecords,
     scorecard: Scorecard,
 }
@@ -49,8 +61,8 @@ fn index(host: HostId) -> usize {
     host.index() - 1
 }
 
-pub(super) fn run(world: World<Happened>) -> Result<Outcome> {
-    let mut cluster = Cluster::new(world)?;
+pub(super) fn run(world: World<Happened>, groups: Option<&Groups>) -> Result<Outcome> {
+    let mut cluster = Cluster::new(world, groups)?;
     while let Some(event) = cluster.world.next() {
         match event {
             Event::Arrival(job, host) => cluster.submit(job, host),
@@ -59,17 +71,24 @@ pub(super) fn run(world: World<Happened>) -> Result<Outcome> {
             Event::Own(Happened::Alarm(_)) => {}
             Event::Own(Happened::Committed(host, command)) => cluster.apply(host, *command)?,
             Event::Own(Happened::Exited(host, dispatch)) => cluster.on_exit(host, &dispatch),
+            Event::Own(Happened::Renewal(host, renewal)) => cluster.grant(host, &renewal)?,
+            Event::Own(Happened::Measure(host)) => cluster.measure(host),
         }
     }
     Ok(Outcome { accuracy: cluster.scorecard.summary(), ..cluster.world.finish()? })
 }
 
 impl<'a> Cluster<'a> {
-    fn new(mut world: World<'a, Happened>) -> Result<Self> {
-        let mut records = MemoryRecords::new();
+    fn new(mut world: World<'a, Happened>, groups: Option<&Groups>) -> Result<Self> {
+        let (mut records, capacity) = (MemoryRecords::new(), world.setup.capacity);
+        for (name, &group) in groups.into_iter().flatten() {
+            ledger::apply(&mut records, Command::Group(name.clone(), Some(group)), &mut Vec::new())?;
+        }
+        let gpus: Vec<_> = (0..capacity.named.gpus().0 / 1_000).map(|id| id.to_string()).collect();
+        let stocks = Vec::from_iter((!gpus.is_empty()).then(|| Stock::of_ids(GPUS, gpus)));
         for number in 1..=world.setup.hosts {
             let (key, name, address) = (HostKey(number.into()), format!("h{number}"), (Ipv4Addr::LOCALHOST, 0).into());
-            let profile = HostProfile { key, name, address, capacity: world.setup.capacity, labels: Labels::new() };
+            let profile = HostProfile { stocks: stocks.clone(), ..HostProfile::plain(key, name, address, capacity) };
             ledger::apply(
                 &mut records,
                 Command::Join { profile, id: None, boot: Boot(1), rename: false },
@@ -83,9 +102,46 @@ impl<'a> Cluster<'a> {
         for (host, node) in nodes.iter_mut().enumerate() {
             hosts.iter().for_each(|other| node.handle(Moment(0), Input::Host(other.clone())));
             world.at(Moment(0), Happened::Alarm(host));
+            if world.jobs.iter().any(|job| !job.appetites.is_empty()) {
+                world.at(Moment(0) + MEASURING * host as u64 / hosts.len() as u64, Happened::Measure(host));
+            }
         }
-        let (effects, processes, scorecard) = Default::default();
-        Ok(Self { world, alarms: vec![Moment(0); nodes.len()], nodes, effects, processes, records, scorecard })
+        let ((effects, scorecard), processes) = (Default::default(), vec![BTreeMap::new(); nodes.len()]);
+        let warden = groups.map(|_| Warden::new(Moment(0)));
+        Ok(Self {
+            world,
+            alarms: vec![Moment(0); nodes.len()],
+            nodes,
+            effects,
+            processes,
+            warden,
+            has_opportunists: false,
+            records,
+            scorecard,
+        })
+    }
+
+    fn grant(&mut self, host: usize, renewal: &Renewal) -> Result<()> {
+        let Some(warden) = &mut self.warden else { return Ok(()) };
+        let grant = warden.on_renewal(self.world.now(), Reader(&self.records), renewal)?;
+        self.world.send(Happened::Input(host, Input::Granted(grant.context("the ledger lost a host")?)));
+        Ok(())
+    }
+
+    fn measure(&mut self, host: usize) {
+        let tasks = self.processes[host]
+            .iter()
+            .filter_map(|(&attempt, &process)| Some((attempt, self.world.measure(process)?)));
+        let measurement = Measurement { tasks: tasks.collect(), ..Measurement::default() };
+        self.world.at(self.world.now() + MEASURING, Happened::Measure(host));
+        self.feed(host, Input::Measured(measurement));
+    }
+
+    fn stop(&mut self, host: usize, attempt: AttemptId, ending: Ending, takes: Micros) {
+        if self.processes[host].remove(&attempt).is_some_and(|process| self.world.stop(process)) {
+            self.world
+                .at(self.world.now() + takes, Happened::Input(host, Input::Exited(attempt, Box::new(ending.into()))));
+        }
     }
 
     fn feed(&mut self, host: usize, input: Input) {
@@ -98,6 +154,9 @@ impl<'a> Cluster<'a> {
         self.nodes[host].flush(now, &mut effects);
         effects.drain(..).for_each(|effect| self.perform(host, effect));
         self.effects = effects;
+        if self.has_opportunists {
+            self.world.check_spare(self.processes[host].values().copied());
+        }
         let wake_at = self.nodes[host].wake_at();
         if wake_at < self.alarms[host] || self.alarms[host] <= now {
             self.alarms[host] = wake_at;
@@ -118,15 +177,20 @@ impl<'a> Cluster<'a> {
                     Happened::Input(host, Input::Fetched(dispatch.attempt, moved.ok_or_else(Default::default)))
                 });
             }
-            Effect::Start(dispatch) => {
+            Effect::Start(dispatch, _) => {
+                let class = dispatch.terms.class;
+                self.has_opportunists |= class == Class::Opportunistic;
                 let run = Run { job: dispatch.work.key.index(), task: dispatch.task, host, need: dispatch.need };
-                self.processes.insert(dispatch.attempt, self.world.start(run, Happened::Exited(host, dispatch)));
+                self.processes[host]
+                    .insert(dispatch.attempt, self.world.start(run, class, Happened::Exited(host, dispatch)));
             }
-            Effect::Stop(attempt) => {
-                if self.processes.remove(&attempt).is_some_and(|process| self.world.stop(process)) {
-                    self.world
-                        .at(now, Happened::Input(host, Input::Exited(attempt, Box::new(Ending::Cancelled.into()))));
-                }
+            Effect::Stop(attempt) => self.stop(host, attempt, Ending::Cancelled, Micros::ZERO),
+            Effect::Preempt(attempt) => self.stop(host, attempt, Ending::Preempted, KILLING),
+            Effect::Control(attempt, Footing { class, is_frozen }) => {
+                self.processes[host]
+                    .get(&attempt)
+                    .into_iter()
+                    .for_each(|&process| self.world.control(process, class, is_frozen));
             }
             Effect::Unpin(pins) => {
                 pins.iter()
@@ -136,9 +200,17 @@ impl<'a> Cluster<'a> {
             Effect::Keep(sender, keep) => {
                 self.world.at(now + SYNC, Happened::Input(host, Input::Kept(sender, keep.serial, None)))
             }
+            Effect::Renew(renewal) if self.warden.is_some() => self.world.send(Happened::Renewal(host, renewal)),
             Effect::Renew(renewal) => {
                 let tenure = self.nodes[host].view().record(renewal.host).map(|record| record.tenure);
-                let grant = Grant { asked: renewal.asked, tenure, lasts: Micros::MAX, time: now, fates: Vec::new() };
+                let grant = Grant {
+                    asked: renewal.asked,
+                    tenure,
+                    lasts: Micros::MAX,
+                    time: now,
+                    fates: Vec::new(),
+                    allowances: Vec::new(),
+                };
                 self.world.send(Happened::Input(host, Input::Granted(grant)));
             }
             Effect::Close { .. } | Effect::Lease(..) | Effect::GaveUp(_) => {}
@@ -150,7 +222,7 @@ impl<'a> Cluster<'a> {
     }
 
     fn on_exit(&mut self, host: usize, dispatch: &Dispatch) {
-        self.processes.remove(&dispatch.attempt);
+        self.processes[host].remove(&dispatch.attempt);
         let outputs = dispatch.work.outputs.iter().map(|output| self.blob(dispatch.work.key.index(), output.pin.file));
         let exit = Exit { outputs: outputs.collect(), ..Ending::Exited(0).into() };
         self.feed(host, Input::Exited(dispatch.attempt, Box::new(exit)));

@@ -95,7 +95,7 @@ pub(super) fn run<B: Baseline>(mut policy: B, world: World<Happened<B::Note>>) -
             Event::Own(Happened::Launch(task)) => board.start(task),
             Event::Own(Happened::Staged(task)) => {
                 let run = Run { job: task.job, task: task.ready.task, host: task.host, need: task.need };
-                board.world.start(run, Happened::Exited(task, now));
+                board.world.start(run, Default::default(), Happened::Exited(task, now));
             }
             Event::Own(Happened::Exited(task, started)) => {
                 board.travel(Happened::Result(task, now - started));
@@ -164,7 +164,7 @@ impl<N> Board<'_, N> {
         let task = agenda.take(&BTreeSet::new()).map(|ready| Task {
             job,
             ready,
-            need: agenda.plan().step(ready.step).declared_need(),
+            need: agenda.plan().step(ready.step).first_needs().amount,
             host: 0,
         });
         self.relist(job);

@@ -6,10 +6,12 @@ use anyhow::{Context, Result, ensure};
 use apollo_job_manager::agenda::{Agenda, Legacy};
 use apollo_shared::ids::TaskId;
 use apollo_shared::resources::Resources;
+use apollo_shared::sharing::Class;
 use apollo_shared::time::Moment;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Job;
+use super::processes::Life;
 use super::world::Run;
 
 struct OpenJob {
@@ -32,6 +34,7 @@ impl OpenJob {
 
 pub(super) struct Checks {
     capacity: Resources,
+    /// By regular tasks.
     used: Vec<Resources>,
     open: FxHashMap<usize, OpenJob>,
 }
@@ -47,18 +50,38 @@ impl Checks {
         self.open.entry(number).or_insert(open).release();
     }
 
-    pub fn on_start(&mut self, run: Run, has_inputs: bool) -> Result<()> {
-        let used = &mut self.used[run.host];
-        *used = *used + run.need;
+    pub fn on_classed(&mut self, run: Run, before: Class, class: Class) -> Result<()> {
+        let (used, regular) =
+            (&mut self.used[run.host], |class| if class == Class::Regular { run.need } else { Resources::NONE });
+        *used = *used - regular(before) + regular(class);
         ensure!(self.capacity.covers(*used), "{run} took its host over capacity, to {used}");
+        Ok(())
+    }
+
+    /// One host's opportunistic tasks fit beside what its regular ones are known to use.
+    pub fn spare<'a>(&self, lives: impl Iterator<Item = &'a Life>) -> Result<()> {
+        let taken = |life: &Life| match life.class {
+            Class::Regular => Resources { named: life.run.need.named, ..life.known_use },
+            Class::Opportunistic if life.end().is_some() => life.run.need,
+            Class::Opportunistic => Resources { cpus: Default::default(), ..life.run.need },
+        };
+        let taken: Resources = lives.map(taken).sum();
+        ensure!(self.capacity.covers(taken), "opportunistic tasks took a host over capacity, to {taken}");
+        Ok(())
+    }
+
+    pub fn on_start(&mut self, run: Run, class: Class, has_inputs: bool) -> Result<()> {
+        self.on_classed(run, Class::Opportunistic, class)?;
         let open = self.open.get(&run.job).with_context(|| format!("{run} started outside its job's life"))?;
         ensure!(open.startable[run.task.index()], "{run} started before a task that it needs had ended");
         ensure!(has_inputs, "{run} started before its inputs were there");
         Ok(())
     }
 
-    pub fn on_exit(&mut self, run: Run, is_complete: bool) {
-        self.used[run.host] = self.used[run.host] - run.need;
+    pub fn on_exit(&mut self, run: Run, class: Class, is_complete: bool) {
+        if class == Class::Regular {
+            self.used[run.host] -= run.need;
+        }
         if let Some(open) = self.open.get_mut(&run.job).filter(|_| is_complete) {
             open.completed.insert((run.task, run.host));
             open.agenda.settle(Moment(0), run.task, Legacy::Whole);

@@ -13,10 +13,11 @@ mod tests;
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
-use apollo_job_manager::ledger::{MemoryRecords, Warden};
+use apollo_job_manager::ledger::{MemoryRecords, Warden, apply};
 use apollo_process_node::node::Input;
 use apollo_shared::ids::HostId;
 use apollo_shared::message::Packet;
+use apollo_shared::record::Command;
 use apollo_shared::time::{Micros, Moment};
 use fastrand::Rng;
 
@@ -72,14 +73,20 @@ struct Cluster<'a> {
 /// Fails with the first thing that a checker finds. `trace` is told all that happens.
 pub fn run(seed: u64, sabotage: Option<Sabotage>, trace: Option<&mut dyn FnMut(String)>) -> Result<Tally> {
     let mut rng = Rng::with_seed(seed);
-    let script = Script::draw(&mut rng)?;
+    let (mut script, mut records) = (Script::draw(&mut rng)?, MemoryRecords::new());
+    if seed % 3 == 2 {
+        script.share(&mut rng)?;
+    }
+    for (name, &group) in &script.groups {
+        apply(&mut records, Command::Group(name.clone(), Some(group)), &mut Vec::new())?;
+    }
     let mut cluster = Cluster {
         script: &script,
         sabotage,
         clock: Clock::new(Micros::ZERO),
         machines: (0..script.hosts).map(|number| Machine::new(number, &mut rng)).collect(),
         rng,
-        records: MemoryRecords::new(),
+        records,
         warden: Some(Warden::new(Moment(0))),
         cuts: BTreeSet::new(),
         weather: Weather::default(),

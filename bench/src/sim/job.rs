@@ -10,7 +10,7 @@ use apollo_job_manager::agenda::{Agenda, Legacy};
 use apollo_job_manager::jobfile::{self, Origin};
 use apollo_job_manager::plan::Plan;
 use apollo_shared::ids::{FileId, TaskId};
-use apollo_shared::resources::{Bytes, MilliCpus};
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::spec::{JobSpec, Step};
 use apollo_shared::time::{Micros, Moment};
 use fastrand::Rng;
@@ -25,6 +25,16 @@ pub struct Job {
     pub sizes: FxHashMap<FileId, Bytes>,
     /// For files that are not in `sizes`.
     pub other_size: Bytes,
+    /// By task. With none, each uses all that it asks for.
+    pub appetites: Vec<Appetite>,
+}
+
+/// What a task really uses: one amount at first, and another once it has run for a while.
+#[derive(Clone, Copy)]
+pub struct Appetite {
+    pub first: Resources,
+    pub change: Micros,
+    pub then: Resources,
 }
 
 impl Job {
@@ -32,7 +42,14 @@ impl Job {
         let plan =
             Arc::new(Plan::new(Arc::new(spec)).map_err(|error| anyhow!("the job cannot be planned: {error:?}"))?);
         let runtimes = (0..plan.id_limit()).map(|task| runtime(plan.step(plan.step_of(TaskId(task))))).collect();
-        Ok(Self { arrival: Micros::ZERO, plan, runtimes, sizes: FxHashMap::default(), other_size: Bytes::ZERO })
+        Ok(Self {
+            arrival: Micros::ZERO,
+            plan,
+            runtimes,
+            sizes: FxHashMap::default(),
+            other_size: Bytes::ZERO,
+            appetites: Vec::new(),
+        })
     }
 
     /// From the text of a job file that submits no files. No step needs a `run`.

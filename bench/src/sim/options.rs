@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use apollo_job_manager::jobfile;
 use apollo_shared::ids::FileId;
+use apollo_shared::named::{Named, Units};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::spec::JobSpec;
 use apollo_shared::time::Micros;
@@ -54,6 +55,9 @@ pub struct Options {
     /// Memory of each host [default: 4G for each CPU]
     #[arg(long, value_name = "SIZE", help_heading = "The cluster")]
     mem: Option<Bytes>,
+    /// GPUs of each host
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(..=256), help_heading = "The cluster")]
+    gpus: u32,
     /// Bytes a second into and out of each host, such as 125M [default: a gigabit]
     #[arg(long, value_name = "SIZE", value_parser = bandwidth, help_heading = "The cluster")]
     bandwidth: Option<Bytes>,
@@ -150,7 +154,11 @@ impl Options {
         };
         Setup {
             hosts: self.hosts,
-            capacity: Resources { mem: self.mem.unwrap_or(usual.capacity.mem), ..usual.capacity },
+            capacity: Resources {
+                mem: self.mem.unwrap_or(usual.capacity.mem),
+                named: Named::of([Units::whole(self.gpus)]),
+                ..usual.capacity
+            },
             bandwidth,
             delay: self.delay,
             racks: self.rack_size.map(|size| (size, uplink(size))),
@@ -223,11 +231,12 @@ impl Options {
         read().with_context(|| format!("cannot read {}", path.display()))
     }
 
-    /// Its estimates are taken for the truth, and every made-up host has every label.
+    /// Its estimates are taken for the truth, and every made-up host has every label, and no end of named resources.
     fn read_job_file(&self, path: &Path, warn: &mut dyn FnMut(String)) -> Result<Job> {
         let plan = jobfile::load(path)?.plan;
         let (sizes, mut spec) = (jobfile::input_sizes(plan.spec()), JobSpec::clone(plan.spec()));
-        spec.steps.iter_mut().for_each(|step| step.on.clear());
+        spec.steps.iter_mut().for_each(|step| (step.on, step.resources) = Default::default());
+        spec.group = None;
         let mut bare = spec.steps.iter().filter(|step| step.estimate.is_none());
         if let Some(step) = bare.next() {
             let others = match bare.count() {

@@ -1,7 +1,9 @@
 //! What a simulation found.
 
 use apollo_shared::resources::Bytes;
+use apollo_shared::resources::Resources;
 use apollo_shared::rpc::Accuracy;
+use apollo_shared::sharing::Class;
 use apollo_shared::time::Micros;
 
 use super::{Job, Setup};
@@ -24,6 +26,22 @@ pub struct Outcome {
     pub heartbeat: Micros,
     /// Of the text of all the events.
     pub events_hash: String,
+    pub spells: Vec<Spell>,
+}
+
+/// A stretch of time in which an attempt ran, and nothing about it changed.
+#[derive(Clone, Copy, Debug)]
+pub struct Spell {
+    pub job: usize,
+    pub host: usize,
+    pub class: Class,
+    pub need: Resources,
+    pub used: Resources,
+    /// From the first arrival.
+    pub from: Micros,
+    pub to: Micros,
+    /// The attempt was stopped before its end.
+    pub is_wasted: bool,
 }
 
 impl Outcome {

@@ -1,3 +1,5 @@
+mod sharing;
+
 use apollo_shared::ids::TaskId;
 use apollo_shared::tuning::Locality;
 use clap::ValueEnum;
@@ -45,8 +47,8 @@ fn fault(act: impl Fn(&mut World<()>, [Run; 2]), then: impl Fn(&mut World<()>, [
 
 #[test]
 fn each_checker_catches_its_fault() {
-    let make = |world: &mut World<()>, [make, _]: [Run; 2]| _ = world.start(make, ());
-    let read = |world: &mut World<()>, [_, read]: [Run; 2]| _ = world.start(read, ());
+    let make = |world: &mut World<()>, [make, _]: [Run; 2]| _ = world.start(make, Default::default(), ());
+    let read = |world: &mut World<()>, [_, read]: [Run; 2]| _ = world.start(read, Default::default(), ());
     let accept = |world: &mut World<()>, _| world.accept(0, TaskId(0), 0);
     let faults = [
         (fault(|world, runs| (0..2).for_each(|_| make(world, runs)), |_, _| {}), "over capacity"),

@@ -8,6 +8,7 @@ use std::io::Write;
 use anyhow::{Result, anyhow};
 use apollo_shared::ids::{FileId, TaskId};
 use apollo_shared::resources::{Bytes, Resources};
+use apollo_shared::sharing::Class;
 use apollo_shared::time::{Micros, Moment};
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
@@ -16,10 +17,11 @@ use super::checks::Checks;
 use super::clock::Clock;
 use super::network::Network;
 use super::outcome::lower_bound;
-use super::{Job, Outcome, Setup};
+use super::processes::Life;
+use super::{Job, Outcome, Setup, Spell};
 
 /// The first job arrives once the hosts have met.
-const FIRST_ARRIVAL: Moment = Moment(1_000_000);
+pub(super) const FIRST_ARRIVAL: Moment = Moment(1_000_000);
 /// Longer runs have their heartbeats further apart, so that there are no more of them than this.
 const MOST_HEARTBEATS: f64 = 50e6;
 /// With a job open and nothing running or moving for this many heartbeats, it will never end.
@@ -81,7 +83,9 @@ pub(super) struct World<'a, E> {
     checks: Checks,
     fault: Option<anyhow::Error>,
     last_id: u64,
-    processes: FxHashMap<u64, (Run, Moment, E)>,
+    processes: FxHashMap<u64, (Life, E)>,
+    /// When to stop, for a run that keeps its spells.
+    horizon: Option<Moment>,
     files: Vec<FxHashMap<FileId, Vec<Replica>>>,
     flows: FxHashMap<u64, Flow>,
     /// With how many flows each still waits for.
@@ -120,6 +124,7 @@ impl<'a, E> World<'a, E> {
             fault: None,
             last_id: 0,
             processes: FxHashMap::default(),
+            horizon: None,
             files: vec![FxHashMap::default(); jobs.len()],
             flows: FxHashMap::default(),
             fetches: FxHashMap::default(),
@@ -138,6 +143,14 @@ impl<'a, E> World<'a, E> {
             events,
             events_hash: blake3::Hasher::new(),
         }
+    }
+
+    pub fn keeping_spells(self, until: Micros) -> Self {
+        Self { horizon: Some(FIRST_ARRIVAL + until), ..self }
+    }
+
+    fn is_over(&self) -> bool {
+        self.horizon.is_some_and(|at| self.now() >= at)
     }
 
     pub fn now(&self) -> Moment {
@@ -163,7 +176,7 @@ impl<'a, E> World<'a, E> {
 
     /// `None` once every job has ended, or something is wrong.
     pub fn next(&mut self) -> Option<Event<E>> {
-        while self.jobs_left > 0 && self.fault.is_none() {
+        while self.jobs_left > 0 && self.fault.is_none() && !self.is_over() {
             if std::mem::take(&mut self.network_changed) {
                 self.set_network_alarm();
             }
@@ -176,7 +189,8 @@ impl<'a, E> World<'a, E> {
                 Happening::Own(event) => return Some(Event::Own(event)),
                 Happening::Arrival(job) => return Some(Event::Arrival(job, self.on_arrival(job))),
                 Happening::Exit(id) => {
-                    if let Some(event) = self.end_process(id, true) {
+                    let is_due = self.processes.get(&id).is_some_and(|(life, _)| life.end() == Some(self.now()));
+                    if is_due && let Some(event) = self.end_process(id, true) {
                         return Some(Event::Own(event));
                     }
                 }
@@ -285,17 +299,44 @@ impl<'a, E> World<'a, E> {
         }
     }
 
-    pub fn start(&mut self, run: Run, exited: E) -> Process {
+    pub fn start(&mut self, run: Run, class: Class, exited: E) -> Process {
         let job = &self.jobs[run.job];
         let is_here = |file| self.holders(run.job, file).any(|host| host == run.host);
         let has_inputs = job.plan.input_files(run.task).into_iter().all(is_here);
-        let verdict = self.checks.on_start(run, has_inputs);
+        let verdict = self.checks.on_start(run, class, has_inputs);
         self.check(verdict);
         self.note(format_args!("start {run}"));
         let (id, runtime) = (self.new_id(), job.runtimes[run.task.index()].times(self.setup.slowness(run.host)));
-        self.clock.at(self.now() + self.setup.start_cost + runtime, Happening::Exit(id));
-        self.processes.insert(id, (run, self.now(), exited));
+        let (length, appetite) = (self.setup.start_cost + runtime, job.appetites.get(run.task.index()).copied());
+        self.clock.at(self.now() + length, Happening::Exit(id));
+        self.processes.insert(id, (Life::new(self.now(), run, class, length, appetite), exited));
         Process(id)
+    }
+
+    pub fn control(&mut self, process: Process, class: Class, is_frozen: bool) {
+        let Some((life, _)) = self.processes.get_mut(&process.0) else { return };
+        life.advance(self.clock.now, !is_frozen);
+        let (run, before) = (life.run, std::mem::replace(&mut life.class, class));
+        life.end().into_iter().for_each(|end| self.clock.at(end, Happening::Exit(process.0)));
+        let verdict = self.checks.on_classed(run, before, class);
+        self.check(verdict);
+        let what = match class {
+            _ if is_frozen => "freeze",
+            _ if class == before => "thaw",
+            Class::Regular => "upgrade",
+            Class::Opportunistic => "downgrade",
+        };
+        self.note(format_args!("{what} {run}"));
+    }
+
+    pub fn measure(&mut self, process: Process) -> Option<Resources> {
+        self.processes.get_mut(&process.0).map(|(life, _)| life.measure(self.clock.now))
+    }
+
+    /// For all of one host's processes, once it has done what it had decided.
+    pub fn check_spare(&mut self, processes: impl Iterator<Item = Process>) {
+        let verdict = self.checks.spare(processes.filter_map(|process| Some(&self.processes.get(&process.0)?.0)));
+        self.check(verdict);
     }
 
     /// True if it was still running. Its event will not come.
@@ -304,10 +345,15 @@ impl<'a, E> World<'a, E> {
     }
 
     fn end_process(&mut self, id: u64, is_complete: bool) -> Option<E> {
-        let (run, started, exited) = self.processes.remove(&id)?;
+        let (mut life, exited) = self.processes.remove(&id)?;
+        life.advance(self.now(), false);
+        let (run, is_wasted) = (life.run, !is_complete && !self.is_over());
+        self.outcome
+            .spells
+            .extend(life.spells.iter().filter(|_| self.horizon.is_some()).map(|&spell| Spell { is_wasted, ..spell }));
         self.note(format_args!("{} {run}", if is_complete { "exit" } else { "stop" }));
-        self.checks.on_exit(run, is_complete);
-        let held = run.need.cpus.work(self.now() - started).secs_f64();
+        self.checks.on_exit(run, life.class, is_complete);
+        let held = run.need.cpus.work(life.progress).secs_f64();
         self.held += held;
         if is_complete {
             self.work_done += self.jobs[run.job].task_work(run.task).secs_f64();
@@ -335,7 +381,7 @@ impl<'a, E> World<'a, E> {
     }
 
     pub fn finish(mut self) -> Result<Outcome> {
-        if let Some(job) = self.checks.first_open() {
+        if let Some(job) = self.checks.first_open().filter(|_| !self.is_over()) {
             self.check(Err(anyhow!("job {job} never ended")));
         }
         // Superseded attempts whose hosts have yet to hear.

@@ -5,14 +5,36 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
-use apollo_shared::ids::{StepId, TaskId};
+use apollo_shared::ids::{Rung, StepId, TaskId};
 use apollo_shared::time::{Micros, Moment};
 
 use crate::plan::Plan;
 
 /// Steps that ask the same of a host have the same shape: if one finds no room, neither will the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Shape(usize);
+pub struct Shape {
+    kind: usize,
+    pub tier: Tier,
+}
+
+/// How a task's own past has changed what it asks for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tier {
+    pub rung: Rung,
+    pub hunger: Hunger,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Hunger {
+    #[default]
+    None,
+    /// It has been killed so often that it may be regular without a token.
+    Starved,
+    /// And so often since, that it waits for that.
+    Spent,
+}
+
+type Runs = VecDeque<(Range<u32>, Moment)>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Ready {
@@ -23,13 +45,23 @@ pub struct Ready {
 }
 
 struct Line {
-    shape: Shape,
+    kind: usize,
     rank: Micros,
-    runs: VecDeque<(Range<u32>, Moment)>,
+    /// Only the first tier is there from the start.
+    tiers: Vec<(Tier, Runs)>,
     /// How many tasks have been taken, and how many `max_parallel` allows.
     out: u32,
     most_out: u32,
     is_paused: bool,
+}
+
+impl Line {
+    fn runs(&mut self, tier: Tier) -> &mut Runs {
+        match self.tiers.iter().position(|(other, _)| *other == tier) {
+            Some(position) => &mut self.tiers[position].1,
+            None => &mut self.tiers.push_mut((tier, Runs::new())).1,
+        }
+    }
 }
 
 pub(super) struct Backlog {
@@ -43,12 +75,13 @@ impl Backlog {
     pub fn new(plan: &Plan, ranks: impl Iterator<Item = Micros>) -> Self {
         let mut shapes = BTreeMap::new();
         let lines = plan.steps().zip(ranks).map(|((_, step), rank)| {
-            let next = Shape(shapes.len());
-            let shape = *shapes.entry((step.cpus, step.mem, &step.on)).or_insert(next);
+            let next = shapes.len();
+            let kind =
+                *shapes.entry((step.cpus, &step.mem, step.gpus, &step.resources, step.class, &step.on)).or_insert(next);
             Line {
-                shape,
+                kind,
                 rank,
-                runs: VecDeque::new(),
+                tiers: vec![Default::default()],
                 out: 0,
                 most_out: step.max_parallel.unwrap_or(u32::MAX),
                 is_paused: false,
@@ -65,8 +98,26 @@ impl Backlog {
         self.lines[step.index()].rank
     }
 
+    pub fn best_rank(&self) -> Option<Micros> {
+        self.open.values().filter_map(BTreeSet::first).map(|&(Reverse(rank), _)| rank).max()
+    }
+
     pub fn shape(&self, step: StepId) -> Shape {
-        self.lines[step.index()].shape
+        Shape { kind: self.lines[step.index()].kind, tier: Tier::default() }
+    }
+
+    /// For each step and tier, how many tasks could be given out, up to `most`.
+    pub fn counts(&self, most: u32) -> impl Iterator<Item = (StepId, Shape, u32)> {
+        (0..).map(StepId).zip(&self.lines).flat_map(move |(step, line)| {
+            line.tiers.iter().filter(|(_, runs)| !runs.is_empty()).map(move |(tier, runs)| {
+                let count: usize = runs.iter().take(most as usize).map(|(tasks, _)| tasks.len()).sum();
+                (
+                    step,
+                    Shape { kind: line.kind, tier: *tier },
+                    (count as u32).min(most).min(line.most_out.saturating_sub(line.out)),
+                )
+            })
+        })
     }
 
     pub fn out(&self, step: StepId) -> u32 {
@@ -75,7 +126,7 @@ impl Backlog {
 
     pub fn push(&mut self, step: StepId, tasks: Range<u32>, since: Moment) {
         self.len += tasks.len();
-        let runs = &mut self.lines[step.index()].runs;
+        let runs = self.lines[step.index()].runs(Tier::default());
         match runs.back_mut() {
             Some((last, at)) if last.end == tasks.start && *at == since => last.end = tasks.end,
             _ if tasks.is_empty() => {}
@@ -86,13 +137,14 @@ impl Backlog {
 
     /// The best task whose shape is not `blocked`. It counts against `max_parallel` until it is put back or retired.
     pub fn take(&mut self, blocked: &BTreeSet<Shape>) -> Option<Ready> {
-        let heads =
-            self.open.iter().filter(|(shape, _)| !blocked.contains(shape)).filter_map(|(_, steps)| steps.first());
-        let &(_, step) = heads.min()?;
+        let open = self.open.iter().filter(|(shape, _)| !blocked.contains(shape));
+        let (&(_, step), Reverse(shape)) =
+            open.filter_map(|(&shape, steps)| Some((steps.first()?, Reverse(shape)))).min()?;
         let line = &mut self.lines[step.index()];
-        let (tasks, since) = line.runs.front_mut()?;
-        let ready = Ready { task: TaskId(tasks.next()?), step, shape: line.shape, since: *since };
-        line.runs.pop_front_if(|(tasks, _)| Range::is_empty(tasks));
+        let runs = line.runs(shape.tier);
+        let (tasks, since) = runs.front_mut()?;
+        let ready = Ready { task: TaskId(tasks.next()?), step, shape, since: *since };
+        runs.pop_front_if(|(tasks, _)| Range::is_empty(tasks));
         line.out += 1;
         self.len -= 1;
         self.relist(step);
@@ -101,7 +153,7 @@ impl Backlog {
 
     /// Returns a task to the head of its step's line.
     pub fn put_back(&mut self, ready: Ready) {
-        let runs = &mut self.lines[ready.step.index()].runs;
+        let runs = self.lines[ready.step.index()].runs(ready.shape.tier);
         match runs.front_mut() {
             Some((first, at)) if first.start == ready.task.0 + 1 && *at == ready.since => first.start = ready.task.0,
             _ => runs.push_front((ready.task.0..ready.task.0 + 1, ready.since)),
@@ -138,13 +190,16 @@ impl Backlog {
     fn relist(&mut self, step: StepId) {
         let line = &self.lines[step.index()];
         let key = (Reverse(line.rank), step);
-        if !line.is_paused && line.out < line.most_out && !line.runs.is_empty() {
-            self.open.entry(line.shape).or_default().insert(key);
-        } else if let Some(steps) = self.open.get_mut(&line.shape)
-            && steps.remove(&key)
-            && steps.is_empty()
-        {
-            self.open.remove(&line.shape);
+        for (tier, runs) in &line.tiers {
+            let shape = Shape { kind: line.kind, tier: *tier };
+            if !line.is_paused && line.out < line.most_out && !runs.is_empty() {
+                self.open.entry(shape).or_default().insert(key);
+            } else if let Some(steps) = self.open.get_mut(&shape)
+                && steps.remove(&key)
+                && steps.is_empty()
+            {
+                self.open.remove(&shape);
+            }
         }
     }
 }

@@ -192,7 +192,7 @@ impl Estimator {
         }
         regression::learn(&mut model.known, input.0 as f64, secs);
         model.finished += 1;
-        model.peak_mem = model.peak_mem.max(peak_mem);
+        self.observe_peak(step, peak_mem);
         self.count(step, self.runtime(step, None).mean, self.unplaced(step));
 
         let model = &self.steps[step.index()];
@@ -200,6 +200,11 @@ impl Estimator {
         self.drifted |=
             model.finished < model.size && has_moved(model.counted_at.secs_f64(), model.ranked_at.secs_f64());
         self.drifted |= self.shared().into_iter().zip(self.ranked_with).any(|(now, before)| has_moved(now, before));
+    }
+
+    pub(super) fn observe_peak(&mut self, step: StepId, peak_mem: Bytes) {
+        let model = &mut self.steps[step.index()];
+        model.peak_mem = model.peak_mem.max(peak_mem);
     }
 
     /// What the estimates of steps that have not run depend on.

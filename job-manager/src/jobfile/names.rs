@@ -10,8 +10,9 @@ use super::{Origin, Place};
 use crate::plan::path;
 
 /// Setting one of these would break the shell, or be ignored by it.
-const RESERVED: [&str; 18] = [
+const RESERVED: [&str; 19] = [
     "_",
+    "CUDA_VISIBLE_DEVICES",
     "PATH",
     "HOME",
     "IFS",

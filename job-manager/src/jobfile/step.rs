@@ -4,17 +4,19 @@ use std::sync::Arc;
 
 use apollo_shared::ids::{AxisId, StepId};
 use apollo_shared::resources::MilliCpus;
+use apollo_shared::sharing::Class;
 use apollo_shared::spec::{Exclusion, Field, Input, JobSpec, Output, Program, Run, Source, Step};
 use apollo_shared::time::Micros;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::names::{self, Fields};
+use super::needs;
 use super::problem::Problems;
 use super::value::Entry;
 use super::{Origin, Place};
 use crate::plan::path;
 
-const KEYS: [&str; 18] = [
+const KEYS: [&str; 21] = [
     "run",
     "each",
     "exclude",
@@ -24,6 +26,9 @@ const KEYS: [&str; 18] = [
     "keep",
     "cpus",
     "mem",
+    "gpus",
+    "resources",
+    "class",
     "on",
     "estimate",
     "timeout",
@@ -34,7 +39,6 @@ const KEYS: [&str; 18] = [
     "partial",
     "once",
 ];
-const UNSUPPORTED: [&str; 4] = ["gpus", "resources", "class", "group"];
 const MAX_RETRIES: u32 = 1_000;
 const MAX_EACH: usize = 64;
 
@@ -67,10 +71,7 @@ pub(super) fn read(
 
 fn check_keys(entries: &[Entry], problems: &mut Problems) {
     for entry in entries.iter().filter(|entry| !KEYS.contains(&entry.key)) {
-        match entry.key {
-            key if UNSUPPORTED.contains(&key) => entry.unsupported(problems),
-            _ => entry.unknown(problems, &KEYS),
-        }
+        entry.unknown(problems, &KEYS);
     }
 }
 
@@ -117,19 +118,16 @@ impl Reader<'_> {
                 "a step's name must be 1 to 200 bytes long, without `[` or control characters",
             );
         }
-        let mem = keys.get("mem").and_then(|mem| {
-            if mem.value().is_array() {
-                return problems.error(mem.span(), "this version of Apollo does not support a list for `mem`").none();
-            }
-            mem.parsed(problems)
-        });
         let mut step = Step {
             name: entry.key.to_owned(),
             program: Arc::new(program(entry, keys, problems)),
             each: self.each(keys, problems),
             after: keys.items("after").iter().filter_map(|item| self.step_id(item, entry, keys, problems)).collect(),
             cpus: keys.get("cpus").and_then(|cpus| cpus.parsed(problems)).unwrap_or(MilliCpus::whole(1)),
-            mem,
+            mem: keys.get("mem").map(|mem| needs::mem(mem, problems)).unwrap_or_default(),
+            gpus: keys.get("gpus").and_then(|gpus| needs::gpus(gpus, problems)).unwrap_or_default(),
+            resources: needs::resources(&keys.table("resources", problems), problems),
+            class: keys.get("class").and_then(|class| needs::class(class, problems)),
             on: keys.pairs("on", problems).into_iter().map(|(label, value)| (label.key.to_owned(), value)).collect(),
             estimate: keys.get("estimate").and_then(|estimate| estimate.parsed(problems)),
             timeout: keys.get("timeout").and_then(|timeout| match timeout.parsed(problems)? {
@@ -142,13 +140,8 @@ impl Reader<'_> {
             once: keys.get("once").and_then(|once| once.flag(problems)).unwrap_or(false),
             ..Step::default()
         };
-        if step.once
-            && std::mem::take(&mut step.retries) > 0
-            && let Some(retries) = keys.own.iter().find(|entry| entry.key == "retries")
-        {
-            problems
-                .error(retries.key_span.clone(), "a step with `once` cannot have `retries`")
-                .help("drop one of them");
+        if step.once {
+            keep_to_one_attempt(&mut step, keys, problems);
         }
         for rule in keys.items("exclude") {
             step.exclude.extend(self.exclusion(&rule, &step.each, problems));
@@ -255,6 +248,22 @@ impl Reader<'_> {
                     None => {}
                 }
             }
+        }
+    }
+}
+
+/// What would start a task again is dropped if it came from the defaults, and else refused.
+fn keep_to_one_attempt(step: &mut Step, keys: &Keys, problems: &mut Problems) {
+    let conflicts = [
+        ("retries", std::mem::take(&mut step.retries) > 0, "have `retries`"),
+        ("class", step.class.replace(Class::Regular) == Some(Class::Opportunistic), "be opportunistic"),
+        ("mem", step.mem.drain(..step.mem.len().saturating_sub(1)).count() > 0, "have a list for `mem`"),
+    ];
+    for (key, _, what) in conflicts.into_iter().filter(|&(_, is_there, _)| is_there) {
+        if let Some(entry) = keys.own.iter().find(|entry| entry.key == key) {
+            problems
+                .error(entry.key_span.clone(), format!("a step with `once` cannot {what}"))
+                .help("drop one of them");
         }
     }
 }

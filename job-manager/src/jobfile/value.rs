@@ -46,10 +46,6 @@ impl<'a> Entry<'a> {
         }
     }
 
-    pub fn unsupported(&self, problems: &mut Problems) {
-        problems.error(self.key_span.clone(), format!("this version of Apollo does not support `{}`", self.key));
-    }
-
     pub fn table(&self, problems: &mut Problems) -> Vec<Self> {
         let table = self.value().as_table().or_else(|| self.expected(problems, "a table"));
         table.map(|table| Self::all(self.source, table)).unwrap_or_default()
@@ -81,7 +77,11 @@ impl<'a> Entry<'a> {
     }
 
     pub fn parsed<T: FromStr<Err = String>>(&self, problems: &mut Problems) -> Option<T> {
-        match self.text(problems)?.parse() {
+        self.checked(problems, str::parse)
+    }
+
+    pub fn checked<T>(&self, problems: &mut Problems, read: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        match read(self.text(problems)?) {
             Ok(value) => Some(value),
             Err(reason) => problems.error(self.span(), format!("`{}`: {reason}", self.key)).none(),
         }

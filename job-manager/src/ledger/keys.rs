@@ -16,6 +16,10 @@ pub const LAST_JOB: &[u8] = b"#job";
 pub const ROSTER: &[u8] = b"#roster";
 /// A `Retention`.
 pub const RETENTION: &[u8] = b"#retention";
+/// The `Groups`.
+pub const GROUPS: &[u8] = b"#groups";
+/// A `GroupsSummary`.
+pub const GROUPS_SUMMARY: &[u8] = b"#groups-summary";
 /// How many jobs are listed under [`ended`].
 pub const ENDED: &[u8] = b"#ended";
 

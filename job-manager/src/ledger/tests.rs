@@ -13,7 +13,15 @@ use super::*;
 
 pub(super) fn profile(host: u64) -> HostProfile {
     let (key, address) = (HostKey(host), ([127, 0, 0, 1], host as u16).into());
-    HostProfile { key, name: "same".into(), address, capacity: Default::default(), labels: [].into() }
+    HostProfile {
+        key,
+        name: "same".into(),
+        address,
+        capacity: Default::default(),
+        labels: [].into(),
+        stocks: Vec::new(),
+        isolation: Default::default(),
+    }
 }
 
 fn join(host: u64, boot: u32) -> Command {
@@ -77,8 +85,17 @@ fn one_fast_clock_of_two_prunes_nothing_and_both_do() {
             let now = Moment(0) + Warden::TICK * tick;
             for (host, years) in [1, 2].map(HostId).into_iter().zip(years_ahead) {
                 let asked = now + Micros::from_secs(years * 365 * 86_400);
-                let renewal =
-                    Renewal { host, boot: Boot(1), seat: None, tenure: None, asked, managers: 0, jobs: Vec::new() };
+                let renewal = Renewal {
+                    host,
+                    boot: Boot(1),
+                    seat: None,
+                    tenure: None,
+                    asked,
+                    managers: 0,
+                    jobs: Vec::new(),
+                    demands: Vec::new(),
+                    allowed: Moment(0),
+                };
                 warden.on_renewal(now, Reader(&ended), &renewal).unwrap();
             }
             warden.tick(now, Reader(&ended)).unwrap().iter().any(|command| matches!(command, Command::Prune(_)))
@@ -109,6 +126,8 @@ fn watch(times: impl Iterator<Item = u64>) -> Vec<(Micros, Command)> {
             asked: now,
             managers: 0,
             jobs: Vec::new(),
+            demands: Vec::new(),
+            allowed: Moment(0),
         };
         warden.on_renewal(now, Reader(&records), &renewal).unwrap();
         for command in warden.tick(now, Reader(&records)).unwrap() {

@@ -1,4 +1,4 @@
-//! What the ledger's leader does of its own accord: it grants leases, gives up silent hosts, moves their jobs, has lost
+//! What the ledger's leader does of its own accord: it grants leases, lends tokens, gives up silent hosts, moves their jobs, has lost
 //! copies of files made again, and prunes old jobs. It knows only what it has heard since it began to lead.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -6,8 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use apollo_shared::ids::{Epoch, HostId, JobId, Seat, Tenure};
 use apollo_shared::lease::{Fate, Grant, LEASE, MANDATE, Renewal};
 use apollo_shared::record::{Command, HostRecord, Presence};
+use apollo_shared::sharing::Roll;
 use apollo_shared::time::{Micros, Moment, Skew};
 
+use super::lender::Lender;
 use super::seats::{self, Seats};
 use super::{Reader, Result};
 
@@ -38,6 +40,8 @@ pub struct Warden {
     listening_since: Moment,
     last_tick: Moment,
     roster_version: u64,
+    groups_version: u64,
+    lender: Lender,
     hosts: BTreeMap<HostId, HostRecord>,
     heard: BTreeMap<HostId, Heard>,
     /// These get no more leases, though the ledger may not say so yet.
@@ -61,6 +65,8 @@ impl Warden {
             listening_since: now,
             last_tick: now,
             roster_version: 0,
+            groups_version: 0,
+            lender: Lender::default(),
             hosts: BTreeMap::new(),
             heard: BTreeMap::new(),
             condemned: BTreeSet::new(),
@@ -73,12 +79,18 @@ impl Warden {
     }
 
     fn refresh(&mut self, now: Moment, ledger: Reader) -> Result<()> {
-        let version = ledger.roster_version()?;
+        let (version, groups_version) = (ledger.roster_version()?, ledger.groups_summary()?.version);
+        let has_new_terms = (version, groups_version) != (self.roster_version, self.groups_version);
         if version != self.roster_version {
             self.hosts = ledger.hosts()?.into_iter().map(|host| (host.id, host)).collect();
             self.condemned.retain(|(id, tenure)| self.hosts.get(id).is_some_and(|host| !host.has_outlived(*tenure)));
             (self.roster_version, self.sweep) = (version, (JobId(0), now + REPAIR_DELAY));
             self.repaired.clear();
+        }
+        if has_new_terms {
+            let working = self.hosts.values().filter(|host| host.takes_work());
+            self.lender.set_terms(ledger.groups()?, working.map(|host| host.profile.capacity.portable()).sum());
+            self.groups_version = groups_version;
         }
         Ok(())
     }
@@ -107,7 +119,26 @@ impl Warden {
                 ledger.job(job)?.map_or((Epoch(u32::MAX), true), |job| (job.epoch, !job.needs_manager()));
             fates.push(Fate { job, epoch, is_over });
         }
-        Ok(Some(Grant { asked: renewal.asked, tenure, lasts: LEASE, time: self.skew.to_cluster(now), fates }))
+        let allowances =
+            if is_welcome { self.lender.lend(now, renewal, self.has_heard_enough(now)) } else { Vec::new() };
+        Ok(Some(Grant {
+            asked: renewal.asked,
+            tenure,
+            lasts: LEASE,
+            time: self.skew.to_cluster(now),
+            fates,
+            allowances,
+        }))
+    }
+
+    /// False while a new leader has yet to hear from the hosts.
+    fn has_heard_enough(&self, now: Moment) -> bool {
+        now - self.listening_since >= SUSPECTED_AFTER
+            || self.hosts.values().all(|host| host.is_gone() || self.heard.contains_key(&host.id))
+    }
+
+    pub fn groups(&mut self, now: Moment, ledger: Reader) -> Result<Roll> {
+        self.refresh(now, ledger).map(|()| self.lender.roll())
     }
 
     /// Of two clocks it takes the later, since one that has lost its setting is behind.
@@ -155,6 +186,9 @@ impl Warden {
             unfit.extend((is_dead || !host.takes_work()).then_some((host.id, is_dead)));
         }
         for (host, is_dead) in unfit {
+            if is_dead {
+                self.lender.forget(host);
+            }
             for job in ledger.managed_by(host)?.into_iter().take(MOST_COMMANDS.saturating_sub(commands.len())) {
                 let Some(manager) = self.pick_manager(now, is_dead) else { break };
                 commands.push(Command::Takeover { job: job.id, epoch: job.epoch, manager });
@@ -231,10 +265,7 @@ impl Warden {
 
     /// Who should keep the ledger, given who does.
     pub fn seats(&self, now: Moment, current: &Seats, leader: Seat) -> Seats {
-        // A new leader has yet to hear from the hosts.
-        if now - self.listening_since < SUSPECTED_AFTER
-            && self.hosts.values().any(|host| !host.is_gone() && !self.heard.contains_key(&host.id))
-        {
+        if !self.has_heard_enough(now) {
             return current.clone();
         }
         seats::choose(self.hosts.values(), |host| Some(self.just_heard(now, host.id)?.seat), current, leader)

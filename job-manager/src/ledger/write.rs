@@ -52,6 +52,7 @@ pub fn apply(records: &mut dyn RecordsMut, command: Command, changes: &mut Vec<C
         },
         Command::Retain(retention) => ledger.put(keys::RETENTION, &retention).map(|()| Verdict::Done),
         Command::Prune(ended) => ledger.prune(ended),
+        Command::Group(name, group) => ledger.set_group(name, group),
     }
 }
 
@@ -107,7 +108,8 @@ impl Writer<'_> {
     }
 
     /// Saves a job and tells its manager's host.
-    fn assign(&mut self, job: JobRecord) -> Result<Verdict> {
+    fn assign(&mut self, mut job: JobRecord) -> Result<Verdict> {
+        job.is_rationed = self.read().groups_summary()?.has_quota;
         self.put(&keys::managed(job.manager, job.id), &job.id)?;
         self.save(&job)?;
         self.changes.push(Change::Duty(job.manager, job.clone()));
@@ -136,6 +138,7 @@ impl Writer<'_> {
             id,
             key,
             name: submission.spec.name.clone(),
+            group: submission.spec.group().into(),
             state: JobState::Pending,
             manager,
             epoch: Epoch(1),
@@ -149,6 +152,7 @@ impl Writer<'_> {
             batches: 0,
             input_holders,
             head_start,
+            is_rationed: false,
         };
         if let Some(refusal) = self.await_others(&mut job)? {
             return Ok(refusal);
@@ -260,7 +264,7 @@ impl Writer<'_> {
     fn mark_ended(&mut self, mut job: JobRecord, end: JobEnd) -> Result<JobRecord> {
         (job.state, job.cause, job.ended) = (end.state, end.cause, Some(end.at));
         job.progress.tasks.cancel_rest();
-        (job.progress.expected_end, job.progress.awaited) = (None, None);
+        job.progress = Progress { expected_end: None, awaited: None, lacks_tokens: false, frozen: 0, ..job.progress };
         self.save(&job)?;
         Ok(job)
     }

@@ -186,6 +186,8 @@ impl Manager {
         }
         self.catalog.on_fetched(&self.plan.input_files(live.ready.task), host);
         self.on_started(now, held.attempt, Timing { runtime: Micros::ZERO, ..held.actual });
+        self.on_classed(now, held.attempt, held.terms.class);
+        self.on_frozen(now, held.attempt, held.is_frozen);
         if let Some(exit) = held.exit {
             self.owed.insert(held.attempt);
             self.on_finished(now, held.attempt, held.actual, *exit);

@@ -1,8 +1,10 @@
 //! What the start and the end of an attempt mean for its task, and for the tasks that wait for it.
 
-use apollo_shared::ids::{AttemptId, FileId, HostId, TaskId};
+use apollo_shared::ids::{AttemptId, FileId, HostId, Rung, TaskId};
 use apollo_shared::message::{Exit, ToHost};
 use apollo_shared::record::{AttemptRecord, Ending, JobState, TaskState, Usage};
+use apollo_shared::sharing::Class;
+use apollo_shared::spec::Step;
 use apollo_shared::time::{Micros, Moment, Timing};
 
 use super::{Live, Manager};
@@ -56,8 +58,15 @@ impl Manager {
         }
     }
 
+    pub(super) fn add_live(&mut self, attempt: AttemptId, live: Live) {
+        self.count(attempt, &live, true);
+        self.live.insert(attempt, live);
+    }
+
     fn remove_live(&mut self, attempt: AttemptId) -> Option<Live> {
         let live = self.live.remove(&attempt)?;
+        self.count(attempt, &live, false);
+        self.progress.frozen = self.progress.frozen.saturating_sub(live.frozen.is_some().into());
         if live.started.is_none() {
             self.catalog.on_not_fetched(&self.plan.input_files(live.ready.task), live.host);
         }
@@ -92,7 +101,7 @@ impl Manager {
     fn time_so_far(&self, now: Moment, attempt: AttemptId) -> Option<Timing> {
         let live = self.live.get(&attempt)?;
         let record = self.journal.get(live.ready.task)?.attempts.iter().rfind(|past| past.id == attempt)?;
-        Some(Timing { runtime: now - live.started?, ..record.actual })
+        Some(Timing { runtime: live.frozen.unwrap_or(now) - live.started?, ..record.actual })
     }
 
     fn record_ending(&mut self, now: Moment, task: TaskId, attempt: AttemptId, actual: Timing, exit: &Exit) {
@@ -118,7 +127,7 @@ impl Manager {
         }
         self.record_ending(now, task, attempt, actual, &exit);
         let is_mishap = matches!(exit.ending, Ending::Broken(_)) && exit.absent.is_empty();
-        if is_own || is_mishap {
+        if (is_own || is_mishap) && !matches!(exit.ending, Ending::OutOfMemory(Some(_))) {
             let verdicts = self.health.on_ended(now, step, live.host, exit.ending.is_success());
             self.unsent.extend(verdicts.into_iter().map(|(host, is_blamed)| (host, ToHost::Blame(is_blamed))));
         }
@@ -130,6 +139,11 @@ impl Manager {
                 record.mishaps.saturating_add(is_mishap.into()),
             ),
         };
+        if exit.ending == Ending::Preempted {
+            record.preemptions = record.preemptions.saturating_add(1);
+            self.agenda.observe_peak(step, exit.usage.peak_mem);
+            self.progress.corrections.preempted += u64::from(live.frozen.is_none());
+        }
         match live.twin {
             Some(twin) if exit.ending.is_success() => self.supersede(now, twin),
             // The task's fate is its twin's now.
@@ -151,9 +165,15 @@ impl Manager {
     fn on_unsuccessful(&mut self, now: Moment, live: &Live, exit: &Exit) {
         let (task, step) = (live.ready.task, self.plan.step(live.ready.step));
         let (record, is_own) = (self.journal.edit(now, task), is_commands_own(&exit.ending));
+        let next_rung = Rung(live.terms.rung.0.saturating_add(1));
+        let moves_up =
+            matches!(exit.ending, Ending::OutOfMemory(_)) && next_rung.index() < step.mem.len().min(Step::MOST_RUNGS);
+        if moves_up {
+            record.rung = record.rung.max(next_rung);
+        }
         let may_retry = match is_own {
             _ if step.once => !exit.absent.is_empty(),
-            true => record.retries_spent < step.retries,
+            true => moves_up || record.retries_spent < step.retries,
             false => record.crashes < MOST_CRASHES && record.mishaps < MOST_MISHAPS,
         };
         if self.stop.is_some() && (may_retry || exit.ending == Ending::Cancelled) {
@@ -161,7 +181,8 @@ impl Manager {
             return self.agenda.retire(task);
         }
         if may_retry {
-            (record.state, record.retries_spent) = (TaskState::Waiting, record.retries_spent + u32::from(is_own));
+            (record.state, record.retries_spent) =
+                (TaskState::Waiting, record.retries_spent + u32::from(is_own && !moves_up));
             return self.agenda.put_back(Ready { since: now, ..live.ready });
         }
         let cause = match exit.ending {
@@ -194,7 +215,8 @@ impl Manager {
 
     fn tell_pace(&mut self, live: &Live, runtime: Micros) {
         let estimator = self.agenda.estimator();
-        if estimator.is_trusted(live.ready.step) {
+        // An opportunistic attempt is slow when others are busy, which says nothing of its host.
+        if estimator.is_trusted(live.ready.step) && live.terms.class == Class::Regular {
             let pace = self.pacer.compare(
                 live.host,
                 live.slowness,
@@ -284,5 +306,7 @@ fn is_commands_own(ending: &Ending) -> bool {
             | Ending::TimedOut
             | Ending::Unstartable { .. }
             | Ending::BadOutputs(_)
+            | Ending::OutOfMemory(_)
+            | Ending::TooManyProcesses(_)
     )
 }

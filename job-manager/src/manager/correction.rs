@@ -1,18 +1,21 @@
 //! The corrections that a manager makes to attempts that it has sent: it recalls a queued one when a better host has
 //! appeared, and gives a straggler a second copy. Both wait until the job has no backlog to use the room.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use apollo_shared::ids::{AttemptId, HostId, TaskId};
-use apollo_shared::message::{Offer, ToHost};
+use apollo_shared::message::ToHost;
 use apollo_shared::record::Ending;
+use apollo_shared::sharing::{ByClass, Class};
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::view::ClusterView;
 use rustc_hash::FxHashSet;
 
+use super::Offers;
 use super::attempts::MOST_CRASHES;
 use super::placement::Pass;
 use super::rebuild::patience;
+use super::tokens::Chosen;
 use super::{Context, Live, Manager};
 
 /// A review looks at every live attempt, so a large job does it less often.
@@ -22,6 +25,7 @@ const MOST_REVIEWED: usize = 64;
 /// Less than this is not worth a recall, or a duplicate.
 const LEAST_RECALL_GAIN: Micros = Micros::from_millis(50);
 const LEAST_DUPLICATE_GAIN: Micros = Micros::from_secs(1);
+const LEAST_FROZEN: Micros = Micros::from_secs(2);
 /// One task in this many may be duplicated, and a few more. A step whose tasks just differ wastes no more than that.
 const TASKS_PER_DUPLICATE: u32 = 10;
 const FREE_DUPLICATES: u32 = 4;
@@ -31,7 +35,7 @@ pub(super) struct Review {
     /// No review comes before this.
     allowed: Moment,
     /// Where room would let some attempt be corrected.
-    pub wanted: Vec<HostId>,
+    pub wanted: ByClass<Vec<HostId>>,
     /// A task is duplicated only once, so that one which hangs anywhere does not go round the cluster.
     duplicated: FxHashSet<TaskId>,
     /// A task is recalled only once, so that two hosts cannot pass it back and forth.
@@ -47,6 +51,7 @@ impl Review {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Remedy {
+    /// Of an attempt that is queued, or has been frozen for as long as it had run.
     Recall,
     Duplicate,
     /// A duplicate because the host is silent. That is no guess about the task, so no budget applies.
@@ -62,11 +67,13 @@ struct Case {
 
 impl Manager {
     /// Takes out of `offers` those that it leaves unanswered until a recalled task is back.
-    pub(super) fn correct(&mut self, cx: &mut Context, offers: &mut BTreeMap<HostId, Offer>) {
+    pub(super) fn correct(&mut self, cx: &mut Context, offers: &mut ByClass<Offers>) {
         if self.live.is_empty() || self.stop.is_some() || self.agenda.backlog() > 0 {
-            return self.review.wanted.clear();
+            return self.review.wanted = ByClass::default();
         }
-        if cx.now < self.review.allowed && (offers.is_empty() || self.review.wanted.is_empty()) {
+        if cx.now < self.review.allowed
+            && Class::BOTH.iter().all(|&class| offers[class].is_empty() || self.review.wanted[class].is_empty())
+        {
             return self.recheck_by(self.review.allowed);
         }
         self.review.allowed = cx.now + REVIEW_GAP + REVIEW_GAP_PER_ATTEMPT * self.live.len() as u64;
@@ -75,25 +82,42 @@ impl Manager {
         cases.truncate(MOST_REVIEWED);
         cases.retain(|case| case.remedy == Remedy::Recall || self.can_copy(cx, case));
 
-        let (plan, standing, mut chosen) = (self.plan.clone(), self.standing(cx.now, cx.view), Vec::new());
-        let mut pass = Pass::new(cx.now, cx.here, cx.tuning, cx.view, standing, offers, MOST_REVIEWED);
-        let mut unhelped = BTreeSet::new();
+        // Whatever can be regular is, even if the attempt that it replaces was not.
+        let (regular, others) = cases.into_iter().partition(|case| {
+            let live = &self.live[&case.attempt];
+            (case.remedy == Remedy::Recall && live.terms.class == Class::Regular)
+                || self.may_run_as(Class::Regular, live.ready, Chosen::default())
+        });
+        for (class, cases) in Class::BOTH.into_iter().zip([regular, others]) {
+            self.correct_as(cx, class, cases, &mut offers[class]);
+        }
+    }
+
+    fn correct_as(&mut self, cx: &mut Context, class: Class, cases: Vec<Case>, offers: &mut Offers) {
+        let (plan, standing, mut chosen) = (self.plan.clone(), self.standing(cx.now, class, cx.view), Vec::new());
+        let (mut rng, mut copies, mut unhelped) = (cx.rng.fork(), Chosen::default(), BTreeSet::new());
+        let mut pass = Pass::new(cx, class, standing, offers, MOST_REVIEWED);
         for case in cases {
             let live = self.live[&case.attempt];
+            let keeps_class = case.remedy == Remedy::Recall && live.terms.class == class;
+            if !keeps_class && !self.may_run_as(class, live.ready, copies) {
+                continue;
+            }
             let mut want = self.want(cx.now, &plan, live.ready, Micros::ZERO);
             want.shunned.push((live.host, Micros::MAX));
             let is_allowed = case.remedy != Remedy::Duplicate || self.may_duplicate_more();
-            match pass.consider(&want, cx.rng).filter(|decision| is_allowed && decision.best.cost < Micros::MAX) {
+            match pass.consider(&want, &mut rng).filter(|decision| is_allowed && decision.best.cost < Micros::MAX) {
                 Some(decision) if decision.best.is_due() && decision.best.cost < case.worth => {
                     self.review.duplicated.extend((case.remedy == Remedy::Duplicate).then_some(live.ready.task));
                     pass.book(&decision.best);
+                    self.choose(class, live.ready, &mut copies);
                     chosen.push((case, live, want, decision));
                 }
                 Some(_) => _ = unhelped.insert(live.ready.shape),
                 None => {}
             }
         }
-        self.review.wanted = unhelped.into_iter().flat_map(|shape| pass.pool_hosts(shape)).copied().collect();
+        self.review.wanted[class] = unhelped.into_iter().flat_map(|shape| pass.pool_hosts(shape)).copied().collect();
         if !chosen.is_empty() {
             self.recheck_by(self.review.allowed);
         }
@@ -103,7 +127,8 @@ impl Manager {
                 // It comes back as a bounce, unless it has started, and is then placed anew.
                 self.review.recalled.insert(live.ready.task);
                 self.send(cx, live.host, ToHost::Recall(attempt));
-                self.offers.extend(offers.remove_entry(&better));
+                self.live.entry(attempt).and_modify(|live| live.rests_until = cx.now + LEAST_FROZEN);
+                self.offers[class].extend(offers.remove_entry(&better));
             } else {
                 self.live.entry(attempt).and_modify(|live| live.fell_silent = remedy == Remedy::Rescue);
                 self.catalog.on_dispatched(&plan.input_files(live.ready.task), better);
@@ -137,6 +162,12 @@ impl Manager {
         for (&attempt, live) in
             self.live.iter().filter(|(attempt, live)| live.twin.is_none() && !self.promised.contains_key(attempt))
         {
+            if let (Some(frozen), Some(started), true) = (live.frozen, live.started, cx.view.is_heard(now, live.host)) {
+                let due = (frozen + (frozen - started).max(LEAST_FROZEN)).max(live.rests_until);
+                cases.extend((due <= now).then_some(Case { attempt, remedy: Remedy::Recall, worth: Micros::MAX / 4 }));
+                next = next.into_iter().chain([due.max(now + cx.tuning.heartbeat / 4)]).min();
+                continue;
+            }
             let step = self.plan.step(live.ready.step);
             let wait = live.due_to_start() - now;
             if cx.tuning.duplicate && !step.is_exclusive() && step.max_parallel.is_none() {

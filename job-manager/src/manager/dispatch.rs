@@ -8,16 +8,19 @@ use std::sync::Arc;
 
 use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
 use apollo_shared::ids::{AttemptId, FileId, HostId, TaskId};
-use apollo_shared::message::{Dispatch, Offer, ToHost};
+use apollo_shared::message::{Dispatch, ToHost, Work};
 use apollo_shared::record::{Ending, Promise, Terms};
+use apollo_shared::sharing::{ByClass, Class, Share};
 use apollo_shared::time::{Micros, Moment, Timing};
 use apollo_shared::tuning::Locality as Policy;
 
+use super::Offers;
 use super::catalog::Locality;
 use super::interest::{MOST_INTERESTS, interest_limit};
 use super::matching::Batch;
 use super::placement::{Choice, Decision, Pass, SUSPECT_PENALTY, Want};
 use super::screen::Screened;
+use super::tokens::Chosen;
 use super::{Context, Live, Manager};
 use crate::agenda::{Ready, Shape};
 use crate::plan::Plan;
@@ -51,15 +54,49 @@ struct Outcome<'a> {
     /// For each shape, how many of its tasks found no room.
     misses: BTreeMap<Shape, usize>,
     blocked: BTreeSet<Shape>,
+    chosen: Chosen,
+    /// Some task can only be regular, and has no token.
+    lacks_tokens: bool,
 }
 
 impl Manager {
     pub(super) fn place(&mut self, cx: &mut Context) {
-        let (mut offers, plan) = (std::mem::take(&mut self.offers), self.plan.clone());
+        let (mut offers, mut wanted) = (std::mem::take(&mut self.offers), ByClass::<Vec<HostId>>::default());
         let awaited = self.adoption.awaited_until(cx.now, cx.view).inspect(|&until| self.recheck_by(until));
-        let can_place = self.has_backlog() && !self.journal.is_full() && awaited.is_none();
-        let reopenings = self.lineage.reopenings;
-        let mut outcome = if can_place { self.pass(cx, &plan, &offers) } else { Outcome::default() };
+        self.tokens.awaited_until(cx.now);
+        let can_place = !self.journal.is_full() && awaited.is_none() && !self.tokens.is_uninformed();
+        let mut lacks_tokens = false;
+        for class in Class::BOTH {
+            let has_such = class == Class::Regular || self.has_opportunists();
+            if can_place && has_such && self.has_backlog() {
+                let outcome = self.place_as(cx, class, &offers[class]);
+                (wanted[class], lacks_tokens) = (outcome.0, lacks_tokens || outcome.1);
+            }
+        }
+        self.correct(cx, &mut offers);
+        // The room that a promised attempt is for stays on offer until that is sent.
+        for live in self.promised.keys().filter_map(|attempt| self.live.get(attempt)) {
+            self.offers[live.terms.class].extend(offers[live.terms.class].remove_entry(&live.host));
+        }
+        for class in Class::BOTH {
+            wanted[class].extend(&self.review.wanted[class]);
+            self.declare_interest(cx, class, &offers[class], &wanted[class]);
+        }
+        if let Some(until) = self.tokens.awaited_until(cx.now) {
+            self.recheck_by(until);
+        } else if std::mem::replace(&mut self.progress.lacks_tokens, lacks_tokens) != lacks_tokens {
+            self.journal.schedule(cx.now);
+        }
+        let overdue_at = self.agenda.overdue_at(cx.view.cpus_up());
+        if self.has_backlog() && overdue_at > cx.now {
+            self.recheck_by(overdue_at);
+        }
+    }
+
+    /// Gives the hosts where the rest would like to run, and whether some of it waits for tokens.
+    fn place_as(&mut self, cx: &mut Context, class: Class, offers: &Offers) -> (Vec<HostId>, bool) {
+        let (plan, reopenings) = (self.plan.clone(), self.lineage.reopenings);
+        let outcome = self.pass(cx, &plan, class, offers);
         for (want, decision) in &outcome.send {
             // Screening a later task may have found that a producer of this one has to run again.
             if self.lineage.reopenings == reopenings || self.inputs_are_at_hand(cx, want.ready.task) {
@@ -70,28 +107,60 @@ impl Manager {
                 self.recheck_by(cx.now);
             }
         }
-        self.correct(cx, &mut offers);
-        // The room that a promised attempt is for stays on offer until that is sent.
-        for live in self.promised.keys().filter_map(|attempt| self.live.get(attempt)) {
-            self.offers.extend(offers.remove_entry(&live.host));
-        }
-        outcome.wanted.extend(&self.review.wanted);
-        self.declare_interest(cx, &offers, &outcome.wanted);
-        let overdue_at = self.agenda.overdue_at(cx.view.cpus_up());
-        if self.has_backlog() && overdue_at > cx.now {
-            self.recheck_by(overdue_at);
+        (outcome.wanted, outcome.lacks_tokens)
+    }
+
+    /// The best ready task. One whose record has moved it to another tier goes to that line first.
+    fn take(&mut self, blocked: &BTreeSet<Shape>) -> Option<Ready> {
+        loop {
+            let mut ready = self.agenda.take(blocked)?;
+            match self.journal.get(ready.task).map(Self::tier_of) {
+                Some(tier) if tier != ready.shape.tier => ready.shape.tier = tier,
+                _ => return Some(ready),
+            }
+            self.agenda.put_back(ready);
         }
     }
 
-    fn pass<'a>(&mut self, cx: &mut Context, plan: &'a Plan, offers: &BTreeMap<HostId, Offer>) -> Outcome<'a> {
+    /// False if the task cannot have this class now. Then neither can the others of its shape.
+    fn admits(&mut self, cx: &Context, class: Class, ready: Ready, outcome: &mut Outcome) -> bool {
+        let (may_run, wish) = (self.may_run_as(class, ready, outcome.chosen), self.plan.step(ready.step).class);
+        if !may_run {
+            if class == Class::Regular && wish != Some(Class::Opportunistic) {
+                let needs = self.plan.step(ready.step).needs(ready.shape.tier.rung);
+                self.tokens.on_short(cx.now, || cx.view.slots(needs) > 0);
+                outcome.lacks_tokens |= wish.is_some();
+            }
+            outcome.blocked.insert(ready.shape);
+            outcome.held.push(ready);
+        }
+        may_run
+    }
+
+    /// No host that is up could run the task. It waits for one, unless it has moved up to more memory than any host has.
+    fn on_unfit(&mut self, cx: &Context, want: &Want, outcome: &mut Outcome) {
+        if want.ready.shape.tier.rung.0 > 0 && cx.view.largest_disk(want.needs).is_none() {
+            let cause =
+                format!("out of memory, and no host has the {} that comes next in `mem`", want.needs.amount.mem);
+            self.agenda.retire(want.ready.task);
+            return self.fail(cx.now, want.ready.task, Some(cause));
+        }
+        outcome.blocked.insert(want.ready.shape);
+        outcome.held.push(want.ready);
+    }
+
+    fn pass<'a>(&mut self, cx: &mut Context, plan: &'a Plan, class: Class, offers: &Offers) -> Outcome<'a> {
         let (standing, pool_size) =
-            (self.standing(cx.now, cx.view), LARGEST_POOL.min(self.agenda.backlog() + MOST_INTERESTS));
-        let horizon = cx.view.cpus_up().time_for(standing.work);
-        let mut pass = Pass::new(cx.now, cx.here, cx.tuning, cx.view, standing, offers, pool_size);
-        let (mut outcome, may_promise, mut rng) = (Outcome::default(), self.promised.is_empty(), cx.rng.fork());
+            (self.standing(cx.now, class, cx.view), LARGEST_POOL.min(self.agenda.backlog() + MOST_INTERESTS));
+        let (horizon, mut rng) = (cx.view.cpus_up().time_for(standing.work), cx.rng.fork());
+        let mut pass = Pass::new(cx, class, standing, offers, pool_size);
+        let (mut outcome, may_promise) = (Outcome::default(), self.promised.is_empty());
         while outcome.held.len() < MOST_HELD
-            && let Some(ready) = self.agenda.take(&outcome.blocked)
+            && let Some(ready) = self.take(&outcome.blocked)
         {
+            if !self.admits(cx, class, ready, &mut outcome) {
+                continue;
+            }
             let first = self.want(cx.now, plan, ready, horizon);
             let is_matched = cx.tuning.regret && cx.tuning.locality == Policy::Weighed;
             let stake = if is_matched { pass.fetch_time(&first) } else { Micros::ZERO };
@@ -100,9 +169,11 @@ impl Manager {
             while !outcome.blocked.contains(&ready.shape)
                 && let Some(want) = batch.next(&mut pass, &mut rng)
             {
+                if !self.admits(cx, class, want.ready, &mut outcome) {
+                    break;
+                }
                 let Some(decision) = pass.consider(&want, &mut rng) else {
-                    outcome.blocked.insert(ready.shape);
-                    outcome.held.push(want.ready);
+                    self.on_unfit(cx, &want, &mut outcome);
                     break;
                 };
                 let best = decision.best;
@@ -120,6 +191,8 @@ impl Manager {
                 batch.on_booked(best.host);
                 if is_wanted {
                     self.catalog.on_dispatched(&plan.input_files(want.ready.task), best.host);
+                    self.choose(class, want.ready, &mut outcome.chosen);
+                    pass.set_share(self.tokens.share(class, outcome.chosen.amount));
                     outcome.send.push((want, decision));
                 } else {
                     self.hold(cx.now, &want, &decision, most_misses, &mut outcome);
@@ -148,7 +221,7 @@ impl Manager {
         let (shape, least_rank) = (first.ready.shape, self.agenda.rank(first.ready.step) - stake);
         let mut wants = vec![first];
         while wants.len() < MOST_HELD.min((stake.0 / FETCH_PER_MATCHED.0) as usize)
-            && let Some(ready) = self.agenda.take(blocked)
+            && let Some(ready) = self.take(blocked)
         {
             if ready.shape != shape || self.agenda.rank(ready.step) < least_rank {
                 self.agenda.put_back(ready);
@@ -182,13 +255,7 @@ impl Manager {
 
     /// A wide task that does not fit yet is queued all the same if other jobs would otherwise take its room bit by bit.
     /// One such task to a host is enough.
-    fn should_reserve(
-        &self,
-        choice: &Choice,
-        overdue: bool,
-        offers: &BTreeMap<HostId, Offer>,
-        outcome: &Outcome,
-    ) -> bool {
+    fn should_reserve(&self, choice: &Choice, overdue: bool, offers: &Offers, outcome: &Outcome) -> bool {
         choice.is_wide
             && choice.is_able
             && !choice.claimed
@@ -207,13 +274,25 @@ impl Manager {
             .get(ready.task)
             .into_iter()
             .flat_map(|record| &record.attempts)
-            .filter(|past| !matches!(past.ending, Some(Ending::Vanished | Ending::Superseded | Ending::Evicted)))
+            .filter(|past| {
+                !matches!(
+                    past.ending,
+                    Some(
+                        Ending::Vanished
+                            | Ending::Superseded
+                            | Ending::Evicted
+                            | Ending::Preempted
+                            | Ending::OutOfMemory(Some(_))
+                    )
+                )
+            })
             .map(|past| past.host);
         let failed_on = failed_on.chain(self.parked.could_not_fetch(ready.task));
         let suspects = self.health.suspects(now, ready.step).map(|(host, _)| (host, SUSPECT_PENALTY));
         Want {
             ready,
             step: plan.step(ready.step),
+            needs: plan.step(ready.step).needs(ready.shape.tier.rung),
             learnt_mem: estimator.peak_mem(ready.step),
             runtime,
             spare: horizon - estimator.path(ready.step),
@@ -251,6 +330,9 @@ impl Manager {
             read: self.catalog.versions(&self.plan.input_files(task)),
             backlog: if twin.is_some() { Micros::ZERO } else { cx.now - want.ready.since },
             predicted: choice.timing,
+            rung: want.ready.shape.tier.rung,
+            class: choice.class,
+            is_upgraded: false,
         };
         let is_promised = twin.is_none() && self.needs_promise(cx, want.ready, choice.host);
         // The longer the second-best host would take, the less a bounce can gain.
@@ -258,7 +340,7 @@ impl Manager {
             (runtime / 4).clamp(LEAST_TOLERANCE, MOST_TOLERANCE) + decision.regret.min(runtime + choice.fetch);
         // Whatever makes hosts refuse task after task, it cannot go on for ever.
         let tolerance = tolerance * (1 << (self.bounces_in_a_row / BOUNCES_PER_DOUBLING).min(32));
-        let standing = self.standing(cx.now, cx.view);
+        let standing = self.standing(cx.now, choice.class, cx.view);
         // A reservation that is given back loses all that it has gathered.
         let reserving = match choice.is_due() {
             true => Micros::ZERO,
@@ -269,6 +351,7 @@ impl Manager {
             attempt,
             task,
             standing,
+            stake: Share(self.tokens.share(choice.class, want.needs.amount).0.saturating_sub(standing.share.0)),
             path: self.agenda.rank(step),
             need: choice.need,
             fetch: choice.fetch,
@@ -276,7 +359,7 @@ impl Manager {
             patience: wait + transfer + tolerance + reserving,
             successor_path: self.plan.downstream_of(step).iter().map(|&next| self.agenda.rank(next)).max(),
             terms,
-            work: self.plan.work(self.key, task, number, find),
+            work: Work { mem_limit: want.step.mem_at(terms.rung), ..self.plan.work(self.key, task, number, find) },
         };
         let live = Live {
             ready: Ready { since: if twin.is_some() { cx.now } else { want.ready.since }, ..want.ready },
@@ -289,8 +372,11 @@ impl Manager {
             fell_silent: false,
             twin,
             is_fresh: want.step.is_exclusive(),
+            is_loan: choice.class == Class::Regular && self.gets_loan(want.ready, Chosen::default()),
+            frozen: None,
+            rests_until: Moment(0),
         };
-        self.live.insert(attempt, live);
+        self.add_live(attempt, live);
         if let Some(twin) = twin.and_then(|twin| self.live.get_mut(&twin)) {
             twin.twin = Some(attempt);
         }
@@ -309,7 +395,7 @@ impl Manager {
     }
 
     pub(super) fn send_dispatch(&self, cx: &mut Context, host: HostId, dispatch: Arc<Dispatch>) {
-        cx.view.book(host, dispatch.need, dispatch.fetch, dispatch.runtime.mean);
+        cx.view.book(host, dispatch.terms.class, dispatch.need, dispatch.fetch, dispatch.runtime.mean);
         self.send(cx, host, ToHost::Dispatch(dispatch));
     }
 }

@@ -1,12 +1,11 @@
 //! Where a job with a backlog asks to be told of room.
 
-use std::collections::BTreeMap;
-
 use apollo_shared::ids::HostId;
-use apollo_shared::message::{Offer, Standing, ToHost};
+use apollo_shared::message::{Answer, Offer, Standing, ToHost};
+use apollo_shared::sharing::Class;
 use apollo_shared::time::Micros;
 
-use super::{Context, Manager};
+use super::{Context, Manager, Offers};
 
 const LEAST_INTERESTS: usize = 8;
 pub(super) const MOST_INTERESTS: usize = 128;
@@ -15,7 +14,9 @@ const WAIT_PER_INTEREST: Micros = Micros::from_millis(2);
 
 /// Whether a host that knows the job by `told` might rank it wrongly.
 fn is_outdated(told: Standing, now: Standing) -> bool {
-    told.overdue != now.overdue || told.work.0.abs_diff(now.work.0) > told.work.max(now.work).0 / 4
+    told.overdue != now.overdue
+        || told.share.0.abs_diff(now.share.0) > now.share.0 / 32
+        || told.work.0.abs_diff(now.work.0) > told.work.max(now.work).0 / 4
 }
 
 /// How many hosts to ask, for `tasks` tasks of which the first expects to wait for `wait`.
@@ -25,18 +26,18 @@ pub(super) fn interest_limit(tasks: usize, wait: Micros) -> usize {
 
 impl Manager {
     /// Answers the offers, and moves the job's interest to the `wanted` hosts with as few messages as it can.
-    pub(super) fn declare_interest(&mut self, cx: &mut Context, offers: &BTreeMap<HostId, Offer>, wanted: &[HostId]) {
-        let standing = self.standing(cx.now, cx.view);
-        let mut before = std::mem::take(&mut self.interests);
-        for &host in self.offers.keys().chain(wanted).chain(before.keys().filter(|_| !wanted.is_empty())) {
-            if self.interests.len() == MOST_INTERESTS {
+    pub(super) fn declare_interest(&mut self, cx: &mut Context, class: Class, offers: &Offers, wanted: &[HostId]) {
+        let standing = self.standing(cx.now, class, cx.view);
+        let mut before = std::mem::take(&mut self.interests[class]);
+        for &host in self.offers[class].keys().chain(wanted).chain(before.keys().filter(|_| !wanted.is_empty())) {
+            if self.interests[class].len() == MOST_INTERESTS {
                 break;
             }
-            self.interests.insert(host, standing);
+            self.interests[class].insert(host, standing);
         }
 
         let mut tell = Vec::new();
-        for (&host, told) in &mut self.interests {
+        for (&host, told) in &mut self.interests[class] {
             match before.remove(&host) {
                 _ if offers.contains_key(&host) => {}
                 Some(known) if !is_outdated(known, standing) => *told = known,
@@ -44,9 +45,13 @@ impl Manager {
             }
         }
         tell.extend(before.into_keys().filter(|host| !offers.contains_key(host)));
+        let answer = |offer: &Offer| match offer.rival {
+            Some(rival) if rival < standing.share => Answer::Yields,
+            _ => Answer::Done(offer.turn),
+        };
         for &host in tell.iter().chain(offers.keys()) {
-            let (standing, turn) = (self.interests.get(&host).copied(), offers.get(&host).map(|offer| offer.turn));
-            self.send(cx, host, ToHost::Interest { standing, turn });
+            let (standing, answer) = (self.interests[class].get(&host).copied(), offers.get(&host).map(answer));
+            self.send(cx, host, ToHost::Interest { class, standing, answer });
         }
     }
 }

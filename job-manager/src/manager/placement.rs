@@ -4,14 +4,16 @@
 //! in the backlog, so the next task sees the queue that is really ahead of it.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::BinaryHeap;
 
 use apollo_shared::estimate::{Estimate, Slowness};
 use apollo_shared::ids::HostId;
 use apollo_shared::matrix::Blame;
-use apollo_shared::message::{LOOKAHEAD, Offer, Standing};
-use apollo_shared::resources::{Bytes, Resources};
-use apollo_shared::spec::Step;
+use apollo_shared::message::{LOOKAHEAD, Standing};
+use apollo_shared::named::{Named, Units};
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::sharing::{self, Class};
+use apollo_shared::spec::{Needs, Step};
 use apollo_shared::time::{Micros, Moment, Timing};
 use apollo_shared::timeline::{BUSY, Timeline};
 use apollo_shared::tuning::{Locality as Policy, Tuning};
@@ -20,6 +22,7 @@ use fastrand::Rng;
 use rustc_hash::FxHashMap;
 
 use super::catalog::{Locality, Share};
+use super::{Context, Offers};
 use crate::agenda::{Ready, Shape};
 
 /// A decision scores the holders of its inputs, this host, and hosts from the pool: until this many were as good as
@@ -35,10 +38,15 @@ const FETCH_BACKLOG: Micros = Micros::from_millis(100);
 /// What it is worth waiting to keep a task from a host that fails its step.
 pub(super) const SUSPECT_PENALTY: Micros = Micros::from_secs(365 * 86_400);
 
+/// Next to nothing, so that a regular task goes where it freezes nothing, or at least kills nothing, only among equals.
+const FREEZING: Micros = Micros(200);
+const KILLING: Micros = Micros(400);
+
 /// One task, as placement sees it.
 pub(super) struct Want<'a> {
     pub ready: Ready,
     pub step: &'a Step,
+    pub needs: Needs<'a>,
     /// Reserved where the step declares no memory, but never a reason to rule a host out.
     pub learnt_mem: Bytes,
     /// On a usual host.
@@ -53,6 +61,7 @@ pub(super) struct Want<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Choice {
     pub host: HostId,
+    pub class: Class,
     pub need: Resources,
     pub timing: Timing,
     pub slowness: Slowness,
@@ -126,8 +135,16 @@ struct Outlook {
     risk: f64,
     /// An overdue report is believed no sooner than it is overdue.
     silence: Micros,
-    /// How long a better-placed job will keep the host to itself.
-    claimed_for: Option<Micros>,
+    /// The job with the first claim on the host, if that is another.
+    claim: Option<Standing>,
+    /// The host has offered its room, but only until this job's share has passed this one.
+    rival: Option<sharing::Share>,
+    /// The most of each named resource that a task could get at once.
+    largest: Named,
+    /// For regular tasks on a host with opportunistic ones: the room that those leave.
+    spare: Option<Resources>,
+    /// The CPUs that other programs use.
+    outside: MilliCpus,
 }
 
 /// The hosts with the least matrix wait for one shape.
@@ -143,34 +160,32 @@ pub(super) struct Pass<'a> {
     here: HostId,
     tuning: Tuning,
     view: &'a dyn ClusterView,
+    class: Class,
     standing: Standing,
-    offers: &'a BTreeMap<HostId, Offer>,
+    offers: &'a Offers,
     pool_size: usize,
     outlooks: FxHashMap<HostId, Outlook>,
     pools: FxHashMap<Shape, Pool>,
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(
-        now: Moment,
-        here: HostId,
-        tuning: Tuning,
-        view: &'a dyn ClusterView,
-        standing: Standing,
-        offers: &'a BTreeMap<HostId, Offer>,
-        pool_size: usize,
-    ) -> Self {
+    pub fn new(cx: &'a Context, class: Class, standing: Standing, offers: &'a Offers, pool_size: usize) -> Self {
         Self {
-            now,
-            here,
-            tuning,
-            view,
+            now: cx.now,
+            here: cx.here,
+            tuning: cx.tuning,
+            view: cx.view,
+            class,
             standing,
             offers,
             pool_size,
             outlooks: FxHashMap::default(),
             pools: FxHashMap::default(),
         }
+    }
+
+    pub fn set_share(&mut self, share: sharing::Share) {
+        self.standing.share = share;
     }
 
     /// `None` if no host that is up could ever run the task.
@@ -211,14 +226,20 @@ impl<'a> Pass<'a> {
     pub fn book(&mut self, choice: &Choice) {
         if let Some(outlook) = self.outlooks.get_mut(&choice.host) {
             let Timing { wait, transfer, runtime } = choice.timing;
-            outlook.timeline.book(choice.need, wait + transfer, runtime);
+            // What is left of a GPU after as many parts of this size as fit is of no use to the next such task.
+            let mut need = choice.need;
+            if let parts @ 1.. = Units::ONE.0.checked_div(need.named.gpus().0).unwrap_or(0) {
+                need.named.0[0] = Units(Units::ONE.0 / parts);
+            }
+            outlook.timeline.book(need, wait + transfer, runtime);
             outlook.fetching = outlook.fetching.max(choice.fetch);
+            outlook.spare = outlook.spare.map(|spare| spare - choice.need);
         }
     }
 
     /// Scores the pool's best hosts.
     fn draw(&mut self, want: &Want, rng: &mut Rng) -> Vec<Choice> {
-        let mut pool = self.pools.remove(&want.ready.shape).unwrap_or_else(|| self.pool(want.step, rng));
+        let mut pool = self.pools.remove(&want.ready.shape).unwrap_or_else(|| self.pool(want.needs, rng));
         let (mut choices, mut confirmed) = (Vec::new(), 0);
         while confirmed < CONFIRMED
             && choices.len() < MOST_DRAWN
@@ -260,34 +281,43 @@ impl<'a> Pass<'a> {
         self.pools.get(&shape).map_or(&[], |pool| &pool.hosts)
     }
 
-    fn pool(&self, step: &Step, rng: &mut Rng) -> Pool {
-        let need = step.declared_need();
+    fn pool(&self, needs: Needs, rng: &mut Rng) -> Pool {
         let mut hosts: Vec<_> =
-            self.offers.keys().copied().filter(|&host| self.view.suits(host, need, &step.on)).collect();
-        let best = self.view.best(self.now, need, &step.on, self.pool_size, rng);
+            self.offers.keys().copied().filter(|&host| self.view.fit(host, needs).is_some()).collect();
+        let best = self.view.best(self.now, self.class, needs, self.pool_size, rng);
         hosts.extend(best.into_iter().filter(|host| !self.offers.contains_key(host)));
         let queue = hosts.iter().enumerate().map(|(turn, &host)| Reverse((Micros::ZERO, turn, host))).collect();
         Pool { turns: hosts.len(), hosts, queue }
     }
 
     fn score(&mut self, host: HostId, want: &Want) -> Option<Choice> {
-        if !self.view.suits(host, want.step.declared_need(), &want.step.on) {
-            return None;
-        }
+        let mut need = self.view.fit(host, want.needs)?;
         if !self.outlooks.contains_key(&host) {
             self.outlooks.insert(host, self.outlook(host)?);
         }
         let outlook = &self.outlooks[&host];
-        let need =
-            Resources { cpus: want.step.cpus, mem: want.step.mem.unwrap_or(want.learnt_mem.min(outlook.capacity.mem)) };
+        if want.step.mem.is_empty() {
+            // An opportunistic task uses some, and must not start on a host that has none. But a guess must not keep it
+            // from every host either, and other programs may never leave all of one.
+            need.mem = match self.class {
+                Class::Regular => want.learnt_mem.min(outlook.capacity.mem),
+                Class::Opportunistic => want.learnt_mem.max(Bytes::mib(1)).min(Bytes(outlook.capacity.mem.0 / 2)),
+            };
+        }
+        let claimed_for = match outlook.claim.filter(|claim| *claim < self.standing) {
+            Some(claim) => Some(self.view.cpus_up().time_for(claim.work).max(LOOKAHEAD * 2)),
+            None => outlook.rival.filter(|&rival| rival < self.standing.share).map(|_| LOOKAHEAD * 2),
+        };
         let missing = want.locality.missing_on(host);
         let own_fetch = fetch_time(missing, outlook.bandwidth);
         let behind = if missing.files > 0 || missing.in_transit { outlook.fetching } else { Micros::ZERO };
         let fetch = behind + own_fetch;
 
         let is_able = outlook.has_lease || !want.step.is_exclusive();
+        let is_scattered = !outlook.largest.covers(need.named) && outlook.timeline.free_now().named.covers(need.named);
+        let gathered = outlook.timeline.first_change().filter(|_| is_scattered).map(|change| change.max(LOOKAHEAD * 2));
         let not_before =
-            outlook.claimed_for.unwrap_or_default() + outlook.silence + if is_able { Micros::ZERO } else { BUSY };
+            claimed_for.max(gathered).unwrap_or_default() + outlook.silence + if is_able { Micros::ZERO } else { BUSY };
         let runtime = want.runtime.on(outlook.slowness).mean;
         let wait = outlook.timeline.earliest(need, not_before, runtime)?;
         let start = if fetch > wait { outlook.timeline.earliest(need, fetch, runtime)? } else { wait };
@@ -295,10 +325,17 @@ impl<'a> Pass<'a> {
             if missing.files > 0 { behind - FETCH_BACKLOG.max(own_fetch).max(runtime) } else { Micros::ZERO };
 
         // While the job has other work for longer than this, a slow host's help is better than none.
-        let extra = runtime.times(1.0 + outlook.risk) - want.runtime.mean;
+        let crowding = (outlook.outside + need.cpus - outlook.timeline.free_now().cpus).min(outlook.outside);
+        let extra =
+            runtime.times(1.0 + outlook.risk + crowding.as_f64() / outlook.capacity.cpus.as_f64()) - want.runtime.mean;
+        let displacing = match outlook.spare {
+            Some(spare) if !spare.covers(Resources { cpus: MilliCpus(0), ..need }) => KILLING,
+            Some(spare) if spare.cpus < need.cpus => FREEZING,
+            _ => Micros::ZERO,
+        };
         let penalties = want.shunned.iter().filter(|(shunned, _)| *shunned == host).map(|&(_, penalty)| penalty);
         let too_small = (want.locality.bytes() > outlook.disk_budget).then_some(SUSPECT_PENALTY * 2);
-        let handicap = (extra - want.spare) + penalties.chain(too_small).max().unwrap_or_default();
+        let handicap = (extra - want.spare) + displacing + penalties.chain(too_small).max().unwrap_or_default();
         // Fetches that this pass has booked are left out of the cost. Counted, they would scatter a batch away from its
         // data, and their sources, which are as likely to be the narrow link, would only have more to send.
         let counted_start = if self.tuning.locality == Policy::Ignored {
@@ -308,6 +345,7 @@ impl<'a> Pass<'a> {
         };
         Some(Choice {
             host,
+            class: self.class,
             need,
             timing: Timing { wait, transfer: start - wait, runtime },
             slowness: outlook.slowness,
@@ -315,7 +353,7 @@ impl<'a> Pass<'a> {
             delay: wait + handicap,
             fetch,
             slack: (wait - own_fetch - LOOKAHEAD).max(link_slack),
-            claimed: outlook.claimed_for.is_some(),
+            claimed: claimed_for.is_some(),
             is_able,
             is_wide: wait > LOOKAHEAD
                 && !outlook.timeline.free_now().covers(need)
@@ -325,9 +363,12 @@ impl<'a> Pass<'a> {
 
     fn outlook(&self, host: HostId) -> Option<Outlook> {
         let offer = self.offers.get(&host);
-        let mut timeline = self.view.outlook(self.now, host, offer.and_then(|offer| offer.timeline.as_ref()))?;
+        let mut timeline =
+            self.view.outlook(self.now, host, self.class, offer.and_then(|offer| offer.timeline.as_ref()))?;
         let (report, fetching) = (self.view.report(host)?.0, self.view.fetching(self.now, host));
-        let mut claim = report.claim.filter(|claim| claim.job != self.standing.job && *claim < self.standing);
+        let mut claim = report.claim(self.class).filter(|claim| claim.job != self.standing.job);
+        let displaces = self.class == Class::Regular && report.load.used.opportunistic != Resources::NONE;
+        let spare = displaces.then(|| self.view.outlook(self.now, host, Class::Opportunistic, None)).flatten();
         if let Some(offer) = offer {
             timeline.widen(offer.held);
             claim = None;
@@ -347,7 +388,11 @@ impl<'a> Pass<'a> {
                 .blame
                 .map_or(0.0, |blame| blame.left.min(Blame::LASTS).secs_f64() / Blame::LASTS.secs_f64()),
             silence: self.view.silence(self.now, host),
-            claimed_for: claim.map(|claim| self.view.cpus_up().time_for(claim.work).max(LOOKAHEAD * 2)),
+            claim,
+            rival: offer.and_then(|offer| offer.rival),
+            largest: report.load.largest[self.class],
+            spare: spare.map(|timeline| timeline.free_now()),
+            outside: if self.class == Class::Regular { report.load.outside.cpus } else { MilliCpus(0) },
         })
     }
 }

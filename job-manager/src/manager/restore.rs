@@ -3,10 +3,12 @@
 use apollo_shared::files::Blob;
 use apollo_shared::ids::{AttemptId, FileId, HostId, TaskId};
 use apollo_shared::record::{JobRecord, TaskRecord, TaskState, Terms};
+use apollo_shared::sharing::Class;
 use apollo_shared::time::Moment;
 
 use super::{Live, Manager};
 use crate::agenda::Ready;
+use crate::agenda::Tier;
 
 impl Manager {
     pub(super) fn restore(&mut self, now: Moment, job: &JobRecord, inputs: Vec<Blob>, mut records: Vec<TaskRecord>) {
@@ -89,8 +91,10 @@ impl Manager {
     }
 
     /// An attempt that another manager dispatched, as if it had not started.
-    pub(super) fn inherited(&self, ready: Ready, host: HostId, terms: Terms, dispatched: Moment) -> Live {
+    pub(super) fn inherited(&self, mut ready: Ready, host: HostId, terms: Terms, dispatched: Moment) -> Live {
         let input = self.catalog.locality(&self.plan.input_files(ready.task)).bytes();
+        ready.shape.tier =
+            Tier { rung: terms.rung, ..self.journal.get(ready.task).map(Self::tier_of).unwrap_or_default() };
         Live {
             ready,
             host,
@@ -102,12 +106,15 @@ impl Manager {
             fell_silent: false,
             twin: None,
             is_fresh: false,
+            is_loan: terms.class == Class::Regular && self.gets_loan(ready, Default::default()),
+            frozen: None,
+            rests_until: Moment(0),
         }
     }
 
     pub(super) fn inherit(&mut self, attempt: AttemptId, live: Live) {
         self.hosts_used.insert(live.host);
-        self.live.insert(attempt, live);
+        self.add_live(attempt, live);
         self.stop.iter_mut().for_each(|stop| stop.hosts_told = false);
     }
 }

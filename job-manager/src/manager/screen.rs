@@ -98,7 +98,7 @@ impl Manager {
         if cx.view.report(host).is_none_or(|(report, _)| needed <= report.load.disk.budget) {
             return true;
         }
-        let largest = cx.view.largest_disk(want.step.declared_need(), &want.step.on);
+        let largest = cx.view.largest_disk(want.needs).unwrap_or_default();
         if needed <= largest {
             self.parked.for_host(host, want.ready);
         } else {

@@ -101,6 +101,7 @@ impl Plan {
             number,
             program: step.program.clone(),
             timeout: step.timeout,
+            mem_limit: None,
             in_place: (!step.is_sandboxed()).then(|| self.spec.dir.clone()),
             is_exclusive: step.is_exclusive(),
             ..Work::default()

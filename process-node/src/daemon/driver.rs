@@ -68,7 +68,9 @@ impl Driver {
         let host = &self.host;
         match effect {
             Effect::Send(to, packet) => host.peers.send(to, packet),
-            Effect::Start(dispatch) => host.executor.start(dispatch),
+            Effect::Start(dispatch, granted) => host.executor.start(dispatch, granted),
+Effect::Preempt(attempt) => host.executor.preempt(attempt),
+Effect::Control(attempt, footing) => host.executor.control(attempt, footing),
             Effect::Stop(attempt) => host.executor.stop(attempt),
             Effect::Record(batches) => self.answer(|host| async move {
                 Input::Recorded(match host.ledger.propose(Command::Record(batches)).await {

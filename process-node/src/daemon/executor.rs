@@ -12,6 +12,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use apollo_shared::ids::{AttemptId, HostId, JobId, JobKey, Tenure};
 use apollo_shared::message::{Absent, Dispatch, Exit};
+use apollo_shared::named::{GPUS, Stock};
 use apollo_shared::record::{Ending, HostRecord, Usage};
 use apollo_shared::resources::Bytes;
 use apollo_shared::time::Micros;
@@ -23,20 +24,29 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use super::Options;
 use super::handle::NodeHandle;
 use super::home::Home;
 use crate::files::command::{self, Environment};
 use crate::files::sandbox::{Sandbox, remove_tree};
 use crate::files::store::Store;
-use crate::node::Input;
+use crate::node::{Footing, Input};
 use crate::reaper::{self, Event, Launch, Order, Settings};
 
 const ORDER_QUEUE: usize = 1_024;
 /// Secrets and settings of the daemon that tasks must not inherit.
 const WITHHELD: [&str; 2] = ["APOLLO_TOKEN", "APOLLO_LOG"];
 
+/// What the node wants of an attempt. It may change before the reaper has heard of the attempt.
+#[derive(Clone, Copy, PartialEq)]
+enum Wish {
+    Run(Footing),
+    Stop,
+    Preempt,
+}
+
 struct Active {
-    stop: Option<oneshot::Sender<()>>,
+    wish: watch::Sender<Wish>,
     ended: Option<oneshot::Sender<(Ending, Usage)>>,
     /// Changes when a log grows, and closes when the logs are whole.
     wrote: watch::Sender<()>,
@@ -45,6 +55,8 @@ struct Active {
 pub(super) struct Executor {
     here: HostId,
     host: String,
+    /// It was told to offer none of the GPUs that the machine may have.
+    hides_gpus: bool,
     log_cap: Bytes,
     /// The size of each job's logs.
     pub logged: Mutex<BTreeMap<JobId, Bytes>>,
@@ -106,7 +118,7 @@ impl Executor {
         reaper: Reaper,
         store: Arc<Store>,
         node: NodeHandle,
-        log_cap: Bytes,
+        options: &Options,
     ) -> (Arc<Self>, JoinHandle<()>) {
         let (events, line) = reaper.socket.into_split();
         let (orders, queued) = mpsc::channel(ORDER_QUEUE);
@@ -116,7 +128,8 @@ impl Executor {
         let executor = Arc::new(Self {
             here,
             host,
-            log_cap,
+            hides_gpus: options.gpus.is_some(),
+            log_cap: options.log_cap,
             logged,
             work: home.work(),
             store,
@@ -136,6 +149,7 @@ impl Executor {
                 Event::Wrote(attempt) => {
                     _ = self.active.lock().get(&attempt).map(|active| active.wrote.send_replace(()))
                 }
+                Event::Measured(measurement) => self.node.tell(Input::Measured(measurement)).await,
                 Event::Ended(attempt, ending, usage) => {
                     let ended = self.active.lock().get_mut(&attempt).and_then(|active| active.ended.take());
                     ended.map(|ended| ended.send((ending, usage)));
@@ -150,15 +164,35 @@ impl Executor {
         let _ = self.orders.send(None).await;
     }
 
-    pub fn start(self: &Arc<Self>, dispatch: Arc<Dispatch>) {
-        let ((stop, stopped), (ended, end)) = (oneshot::channel(), oneshot::channel());
-        let active = Active { stop: Some(stop), ended: Some(ended), wrote: watch::Sender::new(()) };
+    pub fn start(self: &Arc<Self>, dispatch: Arc<Dispatch>, mut granted: Vec<Stock>) {
+        let first = Wish::Run(Footing { class: dispatch.terms.class, is_frozen: false });
+        let ((wish, wishes), (ended, end)) = (watch::channel(first), oneshot::channel());
+        let active = Active { wish, ended: Some(ended), wrote: watch::Sender::new(()) };
         self.active.lock().insert(dispatch.attempt, active);
-        tokio::spawn(self.clone().run(dispatch, stopped, end));
+        // A later value wins.
+        granted.splice(..0, self.hides_gpus.then(|| Stock::of_ids(GPUS, Vec::new())));
+        tokio::spawn(self.clone().run(dispatch, granted, wishes, end));
     }
 
     pub fn stop(&self, attempt: AttemptId) {
-        self.active.lock().get_mut(&attempt).and_then(|active| active.stop.take()).map(|stop| stop.send(()));
+        self.wish(attempt, Wish::Stop);
+    }
+
+    pub fn preempt(&self, attempt: AttemptId) {
+        self.wish(attempt, Wish::Preempt);
+    }
+
+    pub fn control(&self, attempt: AttemptId, footing: Footing) {
+        self.wish(attempt, Wish::Run(footing));
+    }
+
+    /// There is no way back from a stop, and only a kill goes further.
+    fn wish(&self, attempt: AttemptId, new: Wish) {
+        if let Some(Active { wish, .. }) = self.active.lock().get(&attempt)
+            && (matches!(*wish.borrow(), Wish::Run(_)) || new == Wish::Preempt)
+        {
+            wish.send_replace(new);
+        }
     }
 
     pub fn on_lease(self: &Arc<Self>, tenure: Tenure, until: Micros) {
@@ -189,9 +223,10 @@ impl Executor {
         self.environments.lock().insert(job, Environment { set: set.into_iter().collect(), unset });
     }
 
-    fn command(&self, dispatch: &Dispatch, dir: &Path) -> command::Command {
+    fn command(&self, dispatch: &Dispatch, granted: &[Stock], dir: &Path) -> command::Command {
         command::build(
             dispatch,
+            granted,
             &self.host,
             dir,
             &self.stem(dispatch.attempt),
@@ -214,36 +249,43 @@ impl Executor {
     async fn run(
         self: Arc<Self>,
         dispatch: Arc<Dispatch>,
-        mut stopped: oneshot::Receiver<()>,
+        granted: Vec<Stock>,
+        mut wishes: watch::Receiver<Wish>,
         mut end: oneshot::Receiver<(Ending, Usage)>,
     ) {
         let attempt = dispatch.attempt;
-        let (mut footprint, launch) = match self.bare_launch(&dispatch) {
+        let (mut footprint, launch) = match self.bare_launch(&dispatch, &granted) {
             Some(launch) => (Footprint::default(), Ok(launch)),
             None => {
                 let (executor, dispatch) = (self.clone(), dispatch.clone());
                 let prepared = spawn_blocking(move || {
                     let mut footprint = Footprint::default();
-                    let launch = executor.prepare(&dispatch, &mut footprint);
+                    let launch = executor.prepare(&dispatch, &granted, &mut footprint);
                     (footprint, launch)
                 });
                 let Ok(prepared) = prepared.await else { return };
                 prepared
             }
         };
-        let ended = match launch {
-            Ok(_) if stopped.try_recv().is_ok() => Ok((Ending::Cancelled, Usage::default())),
-            Ok(launch) => {
-                self.order(Order::Launch(attempt, launch)).await;
-                tokio::select! {
-                    ended = &mut end => ended,
-                    _ = stopped => {
-                        self.order(Order::Stop(attempt)).await;
-                        end.await
-                    }
+        let wish = *wishes.borrow();
+        let ended = match (launch, wish) {
+            (Err(ending), _) => Ok((ending, Usage::default())),
+            (Ok(_), Wish::Stop) => Ok((Ending::Cancelled, Usage::default())),
+            (Ok(_), Wish::Preempt) => Ok((Ending::Preempted, Usage::default())),
+            (Ok(launch), Wish::Run(Footing { class, .. })) => {
+                self.order(Order::Launch(attempt, Launch { class, ..launch })).await;
+                loop {
+                    let order = tokio::select! {
+                    ended = &mut end => break ended,
+                    Ok(()) = wishes.changed() => match *wishes.borrow_and_update() {
+                    Wish::Run(footing) => Order::Control(attempt, footing),
+                    Wish::Stop => Order::Stop(attempt),
+                    Wish::Preempt => Order::Preempt(attempt),
+                    },
+                    };
+                    self.order(order).await;
                 }
             }
-            Err(ending) => Ok((ending, Usage::default())),
         };
         self.active.lock().remove(&attempt);
         let Ok((ending, usage)) = ended else { return };
@@ -289,13 +331,13 @@ impl Executor {
     }
 
     /// A plain command that runs in place needs no disk, and so no other thread.
-    fn bare_launch(&self, dispatch: &Dispatch) -> Option<Launch> {
+    fn bare_launch(&self, dispatch: &Dispatch, granted: &[Stock]) -> Option<Launch> {
         let dir = dispatch.work.in_place.as_deref().filter(|_| self.have_dir.lock().contains(&dispatch.work.key))?;
-        let command = self.command(dispatch, Path::new(dir));
+        let command = self.command(dispatch, granted, Path::new(dir));
         command.files.is_empty().then_some(command.launch)
     }
 
-    fn prepare(&self, dispatch: &Dispatch, footprint: &mut Footprint) -> Result<Launch, Ending> {
+    fn prepare(&self, dispatch: &Dispatch, granted: &[Stock], footprint: &mut Footprint) -> Result<Launch, Ending> {
         let (work, stem) = (&dispatch.work, self.stem(dispatch.attempt));
         let dir = match work
             .in_place
@@ -319,7 +361,7 @@ impl Executor {
                 sandbox.dir()
             }
         };
-        let command = self.command(dispatch, dir);
+        let command = self.command(dispatch, granted, dir);
         for (path, contents) in command.files {
             let path = footprint.files.push_mut(path);
             fs::write(&*path, contents)

@@ -6,14 +6,15 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use apollo_shared::ids::{Boot, HostId};
+use apollo_shared::record::Isolation;
 use apollo_shared::record::{Command, HostProfile, HostRecord, Verdict};
-use apollo_shared::resources::Resources;
 use apollo_shared::rpc::{LedgerRequest, Refusal, Reply, Request};
 use apollo_shared::transport::{Channel, DialError, Endpoint, Token};
 use quinn::Connection;
 
 use super::Options;
 use super::address::{self, DEFAULT_PORT};
+use super::equipment::Equipment;
 use super::home::{Home, Membership};
 use super::ledger;
 
@@ -32,7 +33,7 @@ pub(super) struct Admitted {
     pub is_new: bool,
 }
 
-pub(super) async fn admit(home: &Home, options: &Options) -> Result<Admitted> {
+pub(super) async fn admit(home: &Home, options: &Options, equipment: &Equipment) -> Result<Admitted> {
     let before = home.membership()?;
     let given = options
         .join
@@ -42,7 +43,7 @@ pub(super) async fn admit(home: &Home, options: &Options) -> Result<Admitted> {
         .map_err(invalid)?
         .unwrap_or_default();
     let mut membership = choose_membership(home, before.clone(), !given.is_empty(), options).map_err(invalid)?;
-    let (endpoint, profile) = bind(&mut membership, given.first().copied(), options)?;
+    let (endpoint, profile) = bind(&mut membership, given.first().copied(), options, equipment)?;
     // By the clock too, so that a home which is put back from a copy still goes forward.
     let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().try_into().unwrap_or(0);
     membership.boot = Boot(membership.boot.0.saturating_add(1).max(clock));
@@ -84,7 +85,12 @@ pub(super) async fn admit(home: &Home, options: &Options) -> Result<Admitted> {
     Ok(Admitted { endpoint, membership, host, contact, is_new })
 }
 
-fn bind(membership: &mut Membership, given: Option<SocketAddr>, options: &Options) -> Result<(Endpoint, HostProfile)> {
+fn bind(
+    membership: &mut Membership,
+    given: Option<SocketAddr>,
+    options: &Options,
+    equipment: &Equipment,
+) -> Result<(Endpoint, HostProfile)> {
     let contact = given.or(membership.contacts.first().map(|contact| contact.address));
     let listen = match (&options.listen, membership.listen) {
         _ if membership.private => (Ipv4Addr::LOCALHOST, 0).into(),
@@ -105,13 +111,14 @@ fn bind(membership: &mut Membership, given: Option<SocketAddr>, options: &Option
         !address.ip().is_unspecified() && address.port() != 0,
         "other hosts cannot reach {address}; give --advertise a real address"
     );
-    let detected = apollo_resource_monitor::detect_capacity().context("cannot tell this host's CPUs and memory")?;
     let machine_name = || rustix::system::uname().nodename().to_string_lossy().into_owned();
     let profile = HostProfile {
         key: membership.key,
         name: options.name.clone().or(membership.name.clone()).unwrap_or_else(machine_name),
         address,
-        capacity: Resources { cpus: options.cpus.unwrap_or(detected.cpus), mem: options.mem.unwrap_or(detected.mem) },
+        capacity: equipment.capacity,
+        stocks: equipment.stocks.clone(),
+        isolation: if equipment.cgroup.is_some() { Isolation::Cgroup } else { Isolation::Watch },
         labels: options.labels.clone(),
     };
     Ok((endpoint, profile))

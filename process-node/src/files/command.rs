@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use apollo_shared::message::{Dispatch, Variable};
+use apollo_shared::named::{GPUS, Stock};
 use apollo_shared::spec::Run;
 
 use crate::reaper::Launch;
@@ -34,8 +35,15 @@ pub struct Command {
     pub files: Vec<(PathBuf, Vec<u8>)>,
 }
 
-/// `dir` is where it runs. Its files are named `stem` with an extension. `own` is its submitter's environment.
-pub fn build(dispatch: &Dispatch, host: &str, dir: &Path, stem: &Path, own: Option<&Environment>) -> Command {
+/// `granted` has the ids of its devices. `dir` is where it runs. Its files are named `stem` with an extension. `own` is its submitter's environment.
+pub fn build(
+    dispatch: &Dispatch,
+    granted: &[Stock],
+    host: &str,
+    dir: &Path,
+    stem: &Path,
+    own: Option<&Environment>,
+) -> Command {
     let (work, program) = (&dispatch.work, &dispatch.work.program);
     let threads = dispatch.need.cpus.0.div_ceil(1_000).to_string();
     let Environment { set: mut env, unset } = own.cloned().unwrap_or_default();
@@ -47,6 +55,14 @@ pub fn build(dispatch: &Dispatch, host: &str, dir: &Path, stem: &Path, own: Opti
         ("APOLLO_HOST".into(), host.into()),
         ("PWD".into(), dir.into()),
     ]);
+    for Stock { name, ids, .. } in granted {
+        let name = if name == GPUS {
+            "CUDA_VISIBLE_DEVICES".into()
+        } else {
+            format!("APOLLO_RESOURCE_{}", name.to_uppercase())
+        };
+        env.push((name, ids.join(",").into()));
+    }
     env.extend(program.env.iter().map(|(name, value)| (name.clone(), value.into())));
 
     let (mut files, mut values, mut prelude) = (Vec::new(), Vec::new(), Vec::new());
@@ -119,6 +135,9 @@ pub fn build(dispatch: &Dispatch, host: &str, dir: &Path, stem: &Path, own: Opti
             dir: dir.into(),
             timeout: work.timeout,
             tenure: work.is_exclusive.then_some(dispatch.terms.tenure),
+            class: dispatch.terms.class,
+            cpus: dispatch.need.cpus,
+            mem_limit: work.mem_limit,
         },
         files,
     }

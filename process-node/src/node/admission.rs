@@ -2,6 +2,7 @@
 
 use apollo_resource_monitor::View;
 use apollo_shared::ids::HostId;
+use apollo_shared::named::{GPUS, Units};
 use apollo_shared::record::HostProfile;
 use apollo_shared::spec::{JobSpec, Step};
 use apollo_shared::time::{Micros, Moment};
@@ -14,22 +15,33 @@ const PICK_MEMORY: Micros = Micros::from_millis(250);
 /// Refuses a job with a step that no host which is up could ever run, and names the host that comes nearest.
 pub(super) fn check(view: &View, spec: &JobSpec) -> Result<(), String> {
     let hosts = || view.records_working().map(|host| &host.profile);
-    let fits = |step: &Step| hosts().any(|host| host.capacity.covers(step.declared_need()) && host.matches(&step.on));
+    let fits = |step: &Step| hosts().any(|host| host.fit(step.first_needs()).is_some());
     let Some(step) = spec.steps.iter().find(|step| !fits(step)) else { return Ok(()) };
-    let need = step.declared_need();
-    let wrong_labels = |host: &HostProfile| -> Vec<_> {
+    let need = step.first_needs().amount;
+    let stock = |host: &HostProfile, name: &str| {
+        host.stocks.iter().find(|stock| stock.name == name).map(|stock| stock.amount).unwrap_or_default()
+    };
+    let lacking = |host: &HostProfile| -> Vec<_> {
+        let no_gpus = (step.gpus > Units(0) && stock(host, GPUS) == Units(0)).then(|| "no GPU".into());
+        let short = step.resources.iter().filter(|(name, amount)| stock(host, name) < *amount);
+        no_gpus.into_iter().chain(short.map(|(name, _)| format!("{} of `{name}`", stock(host, name)))).collect()
+    };
+    let faults = |host: &HostProfile| -> Vec<_> {
         let wrong = step.on.iter().filter(|(key, value)| host.label(key) != Some(value));
         wrong
             .map(|(key, _)| host.label(key).map_or(format!("no label `{key}`"), |value| format!("{key}={value}")))
+            .chain(lacking(host))
             .collect()
     };
     let shortfall = |host: &HostProfile| {
         let short = need - host.capacity;
-        f64::from(short.cpus.0) / f64::from(need.cpus.0.max(1)) + short.mem.0 as f64 / need.mem.0.max(1) as f64
+        f64::from(short.cpus.0) / f64::from(need.cpus.0.max(1))
+            + short.mem.0 as f64 / need.mem.0.max(1) as f64
+            + short.named.gpus().as_f64()
     };
-    let nearest = hosts()
-        .min_by(|a, b| wrong_labels(a).len().cmp(&wrong_labels(b).len()).then(shortfall(a).total_cmp(&shortfall(b))));
-    let would_fit = |host: &&HostProfile| host.capacity.covers(need) && host.matches(&step.on);
+    let nearest =
+        hosts().min_by(|a, b| faults(a).len().cmp(&faults(b).len()).then(shortfall(a).total_cmp(&shortfall(b))));
+    let would_fit = |host: &&HostProfile| host.fit(step.first_needs()).is_some();
     if let Some(other) = view.records().find(|host| !host.is_forgotten && would_fit(&&host.profile)) {
         let (name, state) = (&other.profile.name, if other.is_draining { "draining" } else { "down" });
         return Err(format!(
@@ -37,9 +49,10 @@ pub(super) fn check(view: &View, spec: &JobSpec) -> Result<(), String> {
             step.name
         ));
     }
-    let labels: String = step.on.iter().map(|(key, value)| format!(", {key}={value}")).collect();
+    let named = step.resources.iter().map(|(name, amount)| format!(", {amount} of `{name}`"));
+    let labels: String = named.chain(step.on.iter().map(|(key, value)| format!(", {key}={value}"))).collect();
     let nearest = nearest.map_or(String::new(), |host| {
-        let labels: String = wrong_labels(host).iter().map(|label| format!(", {label}")).collect();
+        let labels: String = faults(host).iter().map(|label| format!(", {label}")).collect();
         format!(" The nearest is `{}`, with {}{labels}.", host.name, host.capacity)
     });
     Err(format!(

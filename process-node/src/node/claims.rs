@@ -5,7 +5,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use apollo_shared::ids::JobId;
-use apollo_shared::message::{Standing, Turn};
+use apollo_shared::message::{Answer, Standing, Turn};
+use apollo_shared::sharing::Share;
 use apollo_shared::time::{Micros, Moment};
 
 use super::queue::Sender;
@@ -35,13 +36,27 @@ impl Claims {
         self.turn.0 += 1;
     }
 
-    pub fn set(&mut self, sender: Sender, standing: Standing, answered: Option<Turn>) {
+    pub fn set(&mut self, sender: Sender, standing: Standing, answer: Option<Answer>) {
         let standing = Standing { job: sender.job, ..standing };
+        let answered = if let Some(Answer::Done(turn)) = answer { Some(turn) } else { None };
         if let Some(before) = self.interests.insert(sender.job, Interest { sender, standing, answered }) {
             self.order.remove(&before.standing);
         }
         self.order.insert(standing);
-        self.offer.take_if(|(job, _)| *job == sender.job && answered.is_some());
+        self.offer.take_if(|(job, _)| *job == sender.job && answer.is_some());
+    }
+
+    /// One of the job's tasks has ended. The room is offered before its manager can have said so.
+    pub fn lower_share(&mut self, job: JobId, by: Share) {
+        if let Some(Interest { standing, .. }) = self.interests.get_mut(&job).filter(|_| by > Share(0)) {
+            let was_listed = self.order.remove(standing);
+            standing.share.0 = standing.share.0.saturating_sub(by.0);
+            self.order.extend(was_listed.then_some(*standing));
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.interests.is_empty()
     }
 
     pub fn has(&self, job: JobId) -> bool {
@@ -71,7 +86,16 @@ impl Claims {
 
     /// The best job that has not yet passed on the room that there is.
     pub fn front(&self) -> Option<Standing> {
-        self.order.iter().copied().find(|standing| self.interests[&standing.job].answered < Some(self.turn))
+        self.unasked().next()
+    }
+
+    /// The share of the job that comes after the front one.
+    pub fn rival(&self) -> Option<Share> {
+        self.unasked().nth(1).map(|standing| standing.share)
+    }
+
+    fn unasked(&self) -> impl Iterator<Item = Standing> {
+        self.order.iter().copied().filter(|standing| self.interests[&standing.job].answered < Some(self.turn))
     }
 
     /// The job that the next room to free up will be offered to.

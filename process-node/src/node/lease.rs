@@ -4,10 +4,14 @@ use std::collections::BTreeSet;
 
 use apollo_shared::ids::{Boot, HostId, JobId, Tenure};
 use apollo_shared::lease::{Grant, LEASE, Renewal};
+use apollo_shared::sharing::Demand;
 use apollo_shared::time::{Micros, Moment, Skew};
 
 /// Renewals are also how the leader knows that this host is alive, so they come far more often than leases end.
 const RENEWALS_PER_LEASE: u64 = 20;
+/// While groups share, tokens follow the demand this closely. And a job that waits for its own is asked after this soon.
+const SHARING_GAP: Micros = Micros::from_millis(100);
+const LEAST_GAP: Micros = Micros::from_millis(5);
 const JOBS_GAP: Micros = Micros::from_secs(2);
 const JOBS_AT_ONCE: usize = 256;
 /// An answer that took longer than this does not tell the time.
@@ -18,6 +22,9 @@ pub(super) struct Renewer {
     due: Moment,
     held: Option<(Tenure, Moment)>,
     skew: Skew,
+    asked: Moment,
+    /// The request whose allowances the managers go by.
+    allowed: Moment,
     /// When to ask after jobs next, and from which one on.
     jobs_due: (Moment, JobId),
 }
@@ -31,6 +38,22 @@ impl Renewer {
         self.due = Moment(0);
     }
 
+    pub fn ask_soon(&mut self) {
+        self.due = self.due.min(self.asked + LEAST_GAP);
+    }
+
+    /// False for allowances that are older than those in force.
+    pub fn takes_allowances(&mut self, grant: &Grant, is_sharing: bool) -> bool {
+        if grant.asked <= self.allowed || grant.allowances.is_empty() {
+            return false;
+        }
+        self.allowed = grant.asked;
+        if is_sharing && grant.asked == self.asked {
+            self.due = self.due.min(self.asked + SHARING_GAP);
+        }
+        true
+    }
+
     pub fn skew(&self) -> Skew {
         self.skew
     }
@@ -41,9 +64,10 @@ impl Renewer {
         host: HostId,
         boot: Boot,
         managers: u32,
+        demands: Vec<Demand>,
         jobs: impl FnOnce() -> BTreeSet<JobId>,
     ) -> Renewal {
-        self.due = now + LEASE / RENEWALS_PER_LEASE;
+        (self.asked, self.due) = (now, now + LEASE / RENEWALS_PER_LEASE);
         let mut asked_after = Vec::new();
         if self.jobs_due.0 <= now {
             let jobs = jobs();
@@ -59,6 +83,8 @@ impl Renewer {
             asked: now,
             managers,
             jobs: asked_after,
+            demands,
+            allowed: self.allowed,
         }
     }
 
@@ -71,7 +97,11 @@ impl Renewer {
         if Some(lease) <= self.held {
             return None;
         }
-        (self.held, self.due) = (Some(lease), self.due.max(grant.asked + grant.lasts / RENEWALS_PER_LEASE));
+        self.held = Some(lease);
+        // Only in the simulator is a lease longer.
+        if grant.lasts > LEASE {
+            self.due = grant.asked + grant.lasts / RENEWALS_PER_LEASE;
+        }
         self.held
     }
 }

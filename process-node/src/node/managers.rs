@@ -8,6 +8,7 @@ use apollo_shared::codec::encoded_size;
 use apollo_shared::ids::{Epoch, HostId, JobId};
 use apollo_shared::message::{Body, Message, ToHost, ToManager};
 use apollo_shared::record::Batch;
+use apollo_shared::sharing::{Allowance, ByClass, Class, Demand};
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::view::ClusterView;
 
@@ -18,6 +19,9 @@ const PROPOSAL_BYTES: usize = 4 << 20;
 const PROPOSE_AGAIN: Micros = Micros::from_millis(500);
 /// Room that nobody has claimed wakes at most this many managers. The others have their interest somewhere.
 const MOST_WOKEN: usize = 8;
+
+/// Keeps a renewal far below the size of a frame. The oldest jobs come first.
+const MOST_DEMANDS: usize = 65_536;
 
 /// One moment for each of some jobs, soonest first.
 #[derive(Default)]
@@ -55,12 +59,16 @@ pub(super) struct Managers {
     acts: Timers,
     batches: Timers,
     /// Those that could use more room.
-    hungry: BTreeSet<JobId>,
+    hungry: ByClass<BTreeSet<JobId>>,
     /// Offered to the ledger, or about to be again.
     proposal: Vec<Batch>,
     propose_at: Option<Moment>,
     /// Batches that fail jobs which cannot be managed.
     rejections: Vec<Batch>,
+    /// The last allowances said that several groups had work.
+    is_contested: bool,
+    /// The ledger's leader should hear of the demands now.
+    is_urgent: bool,
 }
 
 impl Managers {
@@ -78,7 +86,7 @@ impl Managers {
             return;
         }
         self.remove(job);
-        match Manager::new(cx, assignment) {
+        match Manager::new(cx, assignment, self.is_contested) {
             Ok(manager) => _ = self.managers.insert(job, manager),
             Err(rejection) => self.rejections.push(*rejection),
         }
@@ -99,8 +107,26 @@ impl Managers {
     fn remove(&mut self, job: JobId) -> Option<Manager> {
         self.acts.set(job, None);
         self.batches.set(job, None);
-        self.hungry.remove(&job);
-        self.managers.remove(&job)
+        Class::BOTH.into_iter().for_each(|class| _ = self.hungry[class].remove(&job));
+        self.managers.remove(&job).inspect(|manager| self.is_urgent |= manager.is_sharing())
+    }
+
+    pub fn take_urgency(&mut self) -> bool {
+        std::mem::take(&mut self.is_urgent)
+    }
+
+    pub fn demands(&mut self, now: Moment, view: &dyn ClusterView) -> Vec<Demand> {
+        self.managers.values_mut().take(MOST_DEMANDS).map(|manager| manager.demand(now, view)).collect()
+    }
+
+    pub fn on_allowances(&mut self, now: Moment, allowances: &[Allowance]) {
+        for &allowance in allowances {
+            self.is_contested = allowance.contest.is_some();
+            let manager = self.managers.get_mut(&allowance.job).filter(|manager| manager.epoch() == allowance.epoch);
+            if manager.is_some_and(|manager| manager.on_allowance(allowance)) {
+                self.acts.set(allowance.job, Some(now));
+            }
+        }
     }
 
     pub fn on_cancel(&mut self, now: Moment, job: JobId) {
@@ -123,7 +149,7 @@ impl Managers {
                 self.acts.set(job, Some(cx.now));
             }
             (None, ToManager::Offer(offer)) => {
-                let body = Body::ToHost(ToHost::Interest { standing: None, turn: Some(offer.turn) });
+                let body = Body::ToHost(ToHost::Interest { class: offer.class, standing: None, answer: None });
                 cx.outbox.push((host, Message { job, epoch, body }));
             }
             (None, _) => {}
@@ -144,8 +170,8 @@ impl Managers {
         }
     }
 
-    pub fn on_unclaimed_room(&mut self, now: Moment) {
-        for &job in self.hungry.iter().take(MOST_WOKEN) {
+    pub fn on_unclaimed_room(&mut self, now: Moment, class: Class) {
+        for &job in self.hungry[class].iter().take(MOST_WOKEN) {
             self.acts.set(job, Some(now));
         }
     }
@@ -153,18 +179,23 @@ impl Managers {
     /// Lets every manager that is due act, best standing first, so that they do not bounce each other.
     pub fn act(&mut self, cx: &mut Context) {
         let due = std::iter::from_fn(|| self.acts.pop_due(cx.now));
-        let mut due: Vec<_> =
-            due.filter_map(|job| self.managers.get(&job)).map(|manager| manager.standing(cx.now, cx.view)).collect();
+        let mut due: Vec<_> = due
+            .filter_map(|job| self.managers.get(&job))
+            .map(|manager| manager.standing(cx.now, Class::Regular, cx.view))
+            .collect();
         due.sort_unstable();
         for job in due.into_iter().map(|standing| standing.job) {
             let Some(manager) = self.managers.get_mut(&job) else { continue };
             manager.act(cx);
+            self.is_urgent |= manager.take_urgency();
             self.acts.set(job, manager.wake_at());
             self.batches.set(job, manager.batch_due());
-            if manager.wants_room() {
-                self.hungry.insert(job);
-            } else {
-                self.hungry.remove(&job);
+            for class in Class::BOTH {
+                if manager.wants_room(class) {
+                    self.hungry[class].insert(job)
+                } else {
+                    self.hungry[class].remove(&job)
+                };
             }
         }
     }

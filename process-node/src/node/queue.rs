@@ -1,7 +1,12 @@
 //! The host's short queue. It starts tasks in order of rank, backfills gaps, bounces what would wait longer than its
-//! manager accepts, and offers free room to interested managers.
+//! manager accepts, and offers free room to interested managers. Each class has a lane of its own, and the regular
+//! one takes no notice of the other.
 
+mod devices;
+mod lane;
 mod ownership;
+mod running;
+mod spare;
 #[cfg(test)]
 mod tests;
 mod waiting;
@@ -13,15 +18,17 @@ use std::sync::Arc;
 use apollo_resource_monitor::{Bandwidth, Forecast, Outlook, Reputation};
 use apollo_shared::ids::{AttemptId, Epoch, HostId, JobId, Tenure};
 use apollo_shared::matrix::{Disk, Load};
-use apollo_shared::message::{
-    Body, Dispatch, Exit, FetchFailure, Held, LOOKAHEAD, Message, Offer, Standing, ToHost, ToManager,
-};
+use apollo_shared::message::{Body, Dispatch, Exit, FetchFailure, Held, Message, ToHost, ToManager};
+use apollo_shared::named::Stock;
 use apollo_shared::record::Ending;
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::sharing::{ByClass, Class};
 use apollo_shared::time::{Micros, Moment, Timing};
-use apollo_shared::timeline::{BUSY, SHORTEST, Timeline};
+use apollo_shared::timeline::SHORTEST;
 use apollo_shared::tuning::Tuning;
 
+use self::lane::Lane;
+use self::running::{Running, State};
 use self::waiting::{Inputs, Rank, Waiting};
 use super::claims::Claims;
 use super::fences::Fences;
@@ -45,20 +52,22 @@ impl Sender {
     }
 }
 
-struct Running {
-    task: Waiting,
-    started: Moment,
-    /// Nobody wants its result.
-    superseded: bool,
-}
-
 pub(super) struct Queue {
     here: HostId,
     capacity: Resources,
     tuning: Tuning,
     reputation: Reputation,
-    waiting: Vec<Waiting>,
+    stocks: Vec<Stock>,
+    lanes: ByClass<Lane>,
     running: BTreeMap<AttemptId, Running>,
+    /// How many of those are opportunistic.
+    opportunists: usize,
+    /// What other programs take of the capacity.
+    outside: Resources,
+    /// What opportunistic tasks may start in, and when they may have what regular ones have freed since.
+    cooling: (Resources, Moment),
+    /// What they had left free when the queue last settled.
+    last_spare: Resources,
     /// Results that the ledger may not have yet, each with when its attempt started.
     finished: BTreeMap<AttemptId, (Held, Moment)>,
     /// The last lease, and when it ends.
@@ -67,7 +76,6 @@ pub(super) struct Queue {
     is_closed: bool,
     pub disk: Disk,
     fences: Fences,
-    claims: Claims,
     /// Room that tasks with successors have freed since the queue last settled.
     vacated: Vec<(Rank, Resources)>,
     /// Kept back for as long as the present offer is out.
@@ -81,20 +89,25 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn new(here: HostId, capacity: Resources, tuning: Tuning) -> Self {
+    pub fn new(here: HostId, capacity: Resources, stocks: Vec<Stock>, tuning: Tuning) -> Self {
         Self {
             here,
             capacity,
             tuning,
             reputation: Reputation::default(),
-            waiting: Vec::new(),
+            stocks,
+            lanes: ByClass::default(),
+            opportunists: 0,
+            outside: Resources::NONE,
+            cooling: (capacity, Moment(0)),
+            last_spare: capacity,
             running: BTreeMap::new(),
             finished: BTreeMap::new(),
             lease: None,
             is_closed: false,
             disk: Disk::default(),
             fences: Fences::default(),
-            claims: Claims::default(),
+
             vacated: Vec::new(),
             held: Resources::default(),
             bandwidth: Bandwidth::default(),
@@ -111,7 +124,15 @@ impl Queue {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.running.is_empty()
+        self.waiting().next().is_none() && self.running.is_empty()
+    }
+
+    fn waiting(&self) -> impl Iterator<Item = &Waiting> {
+        self.lanes.regular.waiting.iter().chain(&self.lanes.opportunistic.waiting)
+    }
+
+    fn on_room_freed(&mut self) {
+        Class::BOTH.into_iter().for_each(|class| self.lanes[class].claims.on_room_freed());
     }
 
     pub fn on_message(&mut self, now: Moment, sender: Sender, message: ToHost, out: &mut Output) {
@@ -121,12 +142,16 @@ impl Queue {
         self.due = Some(now);
         match message {
             ToHost::Dispatch(dispatch) => self.on_dispatch(now, sender, dispatch, out),
-            ToHost::Interest { standing: Some(standing), turn } => {
-                self.rerank(sender, standing);
-                self.claims.set(sender, standing, turn);
+            ToHost::Interest { class, standing: Some(standing), answer } => {
+                self.lanes[class].rerank(sender, standing);
+                self.lanes[class].claims.set(sender, standing, answer);
             }
-            ToHost::Interest { standing: None, .. } => self.claims.remove(sender.job),
+            ToHost::Interest { class, standing: None, .. } => self.lanes[class].claims.remove(sender.job),
+            ToHost::Recall(attempt) if self.running.get(&attempt).is_some_and(Running::is_frozen) => {
+                self.set_state(now, attempt, State::Dying, out)
+            }
             ToHost::Recall(attempt) => self.recall(attempt, out),
+            ToHost::Reclass(attempt, class) => self.reclass(now, attempt, class, out),
             ToHost::Supersede(attempt) => {
                 self.recall(attempt, out);
                 self.dismiss(attempt..=attempt, out);
@@ -151,41 +176,41 @@ impl Queue {
     }
 
     fn on_dispatch(&mut self, now: Moment, sender: Sender, dispatch: Arc<Dispatch>, out: &mut Output) {
-        let standing = dispatch.standing;
-        let out_of_turn = self.claims.offered_to() != Some(sender.job)
-            && self.claims.front().is_some_and(|front| front.job != sender.job && front < standing);
+        let (standing, lane) = (dispatch.standing, &mut self.lanes[dispatch.terms.class]);
+        let out_of_turn = lane.claims.offered_to() != Some(sender.job)
+            && lane.claims.front().is_some_and(|front| front.job != sender.job && front < standing);
         let all_here = dispatch.work.inputs.iter().all(|input| input.holders.contains(&self.here));
         let task = Waiting::new(now, sender, dispatch, if all_here { Inputs::Here(now) } else { Inputs::Missing });
-        if (out_of_turn && self.tuning.bounce) || self.waiting.len() >= LONGEST_QUEUE || self.is_closed {
+        if (out_of_turn && self.tuning.bounce) || lane.waiting.len() >= LONGEST_QUEUE || self.is_closed {
             return task.give_back(out);
         }
         let need = task.dispatch.need;
-        if need.cpus > MilliCpus::whole(1) && need.cpus + need.cpus >= self.capacity.cpus {
+        if task.class == Class::Regular
+            && need.cpus > MilliCpus::whole(1)
+            && need.cpus + need.cpus >= self.capacity.cpus
+        {
             self.wide_until = now + WIDE_MEMORY + task.dispatch.runtime.mean;
         }
-        self.rerank(sender, standing);
-        self.waiting.push(task);
-    }
-
-    fn rerank(&mut self, sender: Sender, standing: Standing) {
-        self.waiting.iter_mut().filter(|task| task.sender == sender).for_each(|task| task.standing = standing);
+        lane.rerank(sender, standing);
+        lane.waiting.push(task);
     }
 
     fn recall(&mut self, attempt: AttemptId, out: &mut Output) {
-        for task in self.waiting.extract_if(.., |task| task.dispatch.attempt == attempt) {
-            task.give_back(out);
-            self.claims.on_room_freed();
+        for class in Class::BOTH {
+            if self.lanes[class].give_back(|task| task.dispatch.attempt == attempt, out) {
+                self.lanes[class].claims.on_room_freed();
+            }
         }
     }
 
     /// Gives back these managers' queued tasks, and forgets their interest.
     pub fn give_back(&mut self, now: Moment, gone: impl Fn(Sender) -> bool, out: &mut Output) {
         self.due = Some(now);
-        for task in self.waiting.extract_if(.., |task| gone(task.sender)) {
-            task.give_back(out);
+        for class in Class::BOTH {
+            self.lanes[class].give_back(|task| gone(task.sender), out);
+            self.lanes[class].claims.remove_where(&gone);
         }
-        self.claims.remove_where(gone);
-        self.claims.on_room_freed();
+        self.on_room_freed();
     }
 
     pub fn on_fetched(
@@ -202,182 +227,128 @@ impl Queue {
             let took = now - std::mem::replace(&mut self.fetching_since, now);
             self.bandwidth.observe(moved.clone().unwrap_or_default(), took);
         }
-        let Some(position) = self.waiting.iter().position(|task| task.dispatch.attempt == attempt) else { return };
+        let Some(class) = self.waiting().find(|task| task.dispatch.attempt == attempt).map(|task| task.class) else {
+            return;
+        };
+        let Lane { waiting, claims } = &mut self.lanes[class];
+        let Some(position) = waiting.iter().position(|task| task.dispatch.attempt == attempt) else { return };
         match moved {
-            Ok(bytes) => (self.waiting[position].inputs, self.waiting[position].fetched) = (Inputs::Here(now), bytes),
+            Ok(bytes) => (waiting[position].inputs, waiting[position].fetched) = (Inputs::Here(now), bytes),
             Err(failure) => {
-                self.waiting.remove(position).sender.tell(out, ToManager::Unfetched { attempt, failure });
-                self.claims.on_room_freed();
+                waiting.remove(position).sender.tell(out, ToManager::Unfetched { attempt, failure });
+                claims.on_room_freed();
             }
         }
     }
 
     pub fn on_exit(&mut self, now: Moment, attempt: AttemptId, mut exit: Box<Exit>, out: &mut Output) {
-        let Some(Running { task, started, superseded }) = self.running.remove(&attempt) else { return };
+        let Some(running) = self.running.remove(&attempt) else { return };
+        let (task, started) = (&running.task, running.started);
         self.due = Some(now);
-        self.claims.on_room_freed();
-        if superseded {
+        self.opportunists -= usize::from(task.class == Class::Opportunistic);
+        for class in Class::BOTH.into_iter().filter(|&class| class >= task.class) {
+            self.lanes[class].claims.on_room_freed();
+            self.lanes[class].claims.lower_share(task.sender.job, task.dispatch.stake);
+        }
+        if running.superseded {
             return;
         }
         if self.is_closed && exit.ending == Ending::Cancelled {
             exit.ending = Ending::Evicted;
         }
-        if let Some(path) = task.dispatch.successor_path.filter(|_| exit.ending.is_success()) {
+        if let Some(path) =
+            task.dispatch.successor_path.filter(|_| exit.ending.is_success() && task.class == Class::Regular)
+        {
             // The manager cannot have asked for room for a task that only now becomes ready.
             let (rank, job) = ((task.standing, Reverse(path)), task.sender.job);
-            let outranks_queue = self.waiting.iter().any(|other| match other.sender == task.sender {
+            let Lane { waiting, claims } = &mut self.lanes.regular;
+            let outranks_queue = waiting.iter().any(|other| match other.sender == task.sender {
                 true => path > other.dispatch.path,
                 false => rank < other.rank(),
             });
-            if !self.claims.has(job) && (outranks_queue || self.claims.has_other_than(job)) {
-                self.claims.set(task.sender, task.standing, None);
+            if !claims.has(job) && (outranks_queue || claims.has_other_than(job)) {
+                claims.set(task.sender, task.standing, None);
             }
             if outranks_queue {
                 self.vacated.push((rank, task.dispatch.need));
             }
         }
-        exit.usage.fetched = task.fetched;
-        let actual = Timing { runtime: now - started, ..task.timing(started) };
+        (exit.usage.fetched, exit.usage.frozen) = (task.fetched, running.frozen_for(now));
+        let actual = Timing { runtime: running.progress(now), ..task.timing(started) };
         self.finished.insert(attempt, (Held { actual, exit: Some(exit.clone()), ..task.held(started) }, started));
         task.sender.tell(out, ToManager::Finished { attempt, actual, exit });
     }
 
-    /// Plays the queue forward, and starts, bounces and offers accordingly.
+    /// Plays the queue forward, and starts, bounces, preempts and offers accordingly.
     pub fn settle(&mut self, now: Moment, out: &mut Output) -> Outlook {
-        self.claims.expire(now);
+        self.due = None;
+        Class::BOTH.into_iter().for_each(|class| self.lanes[class].claims.expire(now));
         self.hold_for_successors(now, out);
         let (mut first_end, mut doubt) = (Micros::MAX, Micros::ZERO);
-        let running = self.running.values().map(|Running { task, started, .. }| {
-            let left = task.dispatch.runtime.remaining(now - *started);
+        let running = self.of_class(Class::Regular).map(|running| {
+            let left = running.left(now);
             if left < first_end {
-                (first_end, doubt) = (left, task.dispatch.runtime.doubt());
+                (first_end, doubt) = (left, running.task.dispatch.runtime.doubt());
             }
-            (task.dispatch.need, left)
+            (running.need(), left)
         });
-        let held = (self.held != Resources::default()).then_some((self.held, SHORTEST));
-        let mut forecast = Forecast::new(self.capacity, running.chain(held));
-        let (mut queue, tenure) = (std::mem::take(&mut self.waiting), self.lease(now));
-        for task in
-            queue.extract_if(.., |task| task.dispatch.work.is_exclusive && Some(task.dispatch.terms.tenure) != tenure)
-        {
-            task.give_back(out);
+        let held = (self.held != Resources::NONE).then_some((self.held, SHORTEST));
+        let forecast = Forecast::new(self.capacity, running.chain(held));
+        let played = self.play(now, Class::Regular, forecast, out);
+        let spare = self.settle_spare(now, played.incoming, played.timeline.first_change().unwrap_or(Micros::MAX), out);
+        let is_offering = self.lanes.regular.claims.offered_to().is_some();
+        Outlook {
+            timeline: played.timeline,
+            doubt,
+            claim: played.claim,
+            spare,
+            is_offering,
+            load: self.load(now, played.fetching),
         }
-        if self.tuning.requeue {
-            queue.sort_by_key(|task| (task.rank(), task.dispatch.attempt));
-        }
-        let mut arrivals: Vec<_> = queue.iter().map(|task| (task.arrived, task.dispatch.attempt)).collect();
-        let (mut fetching, mut last_start) = (Micros::ZERO, Micros::ZERO);
-        // The job whose turn it is would go ahead of the tasks that it outranks, so it is shown the room without them.
-        let (front, mut for_front) = (self.claims.front().filter(|_| self.tuning.requeue), None);
-        for mut task in queue {
-            if for_front.is_none() && front.is_some_and(|front| front.job != task.sender.job && front < task.standing) {
-                for_front = Some(forecast.clone());
-            }
-            let Dispatch { attempt, need, runtime, .. } = *task.dispatch;
-            let (runtime, ready_in) = (runtime.mean, task.ready_in(now));
-            let start =
-                forecast.start(need, if self.tuning.requeue { ready_in } else { ready_in.max(last_start) }, runtime);
-            // Too long a wait bounces a new task, and recalls one whose forecast has broken since.
-            let may_stay = !if task.accepted { self.tuning.recall } else { self.tuning.bounce };
-            let is_in_time = |start| start == ready_in || now + start <= task.deadline();
-            let Some(start) = start.filter(|&start| is_in_time(start) || may_stay) else {
-                task.give_back(out);
-                arrivals.retain(|&(_, other)| other != attempt);
-                if task.accepted {
-                    self.claims.on_room_freed();
-                }
-                continue;
-            };
-            if !is_in_time(start) {
-                task.patience += start;
-            }
-            (task.accepted, last_start) = (true, start);
-            if task.room_at.is_none() && forecast.start(need, Micros::ZERO, runtime) == Some(Micros::ZERO) {
-                task.room_at = Some(now);
-            }
-            forecast.admit(need, start, runtime);
-            if start == Micros::ZERO {
-                arrivals.retain(|&(_, other)| other != attempt);
-                for_front.iter_mut().for_each(|forecast| forecast.admit(need, start, runtime));
-                let requeued = arrivals.iter().any(|&(arrived, _)| arrived < task.arrived);
-                self.start(now, task, requeued, out);
-            } else {
-                self.fetch(now, &mut task, out);
-                fetching = fetching.max(ready_in);
-                self.waiting.push(task);
-            }
-        }
+    }
 
-        if !self.tuning.requeue && last_start > Micros::ZERO {
-            forecast.admit(self.capacity, Micros::ZERO, last_start);
-        }
-        if self.is_closed {
-            forecast.admit(self.capacity, Micros::ZERO, BUSY);
-        }
-        let timeline = forecast.into_timeline();
-        let has_room = timeline.has_room_within(LOOKAHEAD);
-        if has_room {
-            let timeline = for_front
-                .map(Forecast::into_timeline)
-                .map(|timeline| if self.tuning.matrix { timeline } else { timeline.flattened() });
-            self.offer(now, Resources::default(), timeline, out);
-        }
-        let deadlines = self.waiting.iter().map(Waiting::deadline).filter(|&deadline| deadline > now);
-        self.due = deadlines.chain(self.claims.deadline()).min();
-        let load = Load {
-            used: self.running.values().fold(Resources::default(), |used, running| used + running.task.dispatch.need),
+    fn load(&self, now: Moment, fetching: Micros) -> Load {
+        let mut load = Load {
+            outside: self.outside,
+            largest: ByClass {
+                regular: self.devices_for(Class::Regular).largest(),
+                opportunistic: self.devices_for(Class::Opportunistic).largest(),
+            },
             running: self.running.len() as u32,
-            queued: self.waiting.len() as u32,
-            managers: 0,
+            queued: self.waiting().count() as u32,
             bandwidth: self.bandwidth.per_second(),
             fetching,
             has_wide_work: now < self.wide_until,
             slowness: self.reputation.slowness(now),
             blame: self.reputation.blame(now),
-            tenure,
+            tenure: self.lease(now),
             disk: self.disk,
+            ..Load::default()
         };
-        let claim = if has_room { self.claims.front() } else { self.claims.best() };
-        Outlook { timeline, doubt, claim, is_offering: self.claims.offered_to().is_some(), load }
+        for running in self.running.values() {
+            match running.task.class {
+                Class::Regular => {
+                    load.used.regular += running.need();
+                    load.reclaimed += running.need() - running.taken();
+                }
+                Class::Opportunistic => load.used.opportunistic += running.taken().least(running.need()),
+            }
+            load.frozen += u32::from(running.is_frozen());
+        }
+        load
     }
 
     /// A finished task whose successor outranks the queue keeps its room for the round trip to its manager.
     fn hold_for_successors(&mut self, now: Moment, out: &mut Output) {
-        let vacated = std::mem::take(&mut self.vacated);
-        if self.claims.offered_to().is_some() {
+        let (vacated, claims) = (std::mem::take(&mut self.vacated), &self.lanes.regular.claims);
+        if claims.offered_to().is_some() {
             return;
         }
-        let front = self.claims.front().map(|standing| standing.job);
-        let own = vacated.iter().filter(|((standing, _), _)| Some(standing.job) == front);
-        self.held = own.fold(Resources::default(), |held, &(_, need)| held + need);
-        if self.held != Resources::default() {
-            self.offer(now, self.held, None, out);
+        let front = claims.front().map(|standing| standing.job);
+        self.held =
+            vacated.iter().filter(|((standing, _), _)| Some(standing.job) == front).map(|&(_, need)| need).sum();
+        if self.held != Resources::NONE {
+            self.offer(now, Class::Regular, self.held, None, out);
         }
-    }
-
-    fn offer(&mut self, now: Moment, held: Resources, timeline: Option<Timeline>, out: &mut Output) {
-        if let Some((sender, turn)) = self.claims.offer(now) {
-            let mut tenants = self.waiting.iter().chain(self.running.values().map(|running| &running.task));
-            let contested = self.claims.has_other_than(sender.job) || tenants.any(|task| task.sender.job != sender.job);
-            sender.tell(out, ToManager::Offer(Offer { turn, contested, held, timeline }));
-        }
-    }
-
-    fn fetch(&mut self, now: Moment, task: &mut Waiting, out: &mut Output) {
-        if task.inputs == Inputs::Missing {
-            task.inputs = Inputs::Coming;
-            if self.fetches == 0 {
-                self.fetching_since = now;
-            }
-            self.fetches += 1;
-            out.effects.push(Effect::Fetch(task.dispatch.clone()));
-        }
-    }
-
-    fn start(&mut self, now: Moment, task: Waiting, requeued: bool, out: &mut Output) {
-        let (attempt, Timing { wait, transfer, .. }) = (task.dispatch.attempt, task.timing(now));
-        task.sender.tell(out, ToManager::Started { attempt, wait, transfer, requeued });
-        out.effects.push(Effect::Start(task.dispatch.clone()));
-        self.running.insert(attempt, Running { task, started: now, superseded: false });
     }
 }

@@ -1,5 +1,5 @@
-//! `posix_spawn`, called directly. The standard library falls back to `fork` for what is needed here: a new session,
-//! and a program looked up in the task's own `PATH`.
+//! Starts a task's process. Like `posix_spawn` it copies none of the reaper's memory, and unlike it, it can set the
+//! process's priorities and cgroup before its first instruction.
 
 use std::ffi::{CStr, CString, OsStr, OsString};
 use std::io;
@@ -7,20 +7,48 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use apollo_shared::record::Ending;
+use apollo_shared::sharing::Class;
 use rustc_hash::FxHashSet;
 use rustix::fs::Access;
-use rustix::process::Pid;
+use rustix::mm::{MapFlags, ProtFlags};
+use rustix::process::{Pid, WaitOptions};
 
-use super::Launch;
+use super::{Launch, priority};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+const STACK_BYTES: usize = 64 << 10;
+const CLONE_INTO_CGROUP: u64 = 1 << 33;
 
 pub(super) struct Spawner {
     /// Each name, and its `NAME=value`.
     inherited: Vec<(OsString, CString)>,
     path: OsString,
+    stack: Vec<u128>,
+    /// Where a new process says why it could not start. It is shared even with one that has memory of its own.
+    failure: &'static AtomicI32,
+}
+
+/// Where a process is to start.
+#[derive(Clone, Copy)]
+pub(super) struct Berth<'a> {
+    /// Its stdin, stdout and stderr.
+    pub streams: [BorrowedFd<'a>; 3],
+    pub cgroup: Option<BorrowedFd<'a>>,
+    pub uses_nice: bool,
+}
+
+/// All that the new process needs, made beforehand since it must not allocate.
+struct Start<'a> {
+    program: &'a CStr,
+    argv: &'a [*const libc::c_char],
+    env: &'a [*const libc::c_char],
+    dir: &'a CStr,
+    berth: Berth<'a>,
+    class: Class,
+    failure: &'static AtomicI32,
 }
 
 fn assignment(name: &OsStr, value: &OsStr) -> io::Result<CString> {
@@ -28,16 +56,22 @@ fn assignment(name: &OsStr, value: &OsStr) -> io::Result<CString> {
 }
 
 impl Spawner {
-    pub fn new() -> Self {
+    /// No signal may be caught or ignored in this process, or a new one would run the handler, or go on ignoring it.
+    pub fn new() -> io::Result<Self> {
+        let (size, access) = (size_of::<AtomicI32>(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: a new mapping is aligned and zeroed, and this one is never unmapped.
+        let failure =
+            unsafe { &*rustix::mm::mmap_anonymous(std::ptr::null_mut(), size, access, MapFlags::SHARED)?.cast() };
         let inherited =
             std::env::vars_os().filter_map(|(name, value)| assignment(&name, &value).ok().map(|both| (name, both)));
-        Self { inherited: inherited.collect(), path: std::env::var_os("PATH").unwrap_or(DEFAULT_PATH.into()) }
+        let path = std::env::var_os("PATH").unwrap_or(DEFAULT_PATH.into());
+        Ok(Self { inherited: inherited.collect(), path, stack: vec![0; STACK_BYTES / size_of::<u128>()], failure })
     }
 
-    /// Starts the command in a session of its own, with `streams` as its stdin, stdout and stderr.
-    pub fn spawn(&self, launch: &Launch, streams: [BorrowedFd; 3]) -> Result<Pid, Ending> {
+    /// Starts the command in a session of its own.
+    pub fn spawn(&mut self, launch: &Launch, berth: Berth) -> Result<Pid, Ending> {
         let name = launch.argv.first().map(OsString::as_os_str).unwrap_or_default();
-        self.try_spawn(name, launch, streams).map_err(|error| {
+        self.try_spawn(name, launch, berth).map_err(|error| {
             let name: String = name.to_string_lossy().chars().take(200).collect();
             let (code, reason) = match error.raw_os_error() {
                 Some(libc::ENOENT) if !Path::new(&launch.dir).is_dir() => {
@@ -56,7 +90,7 @@ impl Spawner {
         })
     }
 
-    fn try_spawn(&self, name: &OsStr, launch: &Launch, streams: [BorrowedFd; 3]) -> io::Result<Pid> {
+    fn try_spawn(&mut self, name: &OsStr, launch: &Launch, berth: Berth) -> io::Result<Pid> {
         let mut set = FxHashSet::default();
         let own = launch.env.iter().rev().filter(|(name, _)| set.insert(OsStr::new(name)));
         let own = own.map(|(name, value)| assignment(name.as_ref(), value)).collect::<io::Result<Vec<_>>>()?;
@@ -69,11 +103,15 @@ impl Spawner {
         let dir = CString::new(launch.dir.as_bytes())?;
         let mut argv =
             launch.argv.iter().map(|argument| CString::new(argument.as_bytes())).collect::<Result<Vec<_>, _>>()?;
-        match posix_spawn(&program, &pointers(&argv), &env, &dir, streams) {
+        let mut start = |program: &CStr, argv: &[CString]| {
+            let (argv, class, failure) = (&pointers(argv), launch.class, self.failure);
+            Start { program, argv, env: &env, dir: &dir, berth, class, failure }.run(&mut self.stack)
+        };
+        match start(&program, &argv) {
             // A shell would run an executable file that has no `#!` line as a script.
             Err(error) if error.raw_os_error() == Some(libc::ENOEXEC) => {
                 argv.splice(..1, [c"sh".into(), program]);
-                posix_spawn(c"/bin/sh", &pointers(&argv), &env, &dir, streams)
+                start(c"/bin/sh", &argv)
             }
             result => result,
         }
@@ -89,43 +127,78 @@ fn find(name: &OsStr, path: &OsStr, dir: &Path) -> io::Result<PathBuf> {
     found.ok_or_else(|| io::Error::from_raw_os_error(libc::ENOENT))
 }
 
-fn pointers<'a>(strings: impl IntoIterator<Item = &'a CString>) -> Vec<*mut libc::c_char> {
-    strings.into_iter().map(|string| string.as_ptr().cast_mut()).chain([std::ptr::null_mut()]).collect()
+fn pointers<'a>(strings: impl IntoIterator<Item = &'a CString>) -> Vec<*const libc::c_char> {
+    strings.into_iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect()
 }
 
-fn posix_spawn(
-    program: &CStr,
-    argv: &[*mut libc::c_char],
-    env: &[*mut libc::c_char],
-    dir: &CStr,
-    streams: [BorrowedFd; 3],
-) -> io::Result<Pid> {
-    let check = |code: libc::c_int| if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) };
-    let (mut actions, mut attributes, mut signals) =
-        (MaybeUninit::zeroed(), MaybeUninit::zeroed(), MaybeUninit::zeroed());
-    let (actions, attributes, signals) = (actions.as_mut_ptr(), attributes.as_mut_ptr(), signals.as_mut_ptr());
-    let mut pid = 0;
-    // SAFETY: each object is initialised before its use and destroyed after it, and stays where it is meanwhile.
-    // `argv` and `env` come from `pointers`, so they end in null, and their strings outlive the call.
-    unsafe {
-        check(libc::posix_spawnattr_init(attributes))?;
-        check(libc::posix_spawn_file_actions_init(actions))?;
-        let spawned = (|| {
-            libc::sigemptyset(signals);
-            check(libc::posix_spawnattr_setsigmask(attributes, signals))?;
-            libc::sigfillset(signals);
-            check(libc::posix_spawnattr_setsigdefault(attributes, signals))?;
-            let flags = libc::POSIX_SPAWN_SETSIGMASK | libc::POSIX_SPAWN_SETSIGDEF;
-            check(libc::posix_spawnattr_setflags(attributes, flags as libc::c_short | libc::POSIX_SPAWN_SETSID))?;
-            for (target, stream) in (0..).zip(streams) {
-                check(libc::posix_spawn_file_actions_adddup2(actions, stream.as_raw_fd(), target))?;
+/// Containers often forbid `clone3`.
+pub(super) fn can_start_in_cgroups() -> bool {
+    // SAFETY: with no arguments it can only fail.
+    unsafe { libc::syscall(libc::SYS_clone3, 0usize, 0usize) };
+    io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
+}
+
+impl Start<'_> {
+    /// Returns once the process has called `exec`, or has given up.
+    fn run(&self, stack: &mut [u128]) -> io::Result<Pid> {
+        extern "C" fn enter(start: *mut libc::c_void) -> libc::c_int {
+            // SAFETY: it points to the `Start` below, whose owner stands still until this process is gone or another.
+            unsafe { &*start.cast::<Start>() }.become_task()
+        }
+        self.failure.store(0, Ordering::SeqCst);
+        let pid = match self.berth.cgroup {
+            // Moving a process later would wait for milliseconds in the kernel.
+            Some(cgroup) => {
+                let (flags, cgroup) = (libc::CLONE_VFORK as u64 | CLONE_INTO_CGROUP, cgroup.as_raw_fd() as u64);
+                let arguments = [flags, 0, 0, 0, libc::SIGCHLD as u64, 0, 0, 0, 0, 0, cgroup];
+                // SAFETY: the array is a `struct clone_args`. As after `fork` in a process with one thread, the child has
+                // a copy of all memory, and it never returns.
+                match unsafe { libc::syscall(libc::SYS_clone3, arguments.as_ptr(), size_of_val(&arguments)) } {
+                    0 => self.become_task(),
+                    pid => pid as libc::pid_t,
+                }
             }
-            check(libc::posix_spawn_file_actions_addchdir_np(actions, dir.as_ptr()))?;
-            check(libc::posix_spawn(&mut pid, program.as_ptr(), actions, attributes, argv.as_ptr(), env.as_ptr()))
-        })();
-        libc::posix_spawn_file_actions_destroy(actions);
-        libc::posix_spawnattr_destroy(attributes);
-        spawned?;
+            None => {
+                let (top, flags) =
+                    (stack.as_mut_ptr_range().end.cast(), libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD);
+                // SAFETY: the child runs on a stack of its own while this process, which has one thread and no signal
+                // handler, stands still. It writes to no other memory but `failure` and `errno`.
+                unsafe { libc::clone(enter, top, flags, std::ptr::from_ref(self).cast_mut().cast()) }
+            }
+        };
+        let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
+        match self.failure.load(Ordering::SeqCst) {
+            0 => Ok(pid),
+            code => {
+                let _ = rustix::process::waitpid(Some(pid), WaitOptions::empty());
+                Err(io::Error::from_raw_os_error(code))
+            }
+        }
     }
-    Pid::from_raw(pid).ok_or_else(|| io::Error::other("posix_spawn gave no process id"))
+
+    fn become_task(&self) -> ! {
+        let ([stdin, stdout, stderr], mut none) = (self.berth.streams, MaybeUninit::zeroed());
+        let prepared = rustix::process::setsid()
+            .and_then(|_| rustix::stdio::dup2_stdin(stdin))
+            .and_then(|()| rustix::stdio::dup2_stdout(stdout))
+            .and_then(|()| rustix::stdio::dup2_stderr(stderr))
+            .and_then(|()| rustix::process::chdir(self.dir));
+        if self.class == Class::Opportunistic {
+            priority::lower_own(self.berth.uses_nice);
+        }
+        // SAFETY: the set is initialised before its use. `argv` and `env` come from `pointers`, so they end in null.
+        unsafe {
+            let code = prepared.map_or_else(
+                |error| error.raw_os_error(),
+                |()| {
+                    libc::sigemptyset(none.as_mut_ptr());
+                    libc::sigprocmask(libc::SIG_SETMASK, none.as_ptr(), std::ptr::null_mut());
+                    libc::execve(self.program.as_ptr(), self.argv.as_ptr(), self.env.as_ptr());
+                    *libc::__errno_location()
+                },
+            );
+            self.failure.store(code, Ordering::SeqCst);
+            libc::_exit(127)
+        }
+    }
 }

@@ -1,5 +1,8 @@
 //! The reaper's event loop.
 
+mod control;
+mod watch;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
@@ -10,8 +13,9 @@ use std::time::{Duration, Instant};
 
 use apollo_shared::ids::{AttemptId, Tenure};
 use apollo_shared::record::{Ending, Usage};
-use apollo_shared::resources::Bytes;
+use apollo_shared::resources::{Bytes, MilliCpus};
 use apollo_shared::rpc::LogStream;
+use apollo_shared::sharing::Class;
 use apollo_shared::time::Micros;
 use apollo_shared::transport::{frame, take_frame};
 use rustc_hash::FxHashMap;
@@ -19,15 +23,15 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fs::{Mode, OFlags};
 use rustix::net::SendFlags;
 use rustix::pipe::PipeFlags;
-use rustix::process::{Pid, Signal, getpid, getsid, kill_process_group};
+use rustix::process::{Pid, getpid};
 
+use self::watch::{Meter, Watch};
+use super::cgroup::{self, Cgroup};
 use super::log::{Log, log_path};
-use super::spawn::Spawner;
-use super::tree::{self, Marks, OwnChildren};
+use super::spawn::{Berth, Spawner};
+use super::tree::{Marks, OwnChildren};
 use super::{Event, Launch, Order, Settings, uptime};
 
-/// Between TERM and KILL.
-const GRACE: Duration = Duration::from_secs(3);
 /// A process that KILL has not ended by then is stuck in the kernel, and its task is not kept waiting for it.
 const LAST_WAIT: Duration = Duration::from_secs(5);
 const STREAMS: [LogStream; 2] = [LogStream::Stdout, LogStream::Stderr];
@@ -62,7 +66,18 @@ struct Task {
     watched: bool,
     tenure: Option<Tenure>,
     /// Another copy may be running by now, so it must not run again unless the lease is renewed.
+    has_lapsed: bool,
+    /// It is frozen for regular tasks, with this much of its timeout left.
+    paused: Option<Option<Duration>>,
+    /// For either reason.
     is_frozen: bool,
+    class: Class,
+    /// The class that its session's priority was last set for.
+    session_class: Class,
+    cpus: MilliCpus,
+    mem_limit: Option<Bytes>,
+    cgroup: Option<Cgroup>,
+    meter: Meter,
 }
 
 impl Task {
@@ -89,6 +104,9 @@ struct Supervisor {
     buffer: Vec<u8>,
     needs_sweep: bool,
     lease: (Tenure, Micros),
+    cgroups: Option<PathBuf>,
+    most_processes: u32,
+    watch: Watch,
 }
 
 /// Serves the daemon on standard input until it goes away, then stops all tasks and returns.
@@ -105,6 +123,7 @@ pub fn run() -> io::Result<()> {
     let _ = rustix::thread::disable_transparent_huge_pages(false);
     let marks = Marks::of_home(std::path::Path::new(&settings.logs).parent().unwrap_or("/".as_ref()));
     marks.kill_leftovers();
+    settings.cgroup.iter().for_each(|base| cgroup::clear(base.as_ref()));
     let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
     epoll::add(&poller, &daemon, EventData::new_u64(DAEMON), EventFlags::IN)?;
     epoll::add(&poller, &signals, EventData::new_u64(SIGNALS), EventFlags::IN)?;
@@ -116,7 +135,7 @@ pub fn run() -> io::Result<()> {
         log_cap: settings.log_cap,
         poller,
         null: File::open("/dev/null")?,
-        spawner: Spawner::new(),
+        spawner: Spawner::new()?,
         children: OwnChildren::open(),
         tasks: FxHashMap::default(),
         marks,
@@ -124,11 +143,15 @@ pub fn run() -> io::Result<()> {
         buffer: vec![0; 64 << 10],
         needs_sweep: false,
         lease: Default::default(),
+        cgroups: settings.cgroup.map(Into::into),
+        most_processes: settings.most_processes,
+        watch: Watch::new(settings.detected),
     };
 
     let mut ready = Vec::with_capacity(256);
     while supervisor.daemon.is_some() || !supervisor.tasks.is_empty() {
-        let deadline = supervisor.tasks.values().filter_map(|task| task.deadline).min();
+        let deadline =
+            supervisor.tasks.values().filter_map(|task| task.deadline).chain(supervisor.next_measurement()).min();
         let timeout = deadline.map(|at| at.saturating_duration_since(Instant::now()).min(Duration::from_secs(3_600)));
         let timeout =
             timeout.into_iter().chain(supervisor.next_look()).min().and_then(|timeout| timeout.try_into().ok());
@@ -144,13 +167,15 @@ pub fn run() -> io::Result<()> {
                 pipe => _ = supervisor.on_output(pipe / 2, (pipe % 2) as usize),
             }
         }
-        supervisor.enforce_lease();
+        supervisor.enforce();
         supervisor.on_deadlines();
+        supervisor.measure();
         supervisor.sweep();
         // Ends go out before new starts, each of which holds this thread until its `exec`.
         supervisor.send();
         if has_orders {
             supervisor.on_orders();
+            supervisor.enforce();
             supervisor.sweep();
             supervisor.send();
         }
@@ -172,13 +197,10 @@ fn signal_fd() -> io::Result<OwnedFd> {
     let mut set = MaybeUninit::zeroed();
     // SAFETY: the set is initialised before its use, and nothing else owns the new descriptor.
     unsafe {
-        // If the daemon's parent ignored SIGCHLD, exits would be reaped unseen.
-        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-        libc::sigemptyset(set.as_mut_ptr());
-        for signal in [libc::SIGCHLD, libc::SIGTERM, libc::SIGINT, libc::SIGHUP] {
-            libc::sigaddset(set.as_mut_ptr(), signal);
-        }
+        // Tasks would inherit what the daemon's parent ignored, and with SIGCHLD ignored, exits would be reaped unseen.
+        libc::sigfillset(set.as_mut_ptr());
         libc::sigprocmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut());
+        (1..=libc::SIGRTMAX()).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
         match libc::signalfd(-1, set.as_ptr(), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
             -1 => Err(io::Error::last_os_error()),
             fd => Ok(OwnedFd::from_raw_fd(fd)),
@@ -226,8 +248,10 @@ impl Supervisor {
                 }
                 Ok(Some(Order::Lease(tenure, until))) => {
                     self.lease = self.lease.max((tenure, until));
-                    self.enforce_lease();
+                    self.enforce();
                 }
+                Ok(Some(Order::Preempt(attempt))) => self.preempt(attempt),
+                Ok(Some(Order::Control(attempt, footing))) => self.control(attempt, footing),
                 Ok(None) => break,
                 Err(_) => return self.on_daemon_gone(),
             }
@@ -258,7 +282,16 @@ impl Supervisor {
         let broken = |error: rustix::io::Errno| Ending::Broken(format!("the host cannot make a pipe: {error}"));
         let (out, err) = (pipe(0).map_err(broken)?, pipe(1).map_err(broken)?);
         self.marks.set(mark);
-        let main = self.spawner.spawn(launch, [self.null.as_fd(), out.1.as_fd(), err.1.as_fd()])?;
+        // Without a cgroup, the task is still watched.
+        let made = self.cgroups.as_ref().map(|base| Cgroup::new(base, attempt, launch, self.most_processes));
+        let warn = |error: &io::Error| eprintln!("apollo: cannot make a task's cgroup: {error}");
+        let (cgroup, opened) = made.and_then(|made| made.inspect_err(warn).ok()).unzip();
+        let berth = Berth {
+            streams: [self.null.as_fd(), out.1.as_fd(), err.1.as_fd()],
+            cgroup: opened.as_ref().map(File::as_fd),
+            uses_nice: cgroup.as_ref().is_none_or(|cgroup| !cgroup.has_weight),
+        };
+        let main = self.spawner.spawn(launch, berth)?;
         let task = Task {
             attempt,
             main,
@@ -271,7 +304,15 @@ impl Supervisor {
             logs: Default::default(),
             watched: true,
             tenure: launch.tenure,
+            has_lapsed: false,
+            paused: None,
             is_frozen: false,
+            class: launch.class,
+            session_class: Class::Regular,
+            cpus: launch.cpus,
+            mem_limit: launch.mem_limit,
+            cgroup,
+            meter: Meter::new(),
         };
         self.tasks.insert(mark, task);
         Ok(())
@@ -303,66 +344,13 @@ impl Supervisor {
         while let Some((pid, ending, cpu, peak_mem)) = reap() {
             self.needs_sweep = true;
             if let Some(task) = self.tasks.values_mut().find(|task| task.main == pid && !task.main_ended) {
-                (task.main_ended, task.usage.cpu, task.usage.peak_mem) = (true, cpu, peak_mem);
+                (task.main_ended, task.usage.cpu, task.usage.peak_mem) =
+                    (true, task.usage.cpu.max(cpu), task.usage.peak_mem.max(peak_mem));
                 task.ending.get_or_insert(ending);
                 if task.stage == Stage::Running {
                     (task.stage, task.deadline) = (Stage::Killing, Some(Instant::now() + LAST_WAIT));
                 }
             }
-        }
-    }
-
-    fn stop(&mut self, chosen: impl Fn(&Task) -> bool, why: Ending) {
-        let (mut orphans, mut roots) = (self.orphans(), Vec::new());
-        for (mark, task) in self.tasks.iter_mut().filter(|(_, task)| task.stage == Stage::Running && chosen(task)) {
-            if task.is_frozen {
-                task.kill(why.clone());
-                self.needs_sweep = true;
-                continue;
-            }
-            (task.stage, task.deadline, task.ending) =
-                (Stage::Stopping, Some(Instant::now() + GRACE), Some(why.clone()));
-            roots.push(task.main);
-            roots.extend(orphans.remove(&Some(*mark)).unwrap_or_default());
-        }
-        // A stopped process would not act on TERM.
-        tree::signal_trees(roots, &[Signal::TERM, Signal::CONT]);
-    }
-
-    /// Freezes, thaws or kills the tasks that run under a lease.
-    fn enforce_lease(&mut self) {
-        let ((tenure, until), mut changed) = (self.lease, Vec::new());
-        let has_lapsed = uptime() >= until;
-        for (&mark, task) in self.tasks.iter_mut().filter(|(_, task)| task.tenure.is_some()) {
-            match task.stage {
-                Stage::Running if task.tenure == Some(tenure) => {
-                    changed.extend(
-                        (std::mem::replace(&mut task.is_frozen, has_lapsed) != has_lapsed).then_some((mark, task.main)),
-                    );
-                }
-                Stage::Stopping if task.tenure == Some(tenure) && !has_lapsed => {}
-                Stage::Running | Stage::Stopping => {
-                    task.kill(Ending::Evicted);
-                    self.needs_sweep = true;
-                }
-                Stage::Killing | Stage::GivenUp => {}
-            }
-        }
-        // More than once to freeze, for what was forked while the first round went through.
-        for _ in 0..if changed.is_empty() {
-            0
-        } else if has_lapsed {
-            3
-        } else {
-            1
-        } {
-            let (signal, mut orphans, mut roots) =
-                (if has_lapsed { Signal::STOP } else { Signal::CONT }, self.orphans(), Vec::new());
-            for &(mark, main) in &changed {
-                let _ = kill_process_group(main, signal);
-                roots.extend([main].into_iter().chain(orphans.remove(&Some(mark)).unwrap_or_default()));
-            }
-            tree::signal_trees(roots, &[signal]);
         }
     }
 
@@ -372,65 +360,10 @@ impl Supervisor {
             return Some(Duration::ZERO);
         }
         let is_leased = self.tasks.values().any(|task| {
-            task.tenure.is_some() && !task.is_frozen && matches!(task.stage, Stage::Running | Stage::Stopping)
+            task.tenure.is_some() && !task.has_lapsed && matches!(task.stage, Stage::Running | Stage::Stopping)
         });
         let lapse = is_leased.then(|| Duration::from(self.lease.1 - uptime()).min(LONGEST_WAIT));
         lapse.into_iter().chain((!self.unsent.is_empty()).then_some(LONGEST_WAIT / 100)).min()
-    }
-
-    fn on_deadlines(&mut self) {
-        let now = Instant::now();
-        let is_due = |task: &Task| task.deadline.is_some_and(|at| at <= now);
-        if self.tasks.values().any(is_due) {
-            self.stop(is_due, Ending::TimedOut);
-            for task in self.tasks.values_mut().filter(|task| is_due(task)) {
-                let next = if task.stage == Stage::Stopping { Stage::Killing } else { Stage::GivenUp };
-                (task.stage, task.deadline) = (next, Some(now + LAST_WAIT));
-            }
-            self.needs_sweep = true;
-        }
-    }
-
-    /// The children that are no task's main process, by the mark of their task.
-    fn orphans(&self) -> FxHashMap<Option<u64>, Vec<Pid>> {
-        let mains: FxHashMap<_, _> =
-            self.tasks.iter().map(|(&mark, task)| (task.main, (mark, task.main_ended))).collect();
-        let mut orphans = FxHashMap::<_, Vec<_>>::default();
-        for pid in self.children.list().into_iter().filter(|pid| mains.get(pid).is_none_or(|&(_, ended)| ended)) {
-            let by_session = getsid(Some(pid)).ok().and_then(|session| mains.get(&session)).map(|&(mark, _)| mark);
-            let mark = by_session.or_else(|| self.marks.on(pid).filter(|mark| self.tasks.contains_key(mark)));
-            orphans.entry(mark).or_default().push(pid);
-        }
-        orphans
-    }
-
-    /// Kills what is due to be killed, and ends the tasks of which nothing is left. Every living descendant leads back
-    /// to one of our children, so a task with no main process and no orphan has none.
-    fn sweep(&mut self) {
-        if !std::mem::take(&mut self.needs_sweep) {
-            return;
-        }
-        let mut orphans = self.orphans();
-        let (mut doomed, mut ended) = (Vec::new(), Vec::new());
-        for (&mark, task) in self.tasks.iter().filter(|(_, task)| task.stage != Stage::Running) {
-            let mut left = orphans.remove(&Some(mark)).unwrap_or_default();
-            left.extend((!task.main_ended).then_some(task.main));
-            if left.is_empty() || task.stage == Stage::GivenUp {
-                ended.push(mark);
-            } else if task.stage == Stage::Killing {
-                // The group goes in one stroke, however fast it forks. Its number is not reused while it has members.
-                if left.iter().any(|&pid| getsid(Some(pid)) == Ok(task.main)) {
-                    let _ = kill_process_group(task.main, Signal::KILL);
-                }
-                doomed.extend(left);
-            }
-        }
-        // Without marks, an orphan in a session of its own could be any running task's.
-        if tree::can_mark() || ended.len() == self.tasks.len() {
-            doomed.extend(orphans.remove(&None).unwrap_or_default());
-        }
-        tree::signal_trees(doomed, &[Signal::KILL]);
-        ended.into_iter().for_each(|mark| self.finish(mark));
     }
 
     fn finish(&mut self, mark: u64) {
@@ -438,6 +371,7 @@ impl Supervisor {
             (0..MOST_DRAINS).all(|_| self.on_output(mark, stream));
         }
         let Some(mut task) = self.tasks.remove(&mark) else { return };
+        task.take_last_count(self.most_processes);
         for (stream, log) in task.logs.iter_mut().enumerate() {
             task.usage.logged[stream] = log.seen;
             task.usage.log_cut |= log.finish(self.log_cap);

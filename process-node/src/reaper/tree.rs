@@ -71,6 +71,32 @@ impl OwnChildren {
     }
 }
 
+pub(super) fn threads(process: Pid) -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| parse_pid(entry.file_name().to_str()?))
+}
+
+/// Finds any process's children: from the kernel's own lists, or else from one scan of all processes.
+pub(super) struct Family(Option<Vec<(i32, Pid)>>);
+
+impl Family {
+    pub fn new(own: &OwnChildren) -> Self {
+        Self(own.0.is_none().then(parents))
+    }
+
+    pub fn children(&self, parent: Pid, has_threads: bool) -> Vec<Pid> {
+        let of_thread = |thread| {
+            let listed = fs::read_to_string(format!("/proc/{parent}/task/{thread}/children")).unwrap_or_default();
+            listed.split_whitespace().filter_map(parse_pid).collect::<Vec<_>>()
+        };
+        match &self.0 {
+            Some(parents) => children_of(parent, parents),
+            None if has_threads => threads(parent).flat_map(of_thread).collect(),
+            None => of_thread(parent),
+        }
+    }
+}
+
 fn parse_pid(text: &str) -> Option<Pid> {
     Pid::from_raw(text.parse().ok().filter(|&pid: &i32| pid > 0)?)
 }

@@ -10,16 +10,23 @@ use super::*;
 use crate::estimate::{Estimate, Experience};
 use crate::files::{Blob, BlobKind, Digest, Pin};
 use crate::ids::*;
-use crate::matrix::{Load, Report, WaitMatrix};
+use crate::matrix::{Load, Report, Spare, WaitMatrix};
 use crate::message::*;
+use crate::named::{GPUS, Named, Stock, Units};
 use crate::record::*;
 use crate::resources::{Bytes, MilliCpus, Resources};
+use crate::sharing::{Class, Group};
 use crate::spec::*;
 use crate::time::{Micros, Moment, Timing};
 use crate::timeline::Timeline;
 
 const BLOB: Blob = Blob { digest: Digest([7; 32]), size: Bytes(300), kind: BlobKind::Executable };
-const ROOM: Resources = Resources { cpus: MilliCpus(1_500), mem: Bytes::mib(300) };
+const ROOM: Resources = Resources { cpus: MilliCpus(1_500), mem: Bytes::mib(300), named: GPU };
+const GPU: Named = {
+    let mut named = Named::NONE;
+    named.0[0] = Units::ONE;
+    named
+};
 const TIMING: Timing = Timing { wait: Micros(1), transfer: Micros(2), runtime: Micros(3) };
 const ATTEMPT: AttemptId = AttemptId { job: JobId(4), epoch: Epoch(5), serial: 6 };
 
@@ -60,6 +67,7 @@ fn packet() -> Packet {
         report: Some(Arc::new(Report {
             sequence: (Boot(2), 8),
             matrix,
+            spare: Spare { timeline: timeline.clone(), claim: None },
             timeline,
             doubt: Micros(9),
             claim: None,
@@ -78,6 +86,10 @@ fn commands() -> Vec<Command> {
         inputs: vec![Input { name: "i".into(), pattern: pattern.clone(), source }],
         outputs: vec![Output { name: "o".into(), pattern, keep: true }],
         cpus: MilliCpus(500),
+        mem: vec![Bytes(5), Bytes(6)],
+        gpus: Units(250),
+        resources: vec![("r".into(), Units(3))],
+        class: Some(Class::Opportunistic),
         timeout: Some(Micros(9)),
         retries: 2,
         ..Step::default()
@@ -106,7 +118,15 @@ fn commands() -> Vec<Command> {
         custody: Custody { keepers: vec![manager], is_short: true },
     });
     let (address, labels) = (([127, 0, 0, 1], 7_477).into(), [("k".into(), "v".into())].into());
-    let profile = HostProfile { key: HostKey(1), name: "h".into(), address, capacity: ROOM, labels };
+    let profile = HostProfile {
+        key: HostKey(1),
+        name: "h".into(),
+        address,
+        capacity: ROOM,
+        labels,
+        stocks: vec![Stock::of_ids(GPUS, vec!["4".into()])],
+        isolation: Isolation::Cgroup,
+    };
     let submission = Submission { spec, blobs: vec![BLOB], history: vec![Some(experience)] };
     vec![
         Command::Join { profile, id: Some(manager), boot: Boot(2), rename: true },
@@ -139,6 +159,7 @@ fn commands() -> Vec<Command> {
         Command::Repair { job, epoch, manager },
         Command::Retain(Retention::default()),
         Command::Prune(Ended { at, job }),
+        Command::Group("g".into(), Some(Group { cpus: Some(ROOM.cpus), mem: None, weight: 2.5 })),
     ]
 }
 

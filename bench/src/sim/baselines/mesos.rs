@@ -33,7 +33,7 @@ impl Mesos {
 
     fn release(&mut self, Offer { job, host, room }: Offer) {
         self.room.give_back(host, room);
-        self.shares.entry(job).and_modify(|share| *share = *share - room);
+        self.shares.entry(job).and_modify(|share| *share -= room);
     }
 }
 
@@ -56,7 +56,7 @@ impl Baseline for Mesos {
             };
             if let Some(&Task { job, .. }) = heads.iter().filter(|task| free.covers(task.need)).min_by_key(dominant) {
                 let (room, share) = (std::mem::take(free), self.shares.entry(job).or_default());
-                *share = *share + room;
+                *share += room;
                 board.send(Note::Offer(Offer { job, host, room }));
             }
         }
@@ -67,7 +67,7 @@ impl Baseline for Mesos {
             Note::Offer(mut offer) => {
                 let mut tasks = Vec::new();
                 while let Some(task) = board.take_for(offer.job, offer.host, offer.room) {
-                    offer.room = offer.room - tasks.push_mut(task).need;
+                    offer.room -= tasks.push_mut(task).need;
                 }
                 board.send(Note::Answer(offer, tasks));
             }

@@ -24,13 +24,13 @@ impl Room {
     pub(super) fn take(&mut self, task: &Task) -> bool {
         let fits = self.0[task.host].covers(task.need);
         if fits {
-            self.0[task.host] = self.0[task.host] - task.need;
+            self.0[task.host] -= task.need;
         }
         fits
     }
 
     pub(super) fn give_back(&mut self, host: usize, room: Resources) {
-        self.0[host] = self.0[host] + room;
+        self.0[host] += room;
     }
 
     /// Places the tasks of one job after another, each on the host with most of its input, and then by `preference`, the

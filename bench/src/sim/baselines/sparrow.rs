@@ -46,7 +46,7 @@ impl Sparrow {
             if board.peek(probe.job).is_none() {
                 self.probes.entry(probe.job).and_modify(|probes| *probes -= 1);
             } else if self.room.0[host].covers(probe.need) {
-                self.room.0[host] = self.room.0[host] - probe.need;
+                self.room.0[host] -= probe.need;
                 board.send(Note::Ask(probe));
             } else {
                 break;

@@ -9,6 +9,7 @@ use apollo_shared::files::{Blob, Pin};
 use apollo_shared::ids::{AttemptId, FileId, JobId, JobKey, TaskId};
 use apollo_shared::message::{Dispatch, Exit};
 use apollo_shared::record::{Command, Ending, JobRecord, JobState, Presence, TaskRecord, TaskState};
+use apollo_shared::sharing::Class;
 
 use super::machine::Machine;
 use super::script::Script;
@@ -28,6 +29,8 @@ pub struct Tally {
     pub thawed: u64,
     pub rebuilt: u64,
     pub repairs: u64,
+    pub killed: u64,
+    pub upgraded: u64,
 }
 
 impl std::ops::Add for Tally {
@@ -44,6 +47,8 @@ impl std::ops::Add for Tally {
             thawed: self.thawed + other.thawed,
             rebuilt: self.rebuilt + other.rebuilt,
             repairs: self.repairs + other.repairs,
+            killed: self.killed + other.killed,
+            upgraded: self.upgraded + other.upgraded,
         }
     }
 }
@@ -60,6 +65,7 @@ struct History {
 pub(super) struct Checks<'a> {
     script: &'a Script,
     basics: Basics,
+    classes: BTreeMap<AttemptId, Class>,
     tasks: BTreeMap<(JobKey, TaskId), History>,
     successes: BTreeMap<AttemptId, (Arc<Dispatch>, Vec<Blob>)>,
     /// The jobs whose files have had a single copy at their end.
@@ -85,6 +91,7 @@ impl<'a> Checks<'a> {
         Self {
             script,
             basics,
+            classes: BTreeMap::new(),
             tasks: BTreeMap::new(),
             successes: BTreeMap::new(),
             short: BTreeSet::new(),
@@ -118,10 +125,18 @@ impl<'a> Checks<'a> {
         }
         (history.last_started, history.starts) = (Some(attempt), history.starts + 1);
         history.running.insert(attempt);
+        self.classes.insert(attempt, dispatch.terms.class);
         self.basics.on_start(
             run(host, dispatch),
+            dispatch.terms.class,
             step.partial || dispatch.work.inputs.len() == plan.input_files(dispatch.task).len(),
         )
+    }
+
+    pub fn on_classed(&mut self, host: usize, dispatch: &Dispatch, class: Class) -> Result<()> {
+        let before = self.classes.insert(dispatch.attempt, class).unwrap_or_default();
+        self.tally.upgraded += u64::from(class < before);
+        self.basics.on_classed(run(host, dispatch), before, class)
     }
 
     pub fn on_frozen(&mut self, dispatch: &Dispatch) {
@@ -146,7 +161,12 @@ impl<'a> Checks<'a> {
         let is_success = exit.is_some_and(|exit| exit.ending.is_success());
         // A `partial` task may start after any end of those that it waits for.
         let has_partial = self.script.jobs[dispatch.work.key.index()].job.plan.steps().any(|(_, step)| step.partial);
-        self.basics.on_exit(run(host, dispatch), is_success || has_partial);
+        self.tally.killed += u64::from(exit.is_some_and(|exit| exit.ending == Ending::Preempted));
+        self.basics.on_exit(
+            run(host, dispatch),
+            self.classes.remove(&dispatch.attempt).unwrap_or_default(),
+            is_success || has_partial,
+        );
         self.successes.extend(
             exit.filter(|_| is_success).map(|exit| (dispatch.attempt, (dispatch.clone(), exit.outputs.clone()))),
         );

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use apollo_process_node::node::{Effect, Input, Node, Sender};
+use apollo_process_node::node::{Effect, Footing, Input, Node, Sender};
 use apollo_shared::files::{Blob, Digest, Pin};
 use apollo_shared::ids::{AttemptId, Boot, HostId, HostKey, Tenure};
 use apollo_shared::message::{Absent, Dispatch, Exit, FetchFailure, InputFile, Keep};
 use apollo_shared::record::{Ending, HostProfile, HostRecord, Presence};
 use apollo_shared::resources::Bytes;
 use apollo_shared::time::{Micros, Moment};
+use apollo_shared::timeline::BUSY;
 use apollo_shared::tuning::Tuning;
 use fastrand::Rng;
 
@@ -40,6 +41,8 @@ pub(super) struct Process {
     /// When it ends, unless it is frozen: then how long it had left.
     end: Result<Moment, Micros>,
     why: Option<Ending>,
+    /// How long it had left when it was frozen for regular tasks. Its end is then far off.
+    paused: Option<Micros>,
 }
 
 pub(super) struct Machine {
@@ -109,7 +112,7 @@ impl Cluster<'_> {
 
     pub(super) fn profile(&self, host: usize) -> HostProfile {
         let (key, address) = (self.machines[host].key, ([127, 0, 0, 1], host as u16).into());
-        HostProfile { key, name: format!("h{host}"), address, capacity: self.script.capacity, labels: [].into() }
+        HostProfile::plain(key, format!("h{host}"), address, self.script.capacity)
     }
 
     pub(super) fn start_daemon(&mut self, host: usize) -> Result<()> {
@@ -258,7 +261,24 @@ impl Cluster<'_> {
             Effect::Renew(renewal) => self.call(host, Call::Renew(renewal)),
             Effect::Fetch(dispatch) => self.later(host, soon, Local::Fetch(dispatch)),
             Effect::Keep(sender, keep) => self.later(host, soon, Local::Keep(sender, keep)),
-            Effect::Start(dispatch) => self.start(host, dispatch)?,
+            Effect::Start(dispatch, _) => self.start(host, dispatch)?,
+            Effect::Preempt(attempt) => {
+                if let Some(process) = machine.processes.get_mut(&attempt) {
+                    (process.why, process.end) =
+                        (process.why.take().or(Some(Ending::Preempted)), process.end.map(|_| now));
+                    self.later(host, soon, Local::Reap);
+                }
+            }
+            Effect::Control(attempt, Footing { class, is_frozen }) => {
+                let Some(process) = machine.processes.get_mut(&attempt) else { return Ok(()) };
+                self.checks.on_classed(host, &process.dispatch, class)?;
+                if process.why.is_none() && process.paused.is_some() != is_frozen {
+                    let left = process.end.map_or_else(|left| left, |end| end - now);
+                    let left = std::mem::replace(&mut process.paused, is_frozen.then_some(left)).unwrap_or(BUSY);
+                    process.end = process.end.map(|_| now + left).map_err(|_| left);
+                    self.later(host, left, Local::Reap);
+                }
+            }
             Effect::Stop(attempt) => {
                 if let Some(process) = machine.processes.get_mut(&attempt).filter(|process| process.why.is_none()) {
                     let grace = process.end.map_or(Micros::ZERO, |end| (end - now).min(soon * 15));
@@ -297,7 +317,7 @@ impl Cluster<'_> {
         self.note(format_args!("h{host} starts {} {} (task {})", dispatch.attempt, dispatch.work.task, dispatch.task));
         self.checks.on_start(host, &dispatch, &self.records)?;
         let runtime = self.script.jobs[dispatch.work.key.index()].job.runtimes[dispatch.task.index()];
-        let process = Process { dispatch, end: Ok(self.now() + runtime), why: None };
+        let process = Process { dispatch, end: Ok(self.now() + runtime), why: None, paused: None };
         self.machines[host].processes.insert(process.dispatch.attempt, process);
         self.later(host, runtime, Local::Reap);
         Ok(())

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use apollo_shared::ids::FileId;
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::sharing::{Class, Group, Groups};
 use apollo_shared::spec::{Input, JobSpec, Part, Pattern, Source};
 use apollo_shared::time::Micros;
 use fastrand::Rng;
@@ -63,6 +64,7 @@ pub(super) struct Script {
     pub jobs: Vec<Scripted>,
     pub faults: Vec<(Micros, Fault)>,
     pub healed: Micros,
+    pub groups: Groups,
 }
 
 /// `ONCE` stands for `true` or `false`.
@@ -153,6 +155,31 @@ impl Script {
             }
         }
         let healed = faults.iter().map(|&(at, _)| at).max().unwrap_or_default();
-        Ok(Self { hosts, capacity: Resources { cpus, mem: Bytes::mib(1_024) }, jobs, faults, healed })
+        Ok(Self {
+            hosts,
+            capacity: Resources::new(cpus, Bytes::mib(1_024)),
+            jobs,
+            faults,
+            healed,
+            groups: Groups::new(),
+        })
+    }
+
+    /// Gives the jobs groups, classes and sizes at which they have to preempt each other.
+    pub fn share(&mut self, rng: &mut Rng) -> Result<()> {
+        let cpus = self.hosts as u32 * self.capacity.cpus.0 / 1_000;
+        let quota = (rng.u8(..4) > 0).then(|| MilliCpus::whole(rng.u32(1..cpus)));
+        self.groups.insert("a".into(), Group { cpus: quota, ..Group::default() });
+        for Scripted { job, .. } in &mut self.jobs {
+            let mut spec = JobSpec::clone(job.plan.spec());
+            spec.group = rng.bool().then(|| "a".into());
+            for step in &mut spec.steps {
+                let class = [None, None, Some(Class::Regular), Some(Class::Opportunistic)][rng.usize(..4)];
+                (step.class, step.mem) =
+                    (if step.once { step.class } else { class }, vec![Bytes::mib([100, 300, 600][rng.usize(..3)])]);
+            }
+            job.plan = Job::new(spec, |_| Micros::ZERO)?.plan;
+        }
+        Ok(())
     }
 }

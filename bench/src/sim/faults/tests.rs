@@ -6,9 +6,11 @@ const KEPT_SEEDS: &[u64] = &[420, 1_161, 11_104, 25_696, 30_808, 42_468];
 #[test]
 fn a_sample_of_seeds_passes_and_exercises_every_remedy() {
     let tally = (0..70).map(|seed| run(seed, None, None).unwrap()).fold(Tally::default(), |sum, tally| sum + tally);
-    let Tally { takeovers, adopted, hosts_lost, frozen, thawed, rebuilt, repairs, .. } = tally;
+    let Tally { takeovers, adopted, hosts_lost, frozen, thawed, rebuilt, repairs, killed, upgraded, .. } = tally;
     assert!(
-        [takeovers, adopted, hosts_lost, frozen, thawed, rebuilt, repairs].iter().all(|&count| count > 0),
+        [takeovers, adopted, hosts_lost, frozen, thawed, rebuilt, repairs, killed, upgraded]
+            .iter()
+            .all(|&count| count > 0),
         "{tally:?}"
     );
 }

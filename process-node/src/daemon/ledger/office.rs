@@ -84,7 +84,10 @@ impl Replica {
         let _ = timeout(LONGEST_STALL.into(), reassuring).await;
     }
 
-    fn with_warden<T>(&self, act: impl FnOnce(&mut Warden, Moment, Reader) -> ledger::Result<T>) -> Result<T, Refusal> {
+    pub fn with_warden<T>(
+        &self,
+        act: impl FnOnce(&mut Warden, Moment, Reader) -> ledger::Result<T>,
+    ) -> Result<T, Refusal> {
         let (now, mut office) = (self.common.clock.now(), self.office.lock());
         let office = office.as_mut().filter(|office| now < office.until).ok_or_else(not_leading)?;
         self.read_now(|ledger| act(&mut office.warden, now, ledger))

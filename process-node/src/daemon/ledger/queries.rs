@@ -45,12 +45,13 @@ impl Replica {
                 }
                 self.mandate().await?;
             }
-            LedgerRequest::Renew(_) => self.mandate().await?,
+            LedgerRequest::Renew(_) | LedgerRequest::Groups => self.mandate().await?,
             _ => self.catch_up().await?,
         }
         Ok(match request {
             LedgerRequest::Propose(command) => Reply::Verdict(self.propose(command).await?),
             LedgerRequest::Renew(renewal) => Reply::Grant(self.on_renewal(&renewal)?),
+            LedgerRequest::Groups => Reply::Groups(self.with_warden(ledger::Warden::groups)?),
             LedgerRequest::Roster => {
                 Reply::Roster(Roster { hosts: self.read(|reader| reader.hosts()).await?, voters: self.voters() })
             }

@@ -7,6 +7,7 @@ use apollo_shared::codec::encoded_size;
 use apollo_shared::ids::{AttemptId, Epoch, JobId, Tenure};
 use apollo_shared::lease::Fate;
 use apollo_shared::message::{Held, ToManager};
+use apollo_shared::sharing::Class;
 use apollo_shared::time::Moment;
 
 use super::{Queue, Sender};
@@ -35,7 +36,7 @@ impl Queue {
         for (_, running) in self.running.range_mut(through(sender.job, sender.epoch)) {
             // One that is being stopped is listed too, since no other copy may start until it has.
             (running.task.sender, running.superseded) = (sender, false);
-            listed.push(Held { age: now - running.started, ..running.task.held(running.started) });
+            listed.push(running.held(now));
         }
         let finished = self.finished.range(through(sender.job, sender.epoch));
         listed.extend(finished.map(|(_, (held, started))| Held { age: now - *started, ..held.clone() }));
@@ -61,8 +62,8 @@ impl Queue {
     }
 
     pub(super) fn on_over(&mut self, now: Moment, job: JobId, epoch: Epoch, out: &mut Output) {
-        self.claims.remove(job);
-        if self.waiting.iter().any(|task| task.sender.job == job) {
+        Class::BOTH.into_iter().for_each(|class| self.lanes[class].claims.remove(job));
+        if self.waiting().any(|task| task.sender.job == job) {
             self.give_back(now, |sender| sender.job == job, out);
         }
         self.dismiss(through(job, epoch), out);
@@ -77,7 +78,7 @@ impl Queue {
     pub fn on_lease(&mut self, now: Moment, tenure: Tenure, until: Moment, out: &mut Output) {
         if self.lease(now) != Some(tenure) {
             self.due = Some(now);
-            self.claims.on_room_freed();
+            self.on_room_freed();
         }
         self.lease = Some((tenure, until));
         out.effects.push(Effect::Lease(tenure, until));

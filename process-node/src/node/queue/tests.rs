@@ -1,4 +1,8 @@
+mod sharing;
+
 use apollo_shared::estimate::Estimate;
+use apollo_shared::message::{Answer, Offer, Standing};
+use apollo_shared::timeline::Timeline;
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -8,7 +12,7 @@ use super::*;
 const HOUR: u64 = 3_600;
 
 fn cpus(count: u32) -> Resources {
-    Resources { cpus: MilliCpus::whole(count), mem: Bytes::ZERO }
+    Resources::new(MilliCpus::whole(count), Bytes::ZERO)
 }
 
 /// A queue of four CPUs, and all that it has said.
@@ -27,7 +31,7 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let (running, started, bounced, stopped, offers) = Default::default();
-        let queue = Queue::new(HostId(1), cpus(4), Tuning::default());
+        let queue = Queue::new(HostId(1), cpus(4), Vec::new(), Tuning::default());
         Self { now: Moment(0), queue, epoch: Epoch(1), serial: 0, running, started, bounced, stopped, offers }
     }
 
@@ -64,7 +68,7 @@ impl Bench {
         let outlook = self.queue.settle(self.now, &mut out);
         for effect in out.effects {
             match effect {
-                Effect::Start(task) => {
+                Effect::Start(task, _) => {
                     self.running.push((self.now + task.runtime.mean, task.attempt, task.need));
                     self.started.push((task.attempt.serial, self.now.0 / 1_000_000));
                 }
@@ -149,12 +153,14 @@ fn a_better_job_goes_ahead_in_the_queue() {
 fn freed_room_is_offered_to_the_best_job_and_to_the_next_if_that_declines() {
     let mut bench = Bench::new();
     bench.dispatch(9, 4, 10, 0);
-    [2, 1]
-        .into_iter()
-        .for_each(|job| _ = bench.tell(job, ToHost::Interest { standing: Some(Bench::standing(job)), turn: None }));
+    [2, 1].into_iter().for_each(|job| {
+        _ = bench
+            .tell(job, ToHost::Interest { class: Class::Regular, standing: Some(Bench::standing(job)), answer: None })
+    });
     assert!(bench.offers.is_empty());
     bench.run_to_the_end();
-    bench.tell(1, ToHost::Interest { standing: Some(Bench::standing(1)), turn: Some(bench.offers[0].1.turn) });
+    let answer = Some(Answer::Done(bench.offers[0].1.turn));
+    bench.tell(1, ToHost::Interest { class: Class::Regular, standing: Some(Bench::standing(1)), answer });
     assert_eq!(bench.offers.iter().map(|(job, _)| job.0).collect::<Vec<_>>(), [1, 2]);
 }
 

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use apollo_shared::estimate::Estimate;
 use apollo_shared::message::{Dispatch, Held, Standing, ToManager};
+use apollo_shared::record::Terms;
 use apollo_shared::resources::Bytes;
+use apollo_shared::sharing::Class;
 use apollo_shared::time::{Micros, Moment, Timing};
 
 use super::Sender;
@@ -27,6 +29,7 @@ pub(super) struct Waiting {
     pub sender: Sender,
     /// The job's latest standing, so that its tasks keep their order among themselves.
     pub standing: Standing,
+    pub class: Class,
     pub arrived: Moment,
     /// The queue has settled with this task in it.
     pub accepted: bool,
@@ -39,8 +42,9 @@ pub(super) struct Waiting {
 
 impl Waiting {
     pub fn new(now: Moment, sender: Sender, dispatch: Arc<Dispatch>, inputs: Inputs) -> Self {
-        let Dispatch { standing, patience, .. } = *dispatch;
+        let Dispatch { standing, patience, terms, .. } = *dispatch;
         Self {
+            class: terms.class,
             dispatch,
             sender,
             standing,
@@ -64,7 +68,15 @@ impl Waiting {
 
     pub fn held(&self, started: Moment) -> Held {
         let Dispatch { attempt, task, terms, .. } = *self.dispatch;
-        Held { attempt, task, terms, age: Micros::ZERO, actual: self.timing(started), exit: None }
+        Held {
+            attempt,
+            task,
+            terms: Terms { class: self.class, ..terms },
+            is_frozen: false,
+            age: Micros::ZERO,
+            actual: self.timing(started),
+            exit: None,
+        }
     }
 
     /// Until its inputs should all be here.

@@ -1,0 +1,236 @@
+//! The job's tokens and its share: what it has been allowed, what it uses, and so which class a task may have.
+//!
+//! The ledger's leader lends tokens ahead of need, and they stay good until it says otherwise. Only a job that has just
+//! begun, or has just outgrown its tokens, waits a moment to hear from it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use apollo_shared::ids::{AttemptId, StepId};
+use apollo_shared::record::TaskRecord;
+use apollo_shared::resources::Resources;
+use apollo_shared::sharing::{Allowance, ByClass, Class, Contest, Demand, Ration, Share};
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::view::ClusterView;
+
+use super::{Live, Manager};
+use crate::agenda::{Hunger, Ready, Tier};
+
+/// After this, the job goes on without the leader's answer.
+const ANSWER_TIME: Micros = Micros::from_millis(250);
+/// How often a task is killed for room before it is starved, and before it is spent.
+const STARVED_AFTER: u32 = 3;
+const SPENT_AFTER: u32 = 10;
+/// An attempt that takes longer than this is not about to make way.
+const LASTING: Micros = Micros::from_secs(2);
+
+pub(super) struct Tokens {
+    ration: Option<Ration>,
+    contest: Option<Contest>,
+    has_heard: bool,
+    /// Until then an answer is worth waiting for.
+    awaited: Option<Moment>,
+    /// The leader should hear from the job now.
+    pub is_urgent: bool,
+    /// What the last demand wanted, and whether the leader had that much to lend.
+    asked: Resources,
+    was_served: bool,
+    used: ByClass<Resources>,
+    loaned: Resources,
+    lasting: u32,
+    /// The opportunistic attempts that would be regular if they had tokens, and what they use.
+    pub tokenless: BTreeMap<StepId, BTreeSet<AttemptId>>,
+    tokenless_use: Resources,
+}
+
+impl Tokens {
+    /// With `should_ask`, the job places nothing until it knows its allowance.
+    pub fn new(now: Moment, is_rationed: bool, should_ask: bool) -> Self {
+        let is_urgent = is_rationed || should_ask;
+        Self {
+            ration: is_rationed.then_some(Ration { tokens: Resources::NONE, kept: Resources::UNLIMITED }),
+            contest: None,
+            has_heard: false,
+            awaited: is_urgent.then_some(now + ANSWER_TIME),
+            is_urgent,
+            asked: Resources::NONE,
+            was_served: false,
+            used: ByClass::default(),
+            loaned: Resources::NONE,
+            lasting: 0,
+            tokenless: BTreeMap::new(),
+            tokenless_use: Resources::NONE,
+        }
+    }
+
+    pub fn is_rationed(&self) -> bool {
+        self.ration.is_some()
+    }
+
+    fn spent(&self) -> Resources {
+        self.used.regular - self.loaned
+    }
+
+    pub fn cover(&self, more: Resources) -> bool {
+        self.ration.is_none_or(|ration| ration.tokens.covers(self.spent() + more))
+    }
+
+    /// How much regular use has to go.
+    pub fn excess(&self) -> Resources {
+        self.ration.map_or(Resources::NONE, |ration| self.spent() - ration.kept)
+    }
+
+    /// The job's share in `class`, if it had `more` in it.
+    pub fn share(&self, class: Class, more: Resources) -> Share {
+        let mut used = self.used;
+        used[class] += more;
+        self.contest.map_or(Share(0), |contest| contest.share(class, used))
+    }
+
+    pub fn awaited_until(&mut self, now: Moment) -> Option<Moment> {
+        self.awaited.take_if(|until| *until <= now);
+        self.awaited
+    }
+
+    pub fn is_uninformed(&self) -> bool {
+        self.awaited.is_some() && !self.has_heard
+    }
+
+    /// A task has found no token. If the leader lent all that was asked, it may well have more.
+    pub fn on_short(&mut self, now: Moment, fits_a_host: impl FnOnce() -> bool) {
+        if self.was_served && fits_a_host() {
+            self.was_served = false;
+            (self.awaited, self.is_urgent) = (Some(now + ANSWER_TIME), true);
+        }
+    }
+}
+
+/// The ready tasks of one class that a pass has chosen so far, and not yet sent.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Chosen {
+    pub amount: Resources,
+    loaned: Resources,
+}
+
+impl Manager {
+    pub(super) fn declared(&self, ready: Ready) -> Resources {
+        self.plan.step(ready.step).needs(ready.shape.tier.rung).amount
+    }
+
+    pub(super) fn tier_of(record: &TaskRecord) -> Tier {
+        let hunger = match record.preemptions {
+            ..STARVED_AFTER => Hunger::None,
+            STARVED_AFTER..SPENT_AFTER => Hunger::Starved,
+            SPENT_AFTER.. => Hunger::Spent,
+        };
+        Tier { rung: record.rung, hunger }
+    }
+
+    /// One starved task at a time is regular without a token. That is what keeps preemption from starving a job.
+    pub(super) fn gets_loan(&self, ready: Ready, chosen: Chosen) -> bool {
+        ready.shape.tier.hunger != Hunger::None && self.tokens.loaned + chosen.loaned == Resources::NONE
+    }
+
+    pub(super) fn choose(&self, class: Class, ready: Ready, chosen: &mut Chosen) {
+        if class == Class::Regular && self.gets_loan(ready, *chosen) {
+            chosen.loaned = self.declared(ready);
+        }
+        chosen.amount += self.declared(ready);
+    }
+
+    pub(super) fn may_run_as(&self, class: Class, ready: Ready, chosen: Chosen) -> bool {
+        let (wish, need) = (self.plan.step(ready.step).class, self.declared(ready));
+        match class {
+            _ if self.gets_loan(ready, chosen) => class == Class::Regular,
+            Class::Regular => {
+                wish != Some(Class::Opportunistic) && self.tokens.cover(chosen.amount - chosen.loaned + need)
+            }
+            Class::Opportunistic if ready.shape.tier.hunger == Hunger::Spent => false,
+            // Tasks that there are tokens for wait for regular room.
+            Class::Opportunistic => wish.map_or_else(
+                || self.tokens.awaited.is_none() && !self.tokens.cover(need.times(self.agenda.backlog() as u64 + 1)),
+                |wish| wish == class,
+            ),
+        }
+    }
+
+    /// Every attempt is counted when it becomes live, and taken back before it changes class or ends.
+    pub(super) fn count(&mut self, attempt: AttemptId, live: &Live, is_in: bool) {
+        let (need, step) = (self.declared(live.ready), live.ready.step);
+        let apply = |sum: &mut Resources| if is_in { *sum += need } else { *sum -= need };
+        let tokens = &mut self.tokens;
+        apply(&mut tokens.used[live.terms.class]);
+        if live.is_loan {
+            apply(&mut tokens.loaned);
+        }
+        if live.terms.predicted.runtime > LASTING {
+            tokens.lasting = tokens.lasting.saturating_add_signed(if is_in { 1 } else { -1 });
+        }
+        if live.terms.class == Class::Opportunistic && self.plan.step(step).class.is_none() {
+            apply(&mut tokens.tokenless_use);
+            let attempts = tokens.tokenless.entry(step).or_default();
+            if is_in {
+                attempts.insert(attempt);
+            } else if attempts.remove(&attempt) && attempts.is_empty() {
+                tokens.tokenless.remove(&step);
+            }
+        }
+    }
+
+    /// Whether the leader has anything to say of this job.
+    pub fn is_sharing(&self) -> bool {
+        self.tokens.ration.is_some() || self.tokens.contest.is_some() || self.tokens.awaited.is_some()
+    }
+
+    pub fn take_urgency(&mut self) -> bool {
+        std::mem::take(&mut self.tokens.is_urgent)
+    }
+
+    pub fn demand(&mut self, now: Moment, view: &dyn ClusterView) -> Demand {
+        let mut shapes = BTreeMap::new();
+        if self.is_sharing() && self.has_backlog() {
+            for (step, shape, count) in self.agenda.ready_counts(view.cpus_up().0) {
+                shapes.entry(shape).or_insert((step, 0u64)).1 += u64::from(count);
+            }
+        }
+        let tokens = &self.tokens;
+        let (mut wanted, mut wanted_in_all) = (tokens.spent() + tokens.tokenless_use, tokens.used.total());
+        let mut units: Vec<_> =
+            tokens.tokenless.keys().map(|&step| self.plan.step(step).first_needs().amount).collect();
+        for (shape, (step, count)) in shapes {
+            let (step, rung) = (self.plan.step(step), shape.tier.rung);
+            let (need, count) = (step.needs(rung).amount, count.min(view.slots(step.needs(rung))));
+            wanted_in_all += need.times(count);
+            if count > 0 && step.class != Some(Class::Opportunistic) {
+                wanted += need.times(count);
+                units.push(need);
+            }
+        }
+        let running =
+            || self.live.values().find(|live| live.terms.class == Class::Regular).map(|live| self.declared(live.ready));
+        let oldest = self.live.values().next().and_then(|live| live.started);
+        let demand = Demand {
+            epoch: self.epoch,
+            group: self.plan.spec().group.clone(),
+            standing: self.agenda.standing(now, self.job, view.cpus_up()),
+            tokens: tokens.ration.map(|ration| ration.tokens).unwrap_or_default(),
+            used: tokens.used,
+            loaned: tokens.loaned,
+            is_lasting: tokens.lasting > 0 || oldest.is_some_and(|started| now - started > LASTING),
+            wanted,
+            wanted_in_all,
+            unit: units.into_iter().reduce(Resources::least).or_else(running).unwrap_or_default(),
+            may_grow: self.progress.tasks.waiting() as usize > self.agenda.backlog() && wanted != Resources::NONE,
+        };
+        self.tokens.asked = wanted;
+        demand
+    }
+
+    /// True if the manager should act on it.
+    pub fn on_allowance(&mut self, Allowance { ration, contest, .. }: Allowance) -> bool {
+        let tokens = &mut self.tokens;
+        let is_news = tokens.awaited.take().is_some() || (ration, contest) != (tokens.ration, tokens.contest);
+        (tokens.ration, tokens.contest, tokens.has_heard) = (ration, contest, true);
+        tokens.was_served = ration.is_some_and(|ration| ration.tokens.covers(tokens.asked));
+        is_news
+    }
+}

@@ -1,0 +1,82 @@
+//! What a host offers, from what it was told and what it finds, and how it holds tasks to their limits.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use apollo_resource_monitor::{detect_capacity, detect_gpus};
+use apollo_shared::named::{GPUS, Named, Stock, Units};
+use apollo_shared::resources::Resources;
+use rustix::process::{Resource, getrlimit};
+
+use super::Options;
+
+const MOST_PROCESSES: u32 = 4_096;
+
+#[derive(Clone)]
+pub enum Gpus {
+    Count(u32),
+    Ids(Stock),
+}
+
+pub(super) struct Equipment {
+    pub capacity: Resources,
+    /// The part of it that was not declared.
+    pub detected: Resources,
+    pub stocks: Vec<Stock>,
+    pub cgroup: Option<PathBuf>,
+    pub most_processes: u32,
+}
+
+impl Equipment {
+    pub fn find(options: &Options) -> Result<Self> {
+        let found = detect_capacity().context("cannot tell this host's CPUs and memory")?;
+        let mut stocks = [vec![gpus(options.gpus.as_ref())?], options.resources.clone()].concat();
+        ensure!(stocks.len() <= Named::KINDS, "a host has at most {} named resources", Named::KINDS - 1);
+        for (position, stock) in stocks.iter().enumerate() {
+            ensure!(
+                stocks[..position].iter().all(|other| other.name != stock.name),
+                "--resource has `{}` twice",
+                stock.name
+            );
+        }
+        let capacity = Resources {
+            cpus: options.cpus.unwrap_or(found.cpus),
+            mem: options.mem.unwrap_or(found.mem),
+            named: Named::of(stocks.iter().map(|stock| stock.amount)),
+        };
+        if capacity.named == Named::NONE {
+            stocks.clear();
+        }
+        let declared = Resources::new(
+            options.cpus.map(|_| found.cpus).unwrap_or_default(),
+            options.mem.map(|_| found.mem).unwrap_or_default(),
+        );
+        // A private daemon lives in the cgroup of whatever command started it.
+        let cgroup = options.private_for.is_none().then(crate::reaper::cgroup::claim).and_then(|claimed| {
+            claimed.inspect_err(|reason| tracing::info!("tasks are watched, and get no cgroups: {reason}")).ok()
+        });
+        // All of a user's processes count against one limit, so one task must not come near it.
+        let quarter = getrlimit(Resource::Nproc).current.and_then(|most| u32::try_from(most / 4).ok());
+        let most_processes = options.most_processes.unwrap_or(quarter.unwrap_or(u32::MAX).clamp(64, MOST_PROCESSES));
+        Ok(Self { capacity, detected: found - declared, stocks, cgroup, most_processes })
+    }
+}
+
+fn gpus(declared: Option<&Gpus>) -> Result<Stock> {
+    let found = detect_gpus().map_err(|reason| anyhow!(reason))?;
+    let Some(visible) = std::env::var_os("CUDA_VISIBLE_DEVICES") else {
+        return Ok(match declared {
+            None => found,
+            Some(Gpus::Count(count)) => Stock::of_ids(GPUS, (0..*count).map(|id| id.to_string()).collect()),
+            Some(Gpus::Ids(stock)) => stock.clone(),
+        });
+    };
+    let stock = match declared {
+        None => Some(found),
+        Some(&Gpus::Count(count)) => {
+            (Units::whole(count) <= found.amount).then(|| Stock::of_ids(GPUS, found.ids[..count as usize].into()))
+        }
+        Some(Gpus::Ids(stock)) => stock.ids.iter().all(|id| found.ids.contains(id)).then(|| stock.clone()),
+    };
+    stock.with_context(|| format!("--gpus asks for more than CUDA_VISIBLE_DEVICES={} allows", visible.display()))
+}

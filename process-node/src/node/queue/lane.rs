@@ -1,0 +1,169 @@
+//! The waiting tasks of one class, and the one rule by which they start: the queue is played forward in order of rank.
+
+use apollo_resource_monitor::Forecast;
+use apollo_shared::message::{Dispatch, LOOKAHEAD, Offer, Standing, ToManager};
+use apollo_shared::named::Named;
+use apollo_shared::resources::Resources;
+use apollo_shared::sharing::Class;
+use apollo_shared::time::{Micros, Moment, Timing};
+use apollo_shared::timeline::{BUSY, Timeline};
+
+use super::devices::{self, Portion};
+use super::running::Running;
+use super::waiting::{Inputs, Waiting};
+use super::{Claims, Effect, Output, Queue, Sender};
+
+#[derive(Default)]
+pub(super) struct Lane {
+    pub waiting: Vec<Waiting>,
+    pub claims: Claims,
+}
+
+impl Lane {
+    pub fn rerank(&mut self, sender: Sender, standing: Standing) {
+        self.waiting.iter_mut().filter(|task| task.sender == sender).for_each(|task| task.standing = standing);
+    }
+
+    /// True if there were any.
+    pub fn give_back(&mut self, chosen: impl Fn(&Waiting) -> bool, out: &mut Output) -> bool {
+        self.waiting.extract_if(.., |task| chosen(task)).map(|task| task.give_back(out)).count() > 0
+    }
+}
+
+pub(super) struct Played {
+    pub timeline: Timeline,
+    pub claim: Option<Standing>,
+    /// Until the last of the inputs should be here.
+    pub fetching: Micros,
+    /// What the tasks need that start as soon as preempted ones are gone.
+    pub incoming: Resources,
+}
+
+impl Queue {
+    /// Starts, bounces and offers. `forecast` has what is running.
+    pub(super) fn play(&mut self, now: Moment, class: Class, mut forecast: Forecast, out: &mut Output) -> Played {
+        let tenure = self.lease(now);
+        self.lanes[class]
+            .give_back(|task| task.dispatch.work.is_exclusive && Some(task.dispatch.terms.tenure) != tenure, out);
+        let mut queue = std::mem::take(&mut self.lanes[class].waiting);
+        if self.tuning.requeue {
+            queue.sort_by_key(|task| (task.rank(), task.dispatch.attempt));
+        }
+        let mut arrivals: Vec<_> = queue.iter().map(|task| (task.arrived, task.dispatch.attempt)).collect();
+        let (mut fetching, mut last_start, mut incoming) = (Micros::ZERO, Micros::ZERO, Resources::NONE);
+        // The job whose turn it is would go ahead of the tasks that it outranks, so it is shown the room without them.
+        let (front, mut for_front) = (self.lanes[class].claims.front().filter(|_| self.tuning.requeue), None);
+        for mut task in queue {
+            if for_front.is_none() && front.is_some_and(|front| front.job != task.sender.job && front < task.standing) {
+                for_front = Some(forecast.clone());
+            }
+            let Dispatch { attempt, need, runtime, .. } = *task.dispatch;
+            let (runtime, ready_in, devices) =
+                (runtime.mean, task.ready_in(now), self.pick_devices(now, class, need.named));
+            let not_before = ready_in.max(devices.as_ref().err().copied().unwrap_or_default());
+            let start = forecast.start(
+                need,
+                if self.tuning.requeue { not_before } else { not_before.max(last_start) },
+                runtime,
+            );
+            // Too long a wait bounces a new task, and recalls one whose forecast has broken since.
+            let may_stay = !if task.accepted { self.tuning.recall } else { self.tuning.bounce };
+            let is_in_time = |start| start == ready_in || now + start <= task.deadline();
+            let Some(start) = start.filter(|&start| is_in_time(start) || may_stay) else {
+                task.give_back(out);
+                arrivals.retain(|&(_, other)| other != attempt);
+                if task.accepted {
+                    self.lanes[class].claims.on_room_freed();
+                }
+                continue;
+            };
+            if !is_in_time(start) {
+                task.patience += start;
+            }
+            (task.accepted, last_start) = (true, start);
+            if task.room_at.is_none() && forecast.start(need, Micros::ZERO, runtime) == Some(Micros::ZERO) {
+                task.room_at = Some(now);
+            }
+            forecast.admit(need, start, runtime);
+            if let (Micros::ZERO, Ok(devices)) = (start, devices) {
+                for_front.iter_mut().for_each(|forecast| forecast.admit(need, start, runtime));
+                if class == Class::Opportunistic || self.make_way(now, incoming + need, &devices, out) {
+                    arrivals.retain(|&(_, other)| other != attempt);
+                    let requeued = arrivals.iter().any(|&(arrived, _)| arrived < task.arrived);
+                    self.start(now, task, devices, requeued, out);
+                    continue;
+                }
+                incoming += need;
+            }
+            self.fetch(now, &mut task, out);
+            fetching = fetching.max(ready_in);
+            self.lanes[class].waiting.push(task);
+        }
+
+        if !self.tuning.requeue && last_start > Micros::ZERO {
+            forecast.admit(self.capacity, Micros::ZERO, last_start);
+        }
+        if self.is_closed {
+            forecast.admit(self.capacity, Micros::ZERO, BUSY);
+        }
+        let timeline = forecast.into_timeline();
+        let has_room = timeline.has_room_within(LOOKAHEAD);
+        if has_room {
+            let timeline = for_front
+                .map(Forecast::into_timeline)
+                .map(|timeline| if self.tuning.matrix { timeline } else { timeline.flattened() });
+            self.offer(now, class, Resources::NONE, timeline, out);
+        }
+        let Lane { waiting, claims } = &self.lanes[class];
+        let deadlines = waiting.iter().map(Waiting::deadline).filter(|&deadline| deadline > now);
+        self.due = deadlines.chain(claims.deadline()).chain(self.due).min();
+        Played { timeline, claim: if has_room { claims.front() } else { claims.best() }, fetching, incoming }
+    }
+
+    /// If what is free is too scattered, gives how long it is until that could change.
+    fn pick_devices(&self, now: Moment, class: Class, need: Named) -> Result<Vec<Portion>, Micros> {
+        if need == Named::NONE {
+            return Ok(Vec::new());
+        }
+        self.devices_for(class).pick(need, &self.devices_for(Class::Opportunistic)).ok_or_else(|| {
+            let holders =
+                self.running.values().filter(|running| running.task.class <= class && !running.devices.is_empty());
+            holders.map(|running| running.left(now)).min().unwrap_or(BUSY)
+        })
+    }
+
+    pub(super) fn offer(
+        &mut self,
+        now: Moment,
+        class: Class,
+        held: Resources,
+        timeline: Option<Timeline>,
+        out: &mut Output,
+    ) {
+        if let Some((sender, turn)) = self.lanes[class].claims.offer(now) {
+            let Lane { waiting, claims } = &self.lanes[class];
+            let mut tenants = waiting.iter().chain(self.of_class(class).map(|running| &running.task));
+            let contested = claims.has_other_than(sender.job) || tenants.any(|task| task.sender.job != sender.job);
+            sender.tell(out, ToManager::Offer(Offer { class, turn, rival: claims.rival(), contested, held, timeline }));
+        }
+    }
+
+    fn fetch(&mut self, now: Moment, task: &mut Waiting, out: &mut Output) {
+        if task.inputs == Inputs::Missing {
+            task.inputs = Inputs::Coming;
+            if self.fetches == 0 {
+                self.fetching_since = now;
+            }
+            self.fetches += 1;
+            out.effects.push(Effect::Fetch(task.dispatch.clone()));
+        }
+    }
+
+    fn start(&mut self, now: Moment, task: Waiting, devices: Vec<Portion>, requeued: bool, out: &mut Output) {
+        let (attempt, Timing { wait, transfer, .. }) = (task.dispatch.attempt, task.timing(now));
+        task.sender.tell(out, ToManager::Started { attempt, wait, transfer, requeued });
+        out.effects.push(Effect::Start(task.dispatch.clone(), devices::ids(&self.stocks, &devices)));
+        self.opportunists += usize::from(task.class == Class::Opportunistic);
+        self.running.insert(attempt, Running::new(now, task, devices));
+    }
+}

@@ -1,0 +1,97 @@
+//! One attempt that has started on this host.
+
+use apollo_resource_monitor::Reservation;
+use apollo_shared::message::Held;
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::sharing::Class;
+use apollo_shared::time::{Micros, Moment};
+
+use super::devices::Portion;
+use super::waiting::Waiting;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum State {
+    Awake,
+    /// Since then.
+    Frozen(Moment),
+    /// It has been preempted, and holds its memory and devices until it is gone.
+    Dying,
+}
+
+pub(super) struct Running {
+    pub task: Waiting,
+    pub started: Moment,
+    /// Nobody wants its result.
+    pub superseded: bool,
+    pub state: State,
+    pub devices: Vec<Portion>,
+    /// Before it was last thawed.
+    frozen_for: Micros,
+    /// And when it became regular.
+    reservation: (Reservation, Moment),
+    mem: Bytes,
+}
+
+impl Running {
+    pub fn new(now: Moment, task: Waiting, devices: Vec<Portion>) -> Self {
+        let reservation = (Reservation::new(task.dispatch.need), now);
+        Self {
+            task,
+            started: now,
+            superseded: false,
+            state: State::Awake,
+            devices,
+            frozen_for: Micros::ZERO,
+            reservation,
+            mem: Bytes::ZERO,
+        }
+    }
+
+    pub fn need(&self) -> Resources {
+        self.task.dispatch.need
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        matches!(self.state, State::Frozen(_))
+    }
+
+    pub fn set_state(&mut self, now: Moment, state: State) {
+        (self.frozen_for, self.state) = (self.frozen_for(now), state);
+    }
+
+    pub fn set_class(&mut self, now: Moment, class: Class) {
+        (self.task.class, self.reservation) = (class, (Reservation::new(self.need()), now));
+    }
+
+    pub fn frozen_for(&self, now: Moment) -> Micros {
+        self.frozen_for + if let State::Frozen(since) = self.state { now - since } else { Micros::ZERO }
+    }
+
+    /// How long it has really run.
+    pub fn progress(&self, now: Moment) -> Micros {
+        now - self.started - self.frozen_for(now)
+    }
+
+    pub fn left(&self, now: Moment) -> Micros {
+        self.task.dispatch.runtime.remaining(self.progress(now))
+    }
+
+    pub fn observe(&mut self, now: Moment, used: Resources, may_reclaim: bool) {
+        let (reservation, since) = &mut self.reservation;
+        reservation.observe(if may_reclaim { now - *since } else { Micros::ZERO }, used);
+        self.mem = used.mem;
+    }
+
+    /// What other opportunistic tasks cannot have because of it.
+    pub fn taken(&self) -> Resources {
+        let cpus = if self.state == State::Awake { self.need().cpus } else { MilliCpus(0) };
+        match self.task.class {
+            Class::Regular => self.reservation.0.kept(),
+            Class::Opportunistic => Resources { cpus, mem: self.need().mem.max(self.mem), ..self.need() },
+        }
+    }
+
+    pub fn held(&self, now: Moment) -> Held {
+        Held { age: now - self.started, is_frozen: self.is_frozen(), ..self.task.held(self.started) }
+    }
+}

@@ -1,0 +1,107 @@
+//! Adds up what a task's processes use, from `/proc`.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use apollo_shared::resources::Bytes;
+use apollo_shared::time::Micros;
+use rustix::process::Pid;
+
+use super::tree;
+
+/// To tell what a process shares, the kernel walks all its pages, and the reaper does nothing else meanwhile.
+const LARGEST_WALKED: Bytes = Bytes::mib(8 << 10);
+const WALKING_TIME: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Count {
+    pub cpu: Micros,
+    /// What the kernel cannot take back without swapping.
+    pub mem: Bytes,
+    pub threads: u32,
+}
+
+/// On the line that starts with `key`. Zero if there is none.
+pub(super) fn number(text: &str, key: &str) -> u64 {
+    let value = text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
+    value.and_then(|value| value.parse().ok()).unwrap_or(0)
+}
+
+/// A process's name may hold anything.
+fn read(pid: Pid, file: &str) -> String {
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default()).into_owned()
+}
+
+fn kib(text: &str, keys: [&str; 2]) -> Bytes {
+    Bytes(keys.iter().map(|key| number(text, key).saturating_mul(1_024)).fold(0, u64::saturating_add))
+}
+
+/// With that of the children that it has waited for.
+pub(super) fn cpu_time(pid: Pid) -> Micros {
+    ticks(&read(pid, "stat")) / rustix::param::clock_ticks_per_second()
+}
+
+fn ticks(stat: &str) -> Micros {
+    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    Micros::from_secs(fields.skip(11).take(4).filter_map(|field| field.parse().ok()).fold(0, u64::saturating_add))
+}
+
+/// `roots` and all their descendants.
+pub(super) struct Census {
+    pub count: Count,
+    pub sizes: Vec<(Bytes, Pid)>,
+}
+
+impl Census {
+    /// It stops once it has seen more than `most_threads`.
+    pub fn take(mut roots: Vec<Pid>, most_threads: u32, family: &tree::Family) -> Self {
+        let mut census = Self { count: Count::default(), sizes: Vec::new() };
+        while let Some(pid) = roots.pop().filter(|_| census.count.threads <= most_threads) {
+            let status = read(pid, "status");
+            let (threads, mem) = (number(&status, "Threads:") as u32, kib(&status, ["RssAnon:", "RssShmem:"]));
+            let Count { cpu, mem: sum, threads: all } = &mut census.count;
+            (*cpu, *sum, *all) = (*cpu + cpu_time(pid), *sum + mem, all.saturating_add(threads));
+            census.sizes.push((mem, pid));
+            roots.extend(family.children(pid, threads > 1));
+        }
+        census
+    }
+
+    pub fn largest(&self) -> Bytes {
+        self.sizes.iter().map(|&(mem, _)| mem).max().unwrap_or_default()
+    }
+
+    /// Forked processes share pages, which the sum counts once for each. This gives the part of it that is real, from
+    /// as many of them as there is time for. Processes too large to look into are taken to share all that they could.
+    pub fn unshared_part(&self) -> f64 {
+        let (began, mut real, mut counted) = (Instant::now(), 0.0, 0.0);
+        let (huge, walked): (Vec<_>, Vec<_>) = self.sizes.iter().partition(|(mem, _)| *mem > LARGEST_WALKED);
+        for &(mem, pid) in walked.iter().take_while(|_| began.elapsed() < WALKING_TIME) {
+            let rollup = read(pid, "smaps_rollup");
+            // One that has ended since has no memory. One that may not be looked into counts in full.
+            let own = if rollup.contains("Pss_Anon:") {
+                kib(&rollup, ["Pss_Anon:", "Pss_Shmem:"])
+            } else {
+                kib(&read(pid, "status"), ["RssAnon:", "RssShmem:"])
+            };
+            (real, counted) = (real + own.min(mem).0 as f64, counted + mem.0 as f64);
+        }
+        let sum = |sizes: &[(Bytes, Pid)]| sizes.iter().map(|(mem, _)| mem.0 as f64).sum::<f64>();
+        let one_huge = if huge.is_empty() { 0.0 } else { self.largest().0 as f64 };
+        (sum(&walked) * real / counted.max(1.0) + one_huge) / (self.count.mem.0 as f64).max(1.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn no_name_of_a_process_changes_its_times(name in "[ )(0-9\na]{0,15}") {
+            prop_assert_eq!(ticks(&format!("7 ({name}) S 1 7 7 0 -1 4 9 9 0 0 1 20 300 4000 20 0 1")), Micros::from_secs(4_321));
+        }
+    }
+}

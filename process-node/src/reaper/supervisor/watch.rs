@@ -1,0 +1,164 @@
+//! Measures what tasks use, tells the daemon, and kills a task that is over a limit. In a cgroup, the kernel holds it
+//! to the limits, and this only finds that out.
+
+use std::time::{Duration, Instant};
+
+use apollo_resource_monitor::Outside;
+use apollo_shared::record::Ending;
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::time::Micros;
+use rustix::process::{Pid, getpid, getppid};
+
+use super::{Stage, Supervisor, Task};
+use crate::node::Measurement;
+use crate::reaper::census::{Census, Count, cpu_time};
+use crate::reaper::tree::Family;
+use crate::reaper::{Event, priority, uptime};
+
+/// Between looks: while some task has a memory limit that only they enforce, and otherwise. No younger task is looked at.
+const CLOSE_GAP: Duration = Duration::from_millis(50);
+const USUAL_GAP: Duration = Duration::from_millis(250);
+/// Looking takes at most one part in this many of the time, unless that would put looks further apart than the next.
+const REST_PER_WORK: u32 = 50;
+const LONGEST_GAP: Duration = Duration::from_secs(2);
+const REPORT_GAP: Duration = Duration::from_millis(500);
+const IDLE_GAP: Duration = Duration::from_secs(1);
+/// Less than this is no reason to report at once, nor to find out what processes share.
+const NOTABLE: Bytes = Bytes::mib(32);
+const SHARING_LASTS: Duration = Duration::from_secs(2);
+
+pub(super) struct Watch {
+    outside: Option<Outside>,
+    looked: Instant,
+    rest: Duration,
+    reported: Instant,
+}
+
+impl Watch {
+    pub fn new(detected: Resources) -> Self {
+        Self { outside: Outside::new(detected), looked: Instant::now(), rest: Duration::ZERO, reported: Instant::now() }
+    }
+}
+
+/// What has been seen of one task.
+pub(super) struct Meter {
+    started: Instant,
+    count: Count,
+    /// When the daemon was last told, and the count then.
+    reported: (Instant, Count),
+    /// See [`Census::unshared_part`], and when that was found.
+    unshared: Option<(f64, Instant)>,
+}
+
+impl Meter {
+    pub fn new() -> Self {
+        let (started, count) = (Instant::now(), Count::default());
+        Self { started, count, reported: (started, count), unshared: None }
+    }
+
+    fn count_processes(&mut self, census: &Census, limit: Option<Bytes>) -> Count {
+        let (sum, largest) = (census.count.mem, census.largest());
+        let scaled = |part: f64| Bytes((sum.0 as f64 * part) as u64).max(largest);
+        self.unshared.take_if(|(_, at)| at.elapsed() > SHARING_LASTS);
+        let guess = self.unshared.map_or(sum, |(part, _)| scaled(part));
+        let is_in_doubt = self.unshared.is_none() && sum - largest > NOTABLE.max(Bytes(largest.0 / 8));
+        // No task is killed on a guess.
+        if is_in_doubt || limit.is_some_and(|limit| largest <= limit && limit < guess) {
+            let (part, _) = *self.unshared.insert((census.unshared_part(), Instant::now()));
+            return Count { mem: scaled(part), ..census.count };
+        }
+        Count { mem: guess, ..census.count }
+    }
+
+    fn has_grown(&self) -> bool {
+        self.count.mem - self.reported.1.mem > NOTABLE.max(Bytes(self.reported.1.mem.0 / 16))
+    }
+
+    fn report(&mut self, now: Instant) -> Resources {
+        let (at, before) = std::mem::replace(&mut self.reported, (now, self.count));
+        let cpus = (self.count.cpu - before.cpu).secs_f64() / (now - at).as_secs_f64().max(1e-3);
+        Resources::new(MilliCpus((cpus * 1e3) as u32), self.count.mem)
+    }
+}
+
+impl Task {
+    fn measure(&mut self, orphans: Vec<Pid>, most_processes: u32, family: &Family) -> Option<Ending> {
+        let count = match &self.cgroup {
+            Some(cgroup) => cgroup.count(),
+            None => {
+                let census = Census::take([self.main].into_iter().chain(orphans).collect(), most_processes, family);
+                self.meter.count_processes(&census, self.mem_limit)
+            }
+        };
+        self.meter.count = count;
+        (self.usage.cpu, self.usage.peak_mem) = (self.usage.cpu.max(count.cpu), self.usage.peak_mem.max(count.mem));
+        match &self.cgroup {
+            Some(cgroup) => cgroup.breach(self.mem_limit, most_processes),
+            None if count.threads > most_processes => Some(Ending::TooManyProcesses(most_processes)),
+            None => self.mem_limit.filter(|&limit| count.mem > limit).map(|limit| Ending::OutOfMemory(Some(limit))),
+        }
+    }
+
+    /// Once its processes are gone, its cgroup knows best why, and what they used.
+    pub(super) fn take_last_count(&mut self, most_processes: u32) {
+        let Some(cgroup) = &self.cgroup else { return };
+        self.usage.cpu = self.usage.cpu.max(cgroup.count().cpu);
+        if matches!(self.ending, Some(Ending::Exited(_) | Ending::Signalled(_))) {
+            self.ending = cgroup.breach(self.mem_limit, most_processes).or(self.ending.take());
+        }
+        if let Some(Ending::OutOfMemory(Some(limit))) = self.ending {
+            self.usage.peak_mem = limit;
+        }
+    }
+}
+
+impl Supervisor {
+    pub(super) fn next_measurement(&self) -> Option<Instant> {
+        let gap = match self.tasks.values().any(|task| task.mem_limit.is_some() && task.cgroup.is_none()) {
+            true => CLOSE_GAP,
+            false if self.tasks.is_empty() => self.watch.outside.as_ref().map(|_| IDLE_GAP)?,
+            false => USUAL_GAP,
+        };
+        Some(self.watch.looked + gap.max(self.watch.rest))
+    }
+
+    pub(super) fn measure(&mut self) {
+        let now = Instant::now();
+        if self.next_measurement().is_none_or(|at| now < at) {
+            return;
+        }
+        let is_watched = |task: &Task| task.stage == Stage::Running && now - task.meter.started >= CLOSE_GAP / 2;
+        let (mut orphans, family) = (self.orphans(), Family::new(&self.children));
+        for (&mark, task) in self.tasks.iter_mut().filter(|(_, task)| is_watched(task)) {
+            if let Some(breach) =
+                task.measure(orphans.remove(&Some(mark)).unwrap_or_default(), self.most_processes, &family)
+            {
+                task.kill(breach);
+                self.needs_sweep = true;
+            } else if task.session_class != task.class && priority::set_for_session(task.main, task.class) {
+                task.session_class = task.class;
+            }
+        }
+        // A daemon that is not reading has no use for more.
+        let is_due = now - self.watch.reported >= REPORT_GAP || self.tasks.values().any(|task| task.meter.has_grown());
+        if is_due && self.unsent.is_empty() {
+            let tasks = self
+                .tasks
+                .values_mut()
+                .filter(|task| is_watched(task))
+                .map(|task| (task.attempt, task.meter.report(now)));
+            let measurement = Measurement { tasks: tasks.collect(), outside: self.measure_outside() };
+            self.watch.reported = now;
+            self.tell(&Event::Measured(measurement));
+        }
+        (self.watch.looked, self.watch.rest) = (now, (now.elapsed() * REST_PER_WORK).min(LONGEST_GAP));
+    }
+
+    fn measure_outside(&mut self) -> Resources {
+        let Some(outside) = &mut self.watch.outside else { return Resources::NONE };
+        let counts = || self.tasks.values().filter(|task| !task.main_ended).map(|task| task.meter.count);
+        let own = [Some(getpid()), getppid()].into_iter().flatten().map(cpu_time);
+        let cpu = own.chain(counts().map(|count| count.cpu)).fold(Micros::ZERO, |sum, cpu| sum + cpu);
+        outside.measure(uptime(), cpu, counts().fold(Bytes::ZERO, |sum, count| sum + count.mem))
+    }
+}

@@ -1,0 +1,71 @@
+//! `group`, and what a job's group means for it at submit.
+
+use anyhow::{Result, bail};
+use apollo_shared::record::Command;
+use apollo_shared::rpc::LedgerRequest;
+use apollo_shared::sharing::{Class, DEFAULT_GROUP, Group, Roll};
+use apollo_shared::spec::JobSpec;
+
+use crate::args::GroupCommand;
+use crate::client::{Client, take_reply};
+use crate::operate::propose;
+use crate::site::Site;
+use crate::{show, usage};
+
+async fn list(client: &mut Client) -> Result<Roll> {
+    Ok(take_reply!(client.ledger(LedgerRequest::Groups).await?, Groups))
+}
+
+async fn find(client: &mut Client, name: &str) -> Result<Option<Group>> {
+    Ok(list(client).await?.groups.into_iter().find(|group| group.name == name).and_then(|group| group.set))
+}
+
+pub async fn run(site: &Site, command: GroupCommand, json: bool) -> Result<()> {
+    let client = &mut Client::connect(site).await?;
+    match command {
+        GroupCommand::List => show::groups(&list(client).await?, json),
+        GroupCommand::Set { name, cpus, mem, weight } => {
+            let before = find(client, &name).await?.unwrap_or_default();
+            let group = Group {
+                cpus: cpus.map_or(before.cpus, |quota| quota.0),
+                mem: mem.map_or(before.mem, |quota| quota.0),
+                weight: weight.unwrap_or(before.weight),
+            };
+            propose(client, Command::Group(name.clone(), Some(group))).await?;
+            show::group(&list(client).await?, &name, json)
+        }
+        GroupCommand::Remove { name } => {
+            if find(client, &name).await?.is_none() {
+                bail!(usage(format!("no group `{name}` has been set; `apollo group list` shows them")));
+            }
+            propose(client, Command::Group(name.clone(), None)).await?;
+            show::note(format_args!("Group {name} is removed."));
+            Ok(())
+        }
+    }
+}
+
+/// Warns of a group that may be misspelt. Unless the job `may_wait`, refuses a step that could never get its tokens.
+pub async fn admit(client: &mut Client, spec: &JobSpec, may_wait: bool) -> Result<()> {
+    let must_be_regular = || spec.steps.iter().filter(|step| step.class == Some(Class::Regular) && !may_wait);
+    if spec.group.is_none() && must_be_regular().next().is_none() {
+        return Ok(());
+    }
+    let (Roll { groups, unpromised }, name) = (list(client).await?, spec.group());
+    let own = groups.iter().find(|group| group.name == name);
+    if name != DEFAULT_GROUP && own.is_none_or(|group| group.set.is_none()) {
+        show::note(format_args!("warning: group `{name}` has not been set, so it has no quota and a weight of 1"));
+    }
+    let limit = own.map_or(unpromised, |group| group.limit);
+    match must_be_regular().find(|step| !limit.covers(step.first_needs().amount)) {
+        None => Ok(()),
+        Some(step) => Err(usage(format!(
+            "step `{}` must be regular{}, and needs {}, but group `{name}` may use only {} for that. See `apollo group list`, \
+             or pass --wait-for-hosts to queue it anyway",
+            step.name,
+            if step.once { " since it has `once`" } else { "" },
+            step.first_needs().amount,
+            show::limit(limit),
+        ))),
+    }
+}
