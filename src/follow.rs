@@ -181,7 +181,15 @@ impl<'a> Follower<'a> {
             Output::Whole => {}
             Output::Streamed => {
                 self.bar.clear();
-                for attempt in record.attempts.iter().filter(|attempt| self.printed.insert(attempt.id)) {
+                for (position, attempt) in
+                    record.attempts.iter().enumerate().filter(|(_, attempt)| self.printed.insert(attempt.id))
+                {
+                    if let Some(before) = position.checked_sub(1).map(|before| &record.attempts[before])
+                        && let Some(ending) = &before.ending
+                    {
+                        let cause = show::cause(ending, before.usage, self.plan.step(self.plan.step_of(record.task)));
+                        show::note(format_args!("Starting again, after attempt {position}: {}", show::safe(&cause)));
+                    }
                     match logs::stream_both(&client.site, record.task, attempt).await {
                         Err(error) if crate::is_closed_pipe(&error) => return Err(error),
                         // Its host may be gone, and then the task runs again elsewhere.

@@ -19,7 +19,7 @@ use comfy_table::{CellAlignment, ColumnConstraint, Table, presets};
 use serde::Serialize;
 
 pub use self::accuracy::accuracy;
-pub use self::failure::{MOST_FAILURES, exit_code, failure, failures};
+pub use self::failure::{MOST_FAILURES, cause, exit_code, failure, failures};
 pub use self::groups::{group, groups, limit};
 pub use self::hosts::hosts;
 pub use self::jobs::{job_json, job_state, jobs, outcome, set_clock, status};

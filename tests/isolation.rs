@@ -41,7 +41,7 @@ fn a_hog_and_a_task_that_forks_heavily_are_killed_and_their_neighbour_is_not() {
 #[test]
 fn a_list_of_sizes_moves_up_without_a_retry_and_fails_where_no_host_has_the_next() {
     let host = ordinary_host();
-    host.ok(&["run", "--mem=10M,20M,400M", "-c", &hog("60M")]);
+    host.apollo(&["run", "--mem=10M,20M,400M", "-c", &hog("60M")]).exits(0).says("after attempt 2: out of memory");
     assert_eq!(host.outcomes("last"), [["out_of_memory", "out_of_memory", "succeeded"]]);
     let last = &host.attempts("last")[2];
     assert!(last["cpu_ms"].as_u64() > Some(0) && last["peak_mem_bytes"].as_u64() > Some(60 << 20), "{last}");

@@ -1,4 +1,7 @@
-//! `cargo bench -p apollo-bench --bench sharing`: how well groups share a cluster. Every figure here is simulated.
+//! `cargo bench -p apollo-bench --bench sharing`: how well groups share a cluster.
+
+#[path = "sharing/real.rs"]
+mod real;
 
 use anyhow::Result;
 use apollo_bench::cores::on_all_cores;
@@ -18,6 +21,7 @@ enum Experiment {
     Weights,
     Textbook,
     Compaction,
+    Real,
 }
 
 #[derive(Parser)]
@@ -25,6 +29,9 @@ struct Args {
     /// Run only these
     #[arg(long, value_delimiter = ',')]
     only: Vec<Experiment>,
+    /// Use this binary, and build none
+    #[arg(long)]
+    binary: Option<std::path::PathBuf>,
     /// Cargo passes this when it means to benchmark, and not to test.
     #[arg(long, hide = true)]
     bench: bool,
@@ -35,7 +42,7 @@ fn main() -> Result<()> {
     if !args.bench {
         return Ok(());
     }
-    println!("Every figure is simulated.");
+    println!("Every figure is simulated, but for those of real daemons.");
     let chosen = if args.only.is_empty() { Experiment::value_variants() } else { &args.only };
     chosen.iter().try_for_each(|experiment| match experiment {
         Experiment::Filling => filling(),
@@ -43,6 +50,7 @@ fn main() -> Result<()> {
         Experiment::Weights => weights(),
         Experiment::Textbook => textbook(),
         Experiment::Compaction => compaction(),
+        Experiment::Real => real::preemption(&args.binary.clone().map_or_else(apollo_bench::binary::build, Ok)?),
     })
 }
 

@@ -29,7 +29,8 @@ impl Cluster {
         Ok(cluster)
     }
 
-    fn apollo(&self, args: &[&str], dir: &Path) -> Result<Value> {
+    /// `args` must ask for JSON.
+    pub fn apollo(&self, args: &[&str], dir: &Path) -> Result<Value> {
         let output = Command::new(&self.binary).args(args).env("APOLLO_HOME", &self.home).current_dir(dir).output()?;
         ensure!(output.status.success(), "apollo {args:?} failed: {}", String::from_utf8_lossy(&output.stderr));
         Ok(serde_json::from_slice(&output.stdout)?)

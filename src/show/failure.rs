@@ -35,7 +35,7 @@ pub fn exit_code(ending: &Ending) -> Option<i32> {
     }
 }
 
-pub(super) fn cause(ending: &Ending, usage: Usage, step: &Step) -> String {
+pub fn cause(ending: &Ending, usage: Usage, step: &Step) -> String {
     match ending {
         Ending::Exited(CLOSED_PIPE) if matches!(step.program.run, Run::Script(_)) => format!(
             "exit status {CLOSED_PIPE} (SIGPIPE): a command was still writing when its reader, such as `head`, closed the \

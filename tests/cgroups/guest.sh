@@ -2,7 +2,7 @@
 # The first process of the test's virtual machine. It prints facts, and the test judges them.
 # shellcheck disable=SC2016
 export PATH=/bin APOLLO_HOME=/tmp/home
-busybox --install -s /bin
+/bin/busybox --install -s /bin
 mount -t proc none /proc
 mount -t sysfs none /sys
 mount -t devtmpfs none /dev
@@ -18,7 +18,10 @@ mkdir $base
 
 apollo() { su user -c 'exec apollo "$@"' -- - "$@"; }
 say() { echo "$1: $(apollo --json "${@:2}" | tr -d '\n')"; }
-wait_for() { until eval "$1"; do sleep 0.1; done; }
+wait_for() {
+  for _ in {1..200}; do eval "$1" && return; sleep 0.1; done
+  echo "gave up waiting until $1"
+}
 gate() { echo "until [ -e /tmp/$1 ]; do sleep 0.1; done"; }
 left() { echo "$1: $(find $base -name 'apollo-task-*' | wc -l) cgroups, $(pgrep -f 'sleep 60[0]' | wc -l) sleeps"; }
 up() {
