@@ -155,7 +155,7 @@ pub enum GroupCommand {
     Set {
         #[arg(value_parser = group_name)]
         name: String,
-        /// The CPUs that its regular tasks may use, and are sure to get, or `none`
+        /// The CPUs that its regular tasks may use, and that are kept for them, or `none`
         #[arg(long, value_name = "N")]
         cpus: Option<Quota<MilliCpus>>,
         /// The same for memory, such as 256G, or `none`

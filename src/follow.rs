@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use apollo_job_manager::plan::Plan;
 use apollo_shared::ids::{AttemptId, JobId, TaskId};
-use apollo_shared::record::{AttemptRecord, Ending, JobRecord, JobState, TaskRecord, TaskState};
+use apollo_shared::record::{AttemptRecord, Ending, JobRecord, JobState, Lack, TaskRecord, TaskState};
 use apollo_shared::resources::Bytes;
 use apollo_shared::rpc::Request;
 
@@ -151,6 +151,11 @@ impl<'a> Follower<'a> {
             client.ride().await?;
             while let Some(changed) = watch.next(client, self.plan).await? {
                 self.bar.update(&watch.job);
+                if watch.job.state == JobState::Pending && watch.job.progress.lack == Some(Lack::Tokens) {
+                    let waiting =
+                        format!("Job {} waits for the quota of group {}.", watch.job.id, show::safe(&watch.job.group));
+                    self.bar.suspend(|| show::note_once(&waiting));
+                }
                 for record in changed {
                     self.on_task(client, &record).await?;
                 }

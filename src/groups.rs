@@ -1,10 +1,12 @@
 //! `group`, and what a job's group means for it at submit.
 
 use anyhow::{Result, bail};
+use apollo_shared::ids::Rung;
 use apollo_shared::record::Command;
+use apollo_shared::resources::Resources;
 use apollo_shared::rpc::LedgerRequest;
 use apollo_shared::sharing::{Class, DEFAULT_GROUP, Group, Roll};
-use apollo_shared::spec::JobSpec;
+use apollo_shared::spec::{JobSpec, Step};
 
 use crate::args::GroupCommand;
 use crate::client::{Client, take_reply};
@@ -45,26 +47,32 @@ pub async fn run(site: &Site, command: GroupCommand, json: bool) -> Result<()> {
     }
 }
 
-/// Warns of a group that may be misspelt. Unless the job `may_wait`, refuses a step that could never get its tokens.
-pub async fn admit(client: &mut Client, spec: &JobSpec, may_wait: bool) -> Result<()> {
-    let must_be_regular = || spec.steps.iter().filter(|step| step.class == Some(Class::Regular) && !may_wait);
-    if spec.group.is_none() && must_be_regular().next().is_none() {
-        return Ok(());
+/// Warns of a group that may be misspelt. Gives what its regular tasks may use, if some step has to keep to that.
+pub async fn limit(client: &mut Client, spec: &JobSpec) -> Result<Resources> {
+    if spec.group.is_none() && spec.steps.iter().all(|step| step.class != Some(Class::Regular)) {
+        return Ok(Resources::UNLIMITED);
     }
     let (Roll { groups, unpromised }, name) = (list(client).await?, spec.group());
     let own = groups.iter().find(|group| group.name == name);
     if name != DEFAULT_GROUP && own.is_none_or(|group| group.set.is_none()) {
         show::note(format_args!("warning: group `{name}` has not been set, so it has no quota and a weight of 1"));
     }
-    let limit = own.map_or(unpromised, |group| group.limit);
-    match must_be_regular().find(|step| !limit.covers(step.first_needs().amount)) {
+    Ok(own.map_or(unpromised, |group| group.limit))
+}
+
+/// Refuses a step that could come to wait for more tokens than there are.
+pub fn admit(spec: &JobSpec, limit: Resources) -> Result<()> {
+    let most = |step: &Step| step.needs(Rung(u8::MAX)).amount;
+    match spec.steps.iter().find(|step| step.class == Some(Class::Regular) && !limit.covers(most(step))) {
         None => Ok(()),
         Some(step) => Err(usage(format!(
-            "step `{}` must be regular{}, and needs {}, but group `{name}` may use only {} for that. See `apollo group list`, \
-             or pass --wait-for-hosts to queue it anyway",
+            "step `{}` must be regular{}, and needs {}{}, but on the present hosts group `{}` may use only {} for that. See \
+ `apollo group list`, or pass --wait-for-hosts to queue it anyway",
             step.name,
             if step.once { " since it has `once`" } else { "" },
-            step.first_needs().amount,
+            if step.mem.len() > 1 { "up to " } else { "" },
+            most(step),
+            spec.group(),
             show::limit(limit),
         ))),
     }

@@ -32,10 +32,11 @@ pub async fn submit(site: &Site, args: &SubmitArgs, json: bool) -> Result<()> {
 pub async fn prepare(client: &mut Client, plan: &Plan, args: &SubmitArgs) -> Result<Request> {
     let spec = plan.spec().clone();
     let after = args.after.iter().map(|&job| client.resolve(job)).collect::<Result<_>>()?;
+    let limit = crate::groups::limit(client, &spec).await?;
     if !args.wait_for_hosts {
         client.call(&Request::Admit(spec.clone())).await?;
+        crate::groups::admit(&spec, limit)?;
     }
-    crate::groups::admit(client, &spec, args.wait_for_hosts).await?;
     let (key, mut blobs) = (JobKey(random_u64()?), Vec::new());
     for (position, path) in (0..).zip(&spec.files) {
         let pin = Pin { job: key, file: FileId::submitted(position), result: false };

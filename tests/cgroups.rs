@@ -51,6 +51,7 @@ fn a_delegated_cgroup_holds_weighs_freezes_and_kills_the_tasks_of_an_ordinary_us
     assert_eq!([fact("frozen"), fact("thawed"), fact("upgraded")], ["frozen 1", "frozen 0", "100"]);
     assert_eq!(outcomes("meek"), ["succeeded"]);
     assert_eq!(outcomes("killed"), ["preempted", "succeeded"]);
-    assert_eq!([fact("left"), fact("left after a crash")], ["0 cgroups, 0 sleeps"; 2]);
+    assert_eq!(fact("left by a crash"), "1 cgroups, 1 sleeps");
+    assert_eq!([fact("left"), fact("left after a restart")], ["0 cgroups, 0 sleeps"; 2]);
     assert_eq!(json("restarted")[0]["isolation"], "cgroup");
 }

@@ -44,4 +44,6 @@ fn named_resources_are_counted_or_handed_out_by_id_on_the_hosts_that_have_them()
     assert_eq!(handed_out(&first, "resource=licence=1.5", "APOLLO_HOST", 3, 2), ["[b]", "[b]"]);
     assert_eq!(handed_out(&first, "resource=fpga=1", "APOLLO_RESOURCE_FPGA", 3, 2), ["[x]", "[y]"]);
     first.apollo(&["submit", "--resource=tape=1", "--", "true"]).exits(2).says("1 of `tape`");
+    let job = first.submit(&["--resource=tape=1", "--wait-for-hosts", "--", "true"]);
+    wait_until("it says why it waits", || first.ok(&["status", &job]).contains("a host that could run step run"));
 }

@@ -23,15 +23,16 @@ fn group(host: &Host, name: &str) -> Value {
 #[test]
 fn short_of_cpus_an_opportunistic_task_is_frozen_and_goes_on_with_its_timeout_unspent() {
     let host = Host::alone(1);
-    let script = format!("nice > priority; ionice >> priority; echo $$ > pid; {}", host.gate("end"));
+    let script = format!("echo $$ > pid; {}; nice > priority; ionice >> priority", host.gate("end"));
     let meek = host.submit(&["--class=opportunistic", "--timeout=15s", "-c", &script]);
     let pid = host.pids("pid", 1)[0];
-    assert_eq!(host.lines("priority"), ["19", "idle"]);
+
     assert_eq!(host.list(&["hosts"])[0]["matrix"]["wait_ms"][0][0], 0);
 
     // Each is over before anything is reclaimed from it.
     let regular = host.submit(&["--each=i=1-1000", "--", "sleep", "1"]);
     wait_until("it is frozen", || is_stopped(pid) && host.json(&["status", &meek])["frozen"] == 1);
+    wait_until("it shows", || host.ok(&["tasks", &meek]).contains("frozen"));
     wait_until("its timeout would have run out", || {
         host.json(&["status", &regular])["tasks"]["succeeded"].as_u64() > Some(15)
     });
@@ -39,6 +40,7 @@ fn short_of_cpus_an_opportunistic_task_is_frozen_and_goes_on_with_its_timeout_un
     host.ok(&["cancel", &regular]);
     host.ok(&["wait", &meek]);
     assert_eq!(host.outcomes(&meek), [["succeeded"]]);
+    assert_eq!(host.lines("priority"), ["19", "idle"]);
     assert!(host.attempts(&meek)[0]["frozen_ms"].as_u64() > Some(0));
 }
 
@@ -99,11 +101,13 @@ fn a_quota_takes_effect_on_running_tasks_and_shrinks_with_the_cluster() {
     other.down();
     wait_until("both have shrunk", || ["a", "b"].iter().all(|name| group(&host, name)["limit"]["cpus"] == 1));
     host.apollo(&["group", "list"]).says("shrunk in proportion");
+    host.apollo(&["submit", "--group=a", "--class=regular", "--cpus=2", "--", "true"]).exits(2).says("only 1 CPU");
     let changed = host.json(&["group", "set", "a", "--cpus=none", "--mem=1G"]);
     assert_eq!(
         [&changed["cpus"], &changed["mem_bytes"], &changed["weight"]],
         [&json!(null), &json!(1 << 30), &json!(3.0)]
     );
+    host.apollo(&["submit", "--group=a", "--class=regular", "--mem=1G,2G", "--", "true"]).exits(2).says("needs up to");
     host.ok(&["group", "remove", "b"]);
     host.apollo(&["run", "--group=b", "--once", "--", "true"]).exits(0).says("group `b` has not been set");
 }
@@ -124,8 +128,12 @@ fn other_programs_count_against_detected_capacity_and_not_against_declared() {
     let (mut detected, mut declared) = (Host::new(), Host::new());
     detected.up(&[]);
     declared.up(&["--cpus=1", "--mem=1G"]);
-    // Whatever else runs, the kernel itself takes memory.
-    wait_until("it is measured", || detected.list(&["hosts"])[0]["outside"]["mem_bytes"].as_u64() > Some(0));
+    // Whatever else runs, the kernel itself takes memory. In a container, that may be none of the container's.
+    let machine = rustix::system::sysinfo();
+    let has_all = detected.list(&["hosts"])[0]["mem_bytes"] == machine.totalram as u64 * u64::from(machine.mem_unit);
+    wait_until("it is measured", || {
+        !has_all || detected.list(&["hosts"])[0]["outside"]["mem_bytes"].as_u64() > Some(0)
+    });
     declared.ok(&["run", "--class=opportunistic", "--mem=1G", "--", "sleep", "1"]);
     assert_eq!(declared.list(&["hosts"])[0]["outside"], json!({ "cpus": 0, "mem_bytes": 0 }));
 }

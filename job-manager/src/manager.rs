@@ -90,8 +90,7 @@ struct Live {
     twin: Option<AttemptId>,
     /// No earlier manager can have heard of its end.
     is_fresh: bool,
-    /// It is regular without a token.
-    is_loan: bool,
+
     frozen: Option<Moment>,
     /// Its host has just been asked something about it, and is not asked again until then.
     rests_until: Moment,
@@ -198,7 +197,7 @@ impl Manager {
             skew: cx.skew,
             is_ending: false,
             stop: None,
-            progress: Progress { tasks: counts, awaited: None, lacks_tokens: false, frozen: 0, ..record.progress },
+            progress: Progress { tasks: counts, awaited: None, lack: None, frozen: 0, ..record.progress },
             agenda: Agenda::new(now, plan.clone(), &submission.history),
             health: Health::default(),
             pacer: Pacer::default(),
@@ -400,7 +399,9 @@ impl Manager {
             JobEnd { state, cause, at: self.skew.to_cluster(now), learnt, custody }
         });
         let is_informed = self.plan.steps().any(|(step, _)| self.agenda.estimator().is_informed(step));
-        self.progress.expected_end = is_informed.then(|| self.skew.to_cluster(now) + self.time_left(now, view));
+        let is_stuck = self.progress.lack.is_some() && self.live.is_empty();
+        self.progress.expected_end =
+            (is_informed && !is_stuck).then(|| self.skew.to_cluster(now) + self.time_left(now, view));
         self.next_batch += 1;
         Batch {
             job: self.job,
@@ -418,7 +419,13 @@ impl Manager {
         // Of two attempts of one task, the later should end first.
         let placed = self.live.iter().filter(|&(&attempt, live)| live.twin < Some(attempt));
         let placed = placed.map(|(_, live)| (live.ready.step, self.remaining(now, live, view))).collect();
-        self.agenda.time_left(placed, view.cpus_up(), |step| view.slots(step.first_needs()))
+        self.agenda.time_left(placed, view.cpus_up(), |step| {
+            let allowed = step
+                .class
+                .filter(|&class| class == Class::Regular)
+                .map(|_| self.tokens.slots(step.first_needs().amount));
+            view.slots(step.first_needs()).min(allowed.unwrap_or(u64::MAX))
+        })
     }
 
     /// Until the attempt should end, by what is known now of its step and its host.

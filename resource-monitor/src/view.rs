@@ -328,7 +328,7 @@ impl ClusterView for View {
         let mut timeline = offered.unwrap_or(report.timeline(class)).aged(now - *at, report.doubt);
         for booking in host.bookings.iter().filter(|booking| booking.class <= class) {
             if let Some(start) = timeline.earliest(booking.need, booking.ready_in, booking.runtime) {
-                timeline.book(booking.need, start, booking.runtime);
+                timeline.book(booking.need.packed(), start, booking.runtime);
             }
         }
         Some(timeline)

@@ -65,8 +65,11 @@ impl Stock {
     /// Reads ids that are separated by commas.
     pub fn listed(name: &str, text: &str) -> Result<Self, String> {
         let ids: Vec<String> = text.split(',').map(str::trim).filter(|id| !id.is_empty()).map(Into::into).collect();
-        if ids.len() > Self::MOST_IDS || ids.iter().any(|id| id.len() > 100 || id.contains(char::is_control)) {
-            return Err(format!("give at most {} ids, of at most 100 bytes each", Self::MOST_IDS));
+        if (ids.is_empty() && !text.is_empty())
+            || ids.len() > Self::MOST_IDS
+            || ids.iter().any(|id| id.len() > 100 || id.contains(char::is_control))
+        {
+            return Err(format!("give 1 to {} ids, of at most 100 bytes each", Self::MOST_IDS));
         }
         match ids.iter().enumerate().find(|(position, id)| ids[..*position].contains(id)) {
             Some((_, id)) => Err(format!("the id `{id}` is there twice")),
@@ -79,8 +82,10 @@ impl Stock {
 pub fn check_name(name: &str) -> Result<(), String> {
     let is_plain = name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_');
     match name {
-        "cpus" | "cpu" | "mem" | "memory" => Err(format!("`{name}` is no named resource; use `cpus` or `mem`")),
-        GPUS | "gpu" => Err(format!("`{name}` is no named resource; use `gpus`")),
+        "cpus" | "cpu" | "mem" | "memory" => Err(format!(
+            "`{name}` cannot name a resource; CPUs and memory have `--cpus` and `--mem`, and keys of those names"
+        )),
+        GPUS | "gpu" => Err(format!("`{name}` cannot name a resource; use `gpus` by itself, as a flag or a key")),
         _ if is_plain && (1..=64).contains(&name.len()) => Ok(()),
         _ => Err(format!("`{name}` cannot name a resource; use up to 64 lower-case letters, digits and `_`")),
     }
@@ -155,7 +160,7 @@ mod tests {
                     prop_assert_eq!(std::collections::BTreeSet::from_iter(&stock.ids).len(), written);
                     prop_assert_eq!(stock.amount, Units::whole(written as u32));
                 }
-                Err(reason) => prop_assert!(written > 1 && reason.contains("twice")),
+                Err(reason) => prop_assert_eq!((reason.contains("give 1"), reason.contains("twice")), (written == 0, written > 1)),
             }
         }
     }

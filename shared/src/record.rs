@@ -173,10 +173,18 @@ pub struct Progress {
     pub expected_end: Option<Moment>,
     /// A host that is out of reach, and for whose files or lease some tasks wait.
     pub awaited: Option<HostId>,
-    /// Some tasks must be regular, and wait for tokens.
-    pub lacks_tokens: bool,
+    pub lack: Option<Lack>,
     /// How many of the running attempts are frozen.
     pub frozen: u32,
+}
+
+/// What some ready tasks wait for, other than room.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Lack {
+    /// They must be regular.
+    Tokens,
+    /// No host that is up could run this step.
+    Host(StepId),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -260,6 +268,8 @@ pub struct Terms {
     pub backlog: Micros,
     pub predicted: Timing,
     pub rung: Rung,
+    /// It is regular without a token.
+    pub is_loan: bool,
     /// Unlike the rest, these two may change while it runs.
     pub class: Class,
     pub is_upgraded: bool,
@@ -302,6 +312,7 @@ pub struct AttemptRecord {
     pub actual: Timing,
     /// `None` while it runs.
     pub ending: Option<Ending>,
+    pub frozen_since: Option<Moment>,
     pub usage: Usage,
 }
 

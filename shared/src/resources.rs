@@ -77,6 +77,14 @@ impl Resources {
         Self { named: Named::of([self.named.gpus()]), ..self }
     }
 
+    /// With its share of what is left of a GPU after as many parts of this size as fit, which the next such task cannot use.
+    pub fn packed(mut self) -> Self {
+        if let Some(parts @ 1..) = Units::ONE.0.checked_div(self.named.gpus().0) {
+            self.named.0[0] = Units(Units::ONE.0 / parts);
+        }
+        self
+    }
+
     #[inline]
     pub fn covers(self, need: Self) -> bool {
         self.cpus >= need.cpus && self.mem >= need.mem && self.named.covers(need.named)

@@ -102,15 +102,18 @@ pub struct Demand {
     /// Those that its manager is going by.
     pub tokens: Resources,
     pub used: ByClass<Resources>,
-    /// The regular use on the one loan that a starved task gets, which takes no tokens.
+    /// The regular use that takes no tokens: see [`Ration::has_loan`].
     pub loaned: Resources,
+    pub wants_loan: bool,
+    /// The regular use that could become opportunistic.
+    pub yielding: Resources,
     /// Its attempts will not make way for a better job of its group within moments.
     pub is_lasting: bool,
     /// The tokens that it could use now, with those that it does.
     pub wanted: Resources,
     /// The room of either class that it could use now, with what it does.
     pub wanted_in_all: Resources,
-    /// What its next task needs. Less is of no use to it.
+    /// What its smallest task needs. Less is of no use to it.
     pub unit: Resources,
     /// It has tasks that are not ready yet, and will want tokens then.
     pub may_grow: bool,
@@ -133,6 +136,8 @@ pub struct Ration {
     pub tokens: Resources,
     /// Running tasks beyond this become opportunistic. It is less than they use only once a quota has shrunk.
     pub kept: Resources,
+    /// One task that has been killed again and again may be regular without a token.
+    pub has_loan: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,12 +1,14 @@
 //! `group list`, and what `group set` says.
 
+use std::fmt::Display;
+
 use anyhow::Result;
 use apollo_shared::resources::Resources;
-use apollo_shared::sharing::{GroupStatus, Roll};
+use apollo_shared::sharing::{ByClass, GroupStatus, Roll};
 use serde_json::{Value, json};
 
-use super::hosts::cpus_json;
-use super::{note, print, print_json, print_table, safe, table};
+use super::hosts::{both_classes, cpus_json};
+use super::{note, print_json, print_table, safe, table};
 
 const ALL: Resources = Resources::UNLIMITED;
 
@@ -61,37 +63,46 @@ pub fn group(roll: &Roll, name: &str, json: bool) -> Result<()> {
     if json { print_json(&group_json(status)) } else { Ok(()) }
 }
 
+fn cell<T: Default + PartialEq + Display>(
+    used: ByClass<Resources>,
+    part: fn(Resources) -> T,
+    quota: Option<T>,
+    limit: Resources,
+) -> String {
+    let quota = match quota {
+        None => String::new(),
+        Some(quota) if quota == part(limit) => format!("/{quota}"),
+        Some(quota) => format!("/{} (of {quota})", part(limit)),
+    };
+    both_classes(used, part) + &quota
+}
+
 pub fn groups(roll: &Roll, json: bool) -> Result<()> {
     if json {
         return print_json(&roll.groups.iter().map(group_json).collect::<Vec<_>>());
     }
-    let mut rows = table(&["GROUP", ">WEIGHT", ">JOBS", ">CPUS", ">MEMORY", ">MORE CPUS", ">MORE MEMORY", ">SHARE"]);
+    let mut rows = table(&["GROUP", ">WEIGHT", ">JOBS", ">CPUS", ">MEMORY", ">GPUS", ">SHARE"]);
     for status in &roll.groups {
         let (set, used, limit) = (status.set.unwrap_or_default(), status.used, status.limit);
-        let of = |used: String, quota: Option<String>, limit: String| match quota {
-            None => used,
-            Some(quota) if quota == limit => format!("{used}/{quota}"),
-            Some(quota) => format!("{used}/{limit} (of {quota})"),
-        };
+        let cpus = cell(used, |amount| amount.cpus, set.cpus, limit);
+        let (mem, gpus) =
+            (cell(used, |amount| amount.mem, set.mem, limit), cell(used, |amount| amount.named.gpus(), None, limit));
         rows.add_row([
             safe(&status.name),
             set.weight.to_string(),
             status.jobs.to_string(),
-            of(used.regular.cpus.to_string(), set.cpus.map(|cpus| cpus.to_string()), limit.cpus.to_string()),
-            of(used.regular.mem.to_string(), set.mem.map(|mem| mem.to_string()), limit.mem.to_string()),
-            used.opportunistic.cpus.to_string(),
-            used.opportunistic.mem.to_string(),
+            cpus,
+            mem,
+            if gpus == "0" { String::new() } else { gpus },
             format!("{:.0}%", status.dominant_share * 100.0),
         ]);
     }
+    super::hide_if_empty(&mut rows, 5);
     print_table(&rows)?;
-    warn_if_shrunk(roll);
-    match limit(roll.unpromised) {
-        rest if rest.is_empty() => {
-            print("\nNo group has a quota, so only tasks that ask to be are opportunistic (MORE).")
-        }
-        rest => print(format_args!(
-            "\nUse is regular/quota, and MORE is opportunistic. Groups without a quota share {rest}."
-        )),
+    note("Use is regular+opportunistic/quota, as the tasks asked for it.");
+    if roll.unpromised != ALL {
+        note(format_args!("Groups without a quota share {}.", limit(roll.unpromised)));
     }
+    warn_if_shrunk(roll);
+    Ok(())
 }

@@ -6,6 +6,7 @@ use apollo_shared::named::{Stock, Units};
 use apollo_shared::record::{HostProfile, Isolation};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::rpc::HostStatus;
+use apollo_shared::sharing::ByClass;
 use apollo_shared::time::Micros;
 use apollo_shared::timeline::SHORTEST;
 use serde_json::{Value, json};
@@ -61,11 +62,15 @@ fn remarks(status: &HostStatus) -> impl Iterator<Item = String> {
     let load = status.report.as_ref().filter(|_| status.up).map(|(report, _)| report.load).unwrap_or_default();
     let frozen = (load.frozen > 0)
         .then(|| format!("{name} has {} frozen for regular ones.", count(load.frozen, "opportunistic task")));
-    let outside =
-        (load.outside.cpus > MilliCpus(0)).then(|| format!("On {name}, other programs use {}.", load.outside));
+    let is_lent = load.used.opportunistic != Resources::NONE && load.reclaimed != Resources::NONE;
+    let reclaimed =
+        is_lent.then(|| format!("On {name}, regular tasks leave {} of their requests unused.", load.reclaimed));
+    let outside = (load.outside.dominant_share(status.host.profile.capacity) > 0.25)
+        .then(|| format!("On {name}, other programs use {}.", load.outside));
     blamed
         .into_iter()
         .chain(frozen)
+        .chain(reclaimed)
         .chain(outside)
         .chain((slowness != 1.0).then(|| format!("{name} takes {slowness:.1} times as long as usual over a task.")))
 }
@@ -86,19 +91,13 @@ fn amount_json(amount: Resources) -> Value {
     json!({ "cpus": cpus_json(amount.cpus), "mem_bytes": amount.mem.0 })
 }
 
-/// Such as 3+1/4, where the second number is opportunistic.
-fn usage<T: Default + PartialEq + std::fmt::Display>(
-    host: &HostProfile,
-    load: &Load,
+/// Such as 3+1, where the second number is opportunistic.
+pub(super) fn both_classes<T: Default + PartialEq + std::fmt::Display>(
+    used: ByClass<Resources>,
     part: fn(Resources) -> T,
 ) -> String {
-    let more = Some(part(load.used.opportunistic)).filter(|more| *more != T::default());
-    format!(
-        "{}{}/{}",
-        part(load.used.regular),
-        more.map_or(String::new(), |more| format!("+{more}")),
-        part(host.capacity)
-    )
+    let more = Some(part(used.opportunistic)).filter(|more| *more != T::default());
+    format!("{}{}", part(used.regular), more.map_or(String::new(), |more| format!("+{more}")))
 }
 
 fn host_json(status: &HostStatus) -> Value {
@@ -178,8 +177,8 @@ pub async fn hosts(site: &Site, matrix: bool, json: bool) -> Result<()> {
             safe(&host.name),
             host.address.to_string(),
             coloured(state(status)),
-            usage(host, &load, |amount| amount.cpus),
-            usage(host, &load, |amount| amount.mem),
+            format!("{}/{}", both_classes(load.used, |amount| amount.cpus), host.capacity.cpus),
+            format!("{}/{}", both_classes(load.used, |amount| amount.mem), host.capacity.mem),
             if load.disk.budget < Bytes(u64::MAX) {
                 format!("{}/{}", load.disk.used, load.disk.budget)
             } else {

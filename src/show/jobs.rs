@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 
 use anyhow::Result;
 use apollo_shared::ids::JobId;
-use apollo_shared::record::{JobRecord, JobState, TaskCounts};
+use apollo_shared::record::{JobRecord, JobState, Lack, TaskCounts};
 use apollo_shared::rpc::LedgerRequest;
 use apollo_shared::sharing::DEFAULT_GROUP;
 use apollo_shared::time::{Micros, Moment};
@@ -82,7 +82,8 @@ pub async fn job_json(client: &mut Client, job: &JobRecord) -> Result<Value> {
         "after": job.after.iter().map(|job| job.0).collect::<Vec<_>>(),
         "cause": job.cause,
         "awaited_host": awaited,
-    "lacks_tokens": job.progress.lacks_tokens,
+    "lacks_tokens": job.progress.lack == Some(Lack::Tokens),
+    "lacks_host": matches!(job.progress.lack, Some(Lack::Host(_))),
     "frozen": job.progress.frozen,
         "submitted_at": timestamp(job.submitted).to_string(),
         "ended_at": job.ended.map(|at| timestamp(at).to_string()),
@@ -190,8 +191,16 @@ pub async fn status(site: &Site, job: JobRef, json: bool) -> Result<()> {
             job.progress.frozen
         ))?;
     }
-    if job.progress.lacks_tokens {
-        print(format_args!("  waiting    for the quota of group {}; see `apollo group list`", safe(&job.group)))?;
+    match job.progress.lack {
+        Some(Lack::Tokens) => {
+            print(format_args!("  waiting    for the quota of group {}; see `apollo group list`", safe(&job.group)))?
+        }
+        Some(Lack::Host(step)) => {
+            let plan = plan_of(&mut client, job.id).await?;
+            let step = plan.spec().steps.get(step.index()).map_or("", |step| &step.name);
+            print(format_args!("  waiting    for a host that could run step {}; see `apollo hosts`", safe(step)))?;
+        }
+        None => {}
     }
     if !job.after.is_empty() && !job.state.has_ended() {
         print(format_args!(

@@ -12,6 +12,7 @@ use apollo_shared::named::Named;
 use apollo_shared::record::HostProfile;
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::rpc::LedgerRequest;
+use apollo_shared::sharing::Class;
 use apollo_shared::spec::Step;
 use apollo_shared::time::{Micros, Moment};
 use serde_json::json;
@@ -31,8 +32,11 @@ fn critical_path(plan: &Plan, estimator: &Estimator) -> Vec<StepId> {
     std::iter::successors(first, |&step| longest(&mut plan.downstream_of(step).iter().copied())).collect()
 }
 
-/// The hosts that are up, and what earlier jobs showed of each step. A home that was never used has neither.
-async fn ask_cluster(site: Option<Site>, plan: &Plan) -> Result<(Vec<HostProfile>, Vec<Option<Experience>>)> {
+/// The hosts that are up, what earlier jobs showed of each step, and the group's limit. A home that was never used has none.
+async fn ask_cluster(
+    site: Option<Site>,
+    plan: &Plan,
+) -> Result<(Vec<HostProfile>, Vec<Option<Experience>>, Option<Resources>)> {
     let Some(site) = site.filter(|site| site.is_remote() || !matches!(site.home.membership(), Ok(None))) else {
         return Ok(Default::default());
     };
@@ -48,6 +52,7 @@ async fn ask_cluster(site: Option<Site>, plan: &Plan) -> Result<(Vec<HostProfile
             .map(|status| status.host.profile)
             .collect(),
         history,
+        Some(crate::groups::limit(&mut client, plan.spec()).await?),
     ))
 }
 
@@ -59,12 +64,14 @@ fn this_machine() -> Result<HostProfile> {
 }
 
 /// On `hosts`, or with none on this machine. `None` if some step fits nowhere.
-fn predict(agenda: &Agenda, hosts: &[HostProfile]) -> Result<(MilliCpus, Option<Micros>)> {
+fn predict(agenda: &Agenda, hosts: &[HostProfile], limit: Resources) -> Result<(MilliCpus, Option<Micros>)> {
     let here = hosts.is_empty().then(this_machine).transpose()?;
     let hosts = || hosts.iter().chain(&here);
     let cpus = hosts().map(|host| host.capacity).sum::<Resources>().cpus;
     let slots = |step: &Step| -> u64 {
-        hosts().filter_map(|host| Some(host.capacity.slots(host.fit(step.first_needs())?))).sum()
+        let allowed =
+            if step.class == Some(Class::Regular) { limit.slots(step.first_needs().amount) } else { u64::MAX };
+        allowed.min(hosts().filter_map(|host| Some(host.capacity.slots(host.fit(step.first_needs())?))).sum())
     };
     let all_fit = agenda.plan().steps().all(|(_, step)| slots(step) > 0);
     Ok((cpus, all_fit.then(|| agenda.time_left(Vec::new(), cpus, slots))))
@@ -72,7 +79,7 @@ fn predict(agenda: &Agenda, hosts: &[HostProfile]) -> Result<(MilliCpus, Option<
 
 pub async fn plan(site: Option<Site>, args: &JobArgs, json: bool) -> Result<()> {
     let plan = Arc::new(flags::compile(args)?);
-    let (hosts, history) = ask_cluster(site, &plan).await.unwrap_or_else(|error| {
+    let (hosts, history, limit) = ask_cluster(site, &plan).await.unwrap_or_else(|error| {
         note(format_args!("warning: predicting for this machine alone, with no history: {error:#}"));
         Default::default()
     });
@@ -81,7 +88,8 @@ pub async fn plan(site: Option<Site>, args: &JobArgs, json: bool) -> Result<()> 
     let bytes = jobfile::input_sizes(spec).into_iter().fold(Bytes::ZERO, |sum, size| sum + size);
     let runtime = |step| estimator.is_informed(step).then(|| estimator.runtime(step, None).mean);
     let unknown = plan.steps().filter(|&(step, _)| !estimator.is_informed(step)).count();
-    let (path, (cpus, finish)) = (critical_path(&plan, estimator), predict(&agenda, &hosts)?);
+    let (path, (cpus, finish)) =
+        (critical_path(&plan, estimator), predict(&agenda, &hosts, limit.unwrap_or(Resources::UNLIMITED))?);
     let length = path.iter().all(|&step| estimator.is_informed(step)).then(|| estimator.critical_path());
     let is_guess = unknown == spec.steps.len();
     let names = |steps: &[StepId]| steps.iter().map(|&step| plan.step(step).name.as_str()).collect::<Vec<_>>();
@@ -136,7 +144,7 @@ pub async fn plan(site: Option<Site>, args: &JobArgs, json: bool) -> Result<()> 
     let place = if hosts.is_empty() { "this machine".into() } else { count(hosts.len() as u32, "host") };
     match finish {
         None => print(format_args!(
-            "Predicted finish: none, as some step is too large for {place}, or lacks its labels or resources"
+            "Predicted finish: none, as some step is too large for {place} or for the quota, or lacks its labels or resources"
         )),
         Some(_) if is_guess => {
             print("Predicted finish: unknown until the job has run once, or its steps have an `estimate`")

@@ -52,7 +52,10 @@ fn actual(attempt: &AttemptRecord) -> Timing {
     if attempt.ending.is_some() {
         attempt.actual
     } else {
-        Timing { runtime: now() - attempt.started, ..attempt.actual }
+        Timing {
+            runtime: attempt.frozen_since.unwrap_or_else(now) - attempt.started - attempt.usage.frozen,
+            ..attempt.actual
+        }
     }
 }
 
@@ -76,7 +79,8 @@ fn attempt_json(attempt: &AttemptRecord, host: String, step: &Step) -> Value {
     "gpus": step.gpus.as_f64(),
     "cpu_ms": ending.map(|_| attempt.usage.cpu.millis()),
     "peak_mem_bytes": ending.map(|_| attempt.usage.peak_mem.0),
-    "frozen_ms": ending.map(|_| attempt.usage.frozen.millis()),
+    "frozen": attempt.frozen_since.is_some(),
+    "frozen_ms": (attempt.usage.frozen + attempt.frozen_since.map_or(Micros::ZERO, |since| now() - since)).millis(),
     })
 }
 
@@ -144,7 +148,7 @@ pub async fn tasks(site: &Site, job: JobRef, filter: Option<TaskFilter>, json: b
             let cause = last
                 .ending
                 .as_ref()
-                .filter(|_| kind == TaskFilter::Failed)
+                .filter(|_| matches!(kind, TaskFilter::Failed | TaskFilter::Waiting))
                 .map(|ending| safe(&record.cause.clone().unwrap_or_else(|| cause(ending, last.usage, step))));
             row.extend([
                 safe(&client.host_name(last.host).await?),
@@ -158,6 +162,8 @@ pub async fn tasks(site: &Site, job: JobRef, filter: Option<TaskFilter>, json: b
                     step.mem_at(last.terms.rung).map_or("-".into(), |mem| mem.to_string()),
                 ),
                 match (last.terms.class, last.terms.is_upgraded) {
+                    _ if last.frozen_since.is_some() => "frozen",
+                    (Class::Regular, _) if last.terms.is_loan => "on loan",
                     (Class::Opportunistic, _) => "opportunistic",
                     (Class::Regular, true) => "upgraded",
                     (Class::Regular, false) => "",

@@ -11,6 +11,7 @@ mount -t cgroup2 none /sys/fs/cgroup
 ip link set lo up
 echo 'user:x:1000:1000::/tmp:/bin/bash' >/etc/passwd
 cd /tmp || exit
+exec 2>errors
 
 base=/sys/fs/cgroup/service
 echo '+memory +pids +cpu' >/sys/fs/cgroup/cgroup.subtree_control
@@ -23,7 +24,7 @@ wait_for() {
   echo "gave up waiting until $1"
 }
 gate() { echo "until [ -e /tmp/$1 ]; do sleep 0.1; done"; }
-left() { echo "$1: $(find $base -name 'apollo-task-*' | wc -l) cgroups, $(pgrep -f 'sleep 60[0]' | wc -l) sleeps"; }
+left() { echo "$1: $(find $base -name 'apollo-task-*' | wc -l) cgroups, $(cat /proc/[0-9]*/cmdline | tr '\0' ' ' | grep -o 'sleep 60[0] ' | wc -l) sleeps"; }
 up() {
   (
     echo 0 >"$1/cgroup.procs"
@@ -41,7 +42,7 @@ up $base
 say delegated hosts
 
 echo regular: "$(apollo run --cpus 2 --mem 100M -c "$own"'; echo $(id -u; cat memory.max cpu.weight pids.max /proc/self/oom_score_adj)')"
-echo opportunistic: "$(apollo run --class opportunistic -c "$own"'; echo $(cat cpu.weight; cut -d" " -f19 /proc/self/stat; cat /proc/self/oom_score_adj)')"
+echo opportunistic: "$(apollo run --class opportunistic -c "sleep 1; $own"'; echo $(cat cpu.weight; cut -d" " -f19 /proc/self/stat; cat /proc/self/oom_score_adj)')"
 
 neighbour=$(apollo submit --mem 50M -c "$(gate neighbour)")
 apollo run --mem 20M,400M -- dd if=/dev/zero of=/dev/null bs=64M count=1
@@ -77,11 +78,13 @@ apollo wait "$killed"
 say killed tasks "$killed"
 left left
 
-apollo submit --once -c 'setsid sleep 600 & touch again; sleep 600' >/dev/null
+apollo submit --once -c 'setsid sleep 600 & touch again; wait' >/dev/null
 wait_for '[ -e again ]'
 echo 1 >$base/apollo-daemon/cgroup.kill
 wait_for "! grep -q . $base/apollo-daemon/cgroup.procs"
+left 'left by a crash'
 up $base/apollo-daemon
 say restarted hosts
-left 'left after a crash'
+left 'left after a restart'
+cat errors
 poweroff -f

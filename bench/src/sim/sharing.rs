@@ -174,15 +174,17 @@ pub fn rivalry(setup: &Setup, rivals: &[Rival], task: Micros) -> Result<Vec<f64>
 
 /// Borg's compaction: the fewest hosts like `setup`'s on which all but 0.2% of a set of long tasks are running, once
 /// reservations have settled. They ask for the CPUs of all its hosts: 60% by regular tasks, and 40% by opportunistic ones.
+/// As in packing from scratch, the widest of each class come first, and the second class once the first has been measured.
 pub fn compaction(setup: &Setup) -> Result<u32> {
-    let (rng, window, mut jobs) = (&mut Rng::with_seed(setup.seed), (secs(59), secs(60)), Vec::new());
-    for (class, part) in [("regular", 0.6), ("opportunistic", 0.4)] {
+    let (rng, window, mut jobs) = (&mut Rng::with_seed(setup.seed), (secs(40), secs(41)), Vec::new());
+    for (class, part, from) in [("regular", 0.6, secs(0)), ("opportunistic", 0.4, secs(30))] {
         let mut left = (setup.cpus().as_f64() * part) as u64;
         while left > 0 {
             let cpus = [1, 1, 2, 4][rng.usize(..4)].min(left);
             let (tasks, mem) = (rng.u64(1..=16).min(left / cpus), cpus * rng.u64(1_024..=4_096));
             let keys = format!("cpus = {cpus}\nmem = '{mem}M'\nclass = '{class}'");
-            overask(jobs.push_mut(array("default", tasks, secs(3_600), &keys, rng)?), rng);
+            let job = Job { arrival: from + secs(4 - cpus), ..array("default", tasks, secs(3_600), &keys, rng)? };
+            overask(jobs.push_mut(job), rng);
             left -= tasks * cpus;
         }
     }

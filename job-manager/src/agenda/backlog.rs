@@ -28,9 +28,9 @@ pub struct Tier {
 pub enum Hunger {
     #[default]
     None,
-    /// It has been killed so often that it may be regular without a token.
+    /// It has been killed so often that it is regular if there is a token, whatever its step asks for.
     Starved,
-    /// And so often since, that it waits for that.
+    /// And so often since, that it waits for a token or a loan.
     Spent,
 }
 

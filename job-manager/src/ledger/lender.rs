@@ -20,8 +20,6 @@ use super::pots::Pots;
 /// A plan is made anew after this long, or for a new job at once; but many jobs put it off, as it takes time.
 const PLAN_GAP: Micros = Micros::from_millis(50);
 const PLAN_GAP_PER_JOB: Micros = Micros(20);
-/// From one job's demand to another's allowance, and half of the time for which that stands.
-const LAG: Micros = Micros::from_millis(175);
 /// A group whose jobs come and go is not forgotten between them.
 const CONTEST_MEMORY: Micros = Micros::from_secs(10);
 
@@ -58,6 +56,8 @@ pub(super) struct Lender {
     pots: Pots,
     planned: Option<Moment>,
     contested_until: Moment,
+    /// The job that may make a task regular without a token.
+    loan: Option<JobId>,
 }
 
 impl Lender {
@@ -136,7 +136,7 @@ impl Lender {
             let tokens = pots.limited(group, borrower.target.least(most), |_| true);
             (borrower.held, borrower.lent) = (borrower.held.most(finite(tokens)), renewal.asked);
             pots.take(group, borrower.held);
-            Ration { tokens, kept: borrower.kept }
+            Ration { tokens, kept: borrower.kept, has_loan: is_informed && self.loan == Some(job) }
         });
         let weight = self.groups.get(group).map_or(1.0, |group| group.weight);
         let contest =
@@ -146,6 +146,9 @@ impl Lender {
 
     fn plan(&mut self, now: Moment) {
         let full = Pots::new(&self.groups, self.cluster);
+        // It takes room that was promised to others, so there is one in the whole cluster. The oldest job is served first.
+        let is_out = self.jobs.values().any(|job| job.demand.loaned != Resources::NONE);
+        self.loan = self.jobs.iter().find(|(_, job)| job.demand.wants_loan && !is_out).map(|(&job, _)| job);
         let (mut unspent, mut by_group) = (full.clone(), BTreeMap::<String, Vec<&mut Borrower>>::new());
         (self.pots, self.planned) = (full.clone(), Some(now));
         for borrower in self.jobs.values_mut() {
@@ -165,7 +168,19 @@ impl Lender {
         fill(&mut lines, full, self.cluster);
         for line in &mut lines {
             line.count_others();
-            line.jobs.iter_mut().for_each(|job| job.kept = unspent.limited(&line.group, job.target, |left| left < 0));
+            line.jobs.iter_mut().for_each(|job| job.kept = Resources::UNLIMITED);
+        }
+        // An overdraft is cut first from what jobs have beyond their targets, and the worst job first.
+        for spares_target in [true, false] {
+            for line in &mut lines {
+                for job in line.jobs.iter_mut().rev() {
+                    let (has, firm) = (job.spent().least(job.kept), job.spent() - job.demand.yielding);
+                    let cut = (has - if spares_target { firm.most(job.target) } else { firm })
+                        .least(unspent.overdraft(&line.group));
+                    job.kept = job.kept.least(unspent.limited(&line.group, has - cut, |left| left < 0));
+                    unspent.give_back(&line.group, cut);
+                }
+            }
         }
     }
 
@@ -235,15 +250,17 @@ fn fill(lines: &mut [Line], mut pots: Pots, cluster: Resources) {
             job.target += more;
             line.given += more;
         } else {
-            // Tasks of other sizes than its unit may leave a remainder in one resource only.
-            let remainder = missing.least(left);
-            if more.cpus == MilliCpus(0) {
-                pots.take(&line.group, remainder);
-                job.target += remainder;
-            }
             line.next += 1;
         }
         turns.push(Reverse(((line.given.dominant_share(cluster) / line.weight * 1e9) as u64, position)));
+    }
+    // Tasks of other sizes may have a use for the remainder.
+    for line in lines.iter_mut() {
+        for job in line.jobs.iter_mut().filter(|job| job.target != Resources::NONE) {
+            let remainder = (job.demand.wanted - job.target).least(pots.left(&line.group));
+            pots.take(&line.group, remainder);
+            job.target += remainder;
+        }
     }
     // Jobs that will grow get half of what is left, and the other half is ready for new jobs.
     for line in lines {
@@ -262,15 +279,10 @@ impl Line<'_> {
     /// Worse jobs count only for what they will not give up soon. So many jobs get a group no more than one would.
     fn count_others(&mut self) {
         let mut sum = ByClass::<Resources>::default();
-        // By the time that a job goes by this, the best ones will have placed this much of what they had left.
-        let mut placed = self.jobs.iter().map(|job| job.demand.used.total()).sum::<Resources>().cpus.work(LAG);
         for job in &mut self.jobs {
             job.others = sum;
-            let Demand { standing, used, wanted, wanted_in_all, .. } = job.demand;
-            let is_placed = standing.work <= placed;
-            placed = placed - standing.work;
-            sum.regular += if is_placed { used.regular } else { wanted.least(job.target).most(used.regular) };
-            sum.opportunistic += if is_placed { used.total() } else { wanted_in_all };
+            sum.regular += job.demand.wanted.least(job.target).most(job.demand.used.regular);
+            sum.opportunistic += job.demand.wanted_in_all;
         }
         sum = ByClass::default();
         for job in self.jobs.iter_mut().rev() {

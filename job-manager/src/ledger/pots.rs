@@ -18,6 +18,11 @@ fn parts(amount: Resources) -> [i128; 2] {
     [amount.cpus.0.into(), amount.mem.0.into()]
 }
 
+fn amount(parts: [i128; 2]) -> Resources {
+    let [cpus, mem] = parts.map(|part| part.max(0));
+    Resources::new(MilliCpus(cpus.try_into().unwrap_or(u32::MAX)), Bytes(mem.try_into().unwrap_or(u64::MAX)))
+}
+
 impl Pots {
     /// Quotas that come to more than the cluster has all shrink in proportion.
     pub fn new(groups: &Groups, cluster: Resources) -> Self {
@@ -63,9 +68,14 @@ impl Pots {
     }
 
     pub fn left(&self, group: &str) -> Resources {
-        let [cpus, mem] = self.balances(group).map(|balance| balance.unwrap_or(i128::MAX).max(0));
-        let (cpus, mem) = (cpus.try_into().unwrap_or(u32::MAX), mem.try_into().unwrap_or(u64::MAX));
-        Resources { cpus: MilliCpus(cpus), mem: Bytes(mem), ..Resources::UNLIMITED }
+        Resources {
+            named: Resources::UNLIMITED.named,
+            ..amount(self.balances(group).map(|balance| balance.unwrap_or(i128::MAX)))
+        }
+    }
+
+    pub fn overdraft(&self, group: &str) -> Resources {
+        amount(self.balances(group).map(|balance| -balance.unwrap_or(0)))
     }
 
     pub fn take(&mut self, group: &str, amount: Resources) {

@@ -264,7 +264,7 @@ impl Writer<'_> {
     fn mark_ended(&mut self, mut job: JobRecord, end: JobEnd) -> Result<JobRecord> {
         (job.state, job.cause, job.ended) = (end.state, end.cause, Some(end.at));
         job.progress.tasks.cancel_rest();
-        job.progress = Progress { expected_end: None, awaited: None, lacks_tokens: false, frozen: 0, ..job.progress };
+        job.progress = Progress { expected_end: None, awaited: None, lack: None, frozen: 0, ..job.progress };
         self.save(&job)?;
         Ok(job)
     }

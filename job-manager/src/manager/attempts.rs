@@ -93,6 +93,7 @@ impl Manager {
             terms: live.terms,
             actual,
             ending: None,
+            frozen_since: None,
             usage: Usage::default(),
         });
     }
@@ -107,6 +108,7 @@ impl Manager {
     fn record_ending(&mut self, now: Moment, task: TaskId, attempt: AttemptId, actual: Timing, exit: &Exit) {
         if let Some(record) = self.journal.edit(now, task).attempts.iter_mut().rfind(|past| past.id == attempt) {
             (record.actual, record.usage, record.ending) = (actual, exit.usage, Some(exit.ending.clone()));
+            record.frozen_since = None;
         }
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
 use apollo_shared::ids::{AttemptId, FileId, HostId, TaskId};
 use apollo_shared::message::{Dispatch, ToHost, Work};
-use apollo_shared::record::{Ending, Promise, Terms};
+use apollo_shared::record::{Ending, Lack, Promise, Terms};
 use apollo_shared::sharing::{ByClass, Class, Share};
 use apollo_shared::time::{Micros, Moment, Timing};
 use apollo_shared::tuning::Locality as Policy;
@@ -55,8 +55,8 @@ struct Outcome<'a> {
     misses: BTreeMap<Shape, usize>,
     blocked: BTreeSet<Shape>,
     chosen: Chosen,
-    /// Some task can only be regular, and has no token.
-    lacks_tokens: bool,
+    lack: Option<Lack>,
+    is_short: bool,
 }
 
 impl Manager {
@@ -65,12 +65,12 @@ impl Manager {
         let awaited = self.adoption.awaited_until(cx.now, cx.view).inspect(|&until| self.recheck_by(until));
         self.tokens.awaited_until(cx.now);
         let can_place = !self.journal.is_full() && awaited.is_none() && !self.tokens.is_uninformed();
-        let mut lacks_tokens = false;
+        let mut lack = None;
         for class in Class::BOTH {
             let has_such = class == Class::Regular || self.has_opportunists();
             if can_place && has_such && self.has_backlog() {
                 let outcome = self.place_as(cx, class, &offers[class]);
-                (wanted[class], lacks_tokens) = (outcome.0, lacks_tokens || outcome.1);
+                (wanted[class], lack) = (outcome.0, lack.or(outcome.1));
             }
         }
         self.correct(cx, &mut offers);
@@ -84,7 +84,7 @@ impl Manager {
         }
         if let Some(until) = self.tokens.awaited_until(cx.now) {
             self.recheck_by(until);
-        } else if std::mem::replace(&mut self.progress.lacks_tokens, lacks_tokens) != lacks_tokens {
+        } else if std::mem::replace(&mut self.progress.lack, lack) != lack {
             self.journal.schedule(cx.now);
         }
         let overdue_at = self.agenda.overdue_at(cx.view.cpus_up());
@@ -93,10 +93,13 @@ impl Manager {
         }
     }
 
-    /// Gives the hosts where the rest would like to run, and whether some of it waits for tokens.
-    fn place_as(&mut self, cx: &mut Context, class: Class, offers: &Offers) -> (Vec<HostId>, bool) {
+    /// Gives the hosts where the rest would like to run, and what else some of it waits for.
+    fn place_as(&mut self, cx: &mut Context, class: Class, offers: &Offers) -> (Vec<HostId>, Option<Lack>) {
         let (plan, reopenings) = (self.plan.clone(), self.lineage.reopenings);
         let outcome = self.pass(cx, &plan, class, offers);
+        if class == Class::Regular {
+            self.tokens.on_pass(cx.now, !outcome.misses.is_empty() && !outcome.is_short);
+        }
         for (want, decision) in &outcome.send {
             // Screening a later task may have found that a producer of this one has to run again.
             if self.lineage.reopenings == reopenings || self.inputs_are_at_hand(cx, want.ready.task) {
@@ -107,7 +110,7 @@ impl Manager {
                 self.recheck_by(cx.now);
             }
         }
-        (outcome.wanted, outcome.lacks_tokens)
+        (outcome.wanted, outcome.lack)
     }
 
     /// The best ready task. One whose record has moved it to another tier goes to that line first.
@@ -124,12 +127,13 @@ impl Manager {
 
     /// False if the task cannot have this class now. Then neither can the others of its shape.
     fn admits(&mut self, cx: &Context, class: Class, ready: Ready, outcome: &mut Outcome) -> bool {
-        let (may_run, wish) = (self.may_run_as(class, ready, outcome.chosen), self.plan.step(ready.step).class);
+        let (may_run, wish) = (self.may_run_as(class, ready, outcome.chosen), self.wish(ready.step, ready.shape.tier));
         if !may_run {
             if class == Class::Regular && wish != Some(Class::Opportunistic) {
                 let needs = self.plan.step(ready.step).needs(ready.shape.tier.rung);
+                outcome.is_short = true;
                 self.tokens.on_short(cx.now, || cx.view.slots(needs) > 0);
-                outcome.lacks_tokens |= wish.is_some();
+                outcome.lack = outcome.lack.or(wish.map(|_| Lack::Tokens));
             }
             outcome.blocked.insert(ready.shape);
             outcome.held.push(ready);
@@ -145,6 +149,7 @@ impl Manager {
             self.agenda.retire(want.ready.task);
             return self.fail(cx.now, want.ready.task, Some(cause));
         }
+        outcome.lack = Some(Lack::Host(want.ready.step));
         outcome.blocked.insert(want.ready.shape);
         outcome.held.push(want.ready);
     }
@@ -331,6 +336,7 @@ impl Manager {
             backlog: if twin.is_some() { Micros::ZERO } else { cx.now - want.ready.since },
             predicted: choice.timing,
             rung: want.ready.shape.tier.rung,
+            is_loan: choice.class == Class::Regular && self.gets_loan(want.ready, Chosen::default()),
             class: choice.class,
             is_upgraded: false,
         };
@@ -372,7 +378,7 @@ impl Manager {
             fell_silent: false,
             twin,
             is_fresh: want.step.is_exclusive(),
-            is_loan: choice.class == Class::Regular && self.gets_loan(want.ready, Chosen::default()),
+
             frozen: None,
             rests_until: Moment(0),
         };

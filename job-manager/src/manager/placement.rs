@@ -10,7 +10,7 @@ use apollo_shared::estimate::{Estimate, Slowness};
 use apollo_shared::ids::HostId;
 use apollo_shared::matrix::Blame;
 use apollo_shared::message::{LOOKAHEAD, Standing};
-use apollo_shared::named::{Named, Units};
+use apollo_shared::named::Named;
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::sharing::{self, Class};
 use apollo_shared::spec::{Needs, Step};
@@ -226,12 +226,7 @@ impl<'a> Pass<'a> {
     pub fn book(&mut self, choice: &Choice) {
         if let Some(outlook) = self.outlooks.get_mut(&choice.host) {
             let Timing { wait, transfer, runtime } = choice.timing;
-            // What is left of a GPU after as many parts of this size as fit is of no use to the next such task.
-            let mut need = choice.need;
-            if let parts @ 1.. = Units::ONE.0.checked_div(need.named.gpus().0).unwrap_or(0) {
-                need.named.0[0] = Units(Units::ONE.0 / parts);
-            }
-            outlook.timeline.book(need, wait + transfer, runtime);
+            outlook.timeline.book(choice.need.packed(), wait + transfer, runtime);
             outlook.fetching = outlook.fetching.max(choice.fetch);
             outlook.spare = outlook.spare.map(|spare| spare - choice.need);
         }

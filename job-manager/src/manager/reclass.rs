@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use apollo_shared::ids::AttemptId;
 use apollo_shared::message::ToHost;
+use apollo_shared::record::Presence;
 use apollo_shared::resources::Resources;
 use apollo_shared::sharing::Class;
 use apollo_shared::time::{Micros, Moment};
@@ -76,17 +77,24 @@ impl Manager {
         cx.view.outlook(cx.now, live.host, Class::Regular, None)?.free_now().covers(need).then_some(need)
     }
 
-    /// The least critical first, and of those the youngest.
+    /// First those on draining hosts, where nothing will preempt them. Then the least critical, and of those the youngest.
     fn downgrade(&mut self, cx: &mut Context) {
         if self.tokens.excess() == Resources::NONE {
             return;
         }
         let may_go = |live: &Live| {
-            live.terms.class == Class::Regular && !live.is_loan && self.plan.step(live.ready.step).class.is_none()
+            live.terms.class == Class::Regular && !live.terms.is_loan && self.plan.step(live.ready.step).class.is_none()
         };
         let mut regular: Vec<_> =
             self.live.iter().filter(|(_, live)| may_go(live)).map(|(&id, &live)| (id, live)).collect();
-        regular.sort_by_key(|(attempt, live)| (self.agenda.rank(live.ready.step), Reverse(*attempt)));
+        let host = |live: &Live| cx.view.record(live.host);
+        // The tasks of a host that is stopping are about to free their tokens.
+        if regular.iter().any(|(_, live)| host(live).is_some_and(|host| host.presence != Presence::Up)) {
+            return self.recheck_by(cx.now + LOOK_AGAIN);
+        }
+        regular.sort_by_key(|(attempt, live)| {
+            (host(live).is_some_and(|host| !host.is_draining), self.agenda.rank(live.ready.step), Reverse(*attempt))
+        });
         for (attempt, live) in regular {
             match live.started {
                 _ if self.tokens.excess().least(self.declared(live.ready)) == Resources::NONE => {}
@@ -108,7 +116,7 @@ impl Manager {
     fn set_class(&mut self, attempt: AttemptId, class: Class) -> Option<&mut Live> {
         let mut live = *self.live.get(&attempt)?;
         self.count(attempt, &live, false);
-        (live.terms.class, live.is_loan) = (class, live.is_loan && class == Class::Regular);
+        live.terms.class = class;
         self.add_live(attempt, live);
         self.live.get_mut(&attempt)
     }
@@ -133,6 +141,11 @@ impl Manager {
             None => self.progress.corrections.preempted += 1,
         }
         self.progress.frozen = self.progress.frozen.saturating_add_signed(if is_frozen { 1 } else { -1 });
-        self.journal.schedule(now);
+        let (attempts, now) = (&mut self.journal.edit(now, live.ready.task).attempts, self.skew.to_cluster(now));
+        if let Some(record) = attempts.iter_mut().rfind(|past| past.id == attempt)
+            && let Some(since) = std::mem::replace(&mut record.frozen_since, is_frozen.then_some(now))
+        {
+            record.usage.frozen += now - since;
+        }
     }
 }

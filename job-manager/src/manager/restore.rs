@@ -3,7 +3,7 @@
 use apollo_shared::files::Blob;
 use apollo_shared::ids::{AttemptId, FileId, HostId, TaskId};
 use apollo_shared::record::{JobRecord, TaskRecord, TaskState, Terms};
-use apollo_shared::sharing::Class;
+
 use apollo_shared::time::Moment;
 
 use super::{Live, Manager};
@@ -106,7 +106,7 @@ impl Manager {
             fell_silent: false,
             twin: None,
             is_fresh: false,
-            is_loan: terms.class == Class::Regular && self.gets_loan(ready, Default::default()),
+
             frozen: None,
             rests_until: Moment(0),
         }

@@ -19,7 +19,9 @@ use crate::agenda::{Hunger, Ready, Tier};
 const ANSWER_TIME: Micros = Micros::from_millis(250);
 /// How often a task is killed for room before it is starved, and before it is spent.
 const STARVED_AFTER: u32 = 3;
-const SPENT_AFTER: u32 = 10;
+const SPENT_AFTER: u32 = 6;
+/// A job that has found no room for this long asks only for its next task's tokens, and leaves the rest to others.
+const CRAMPED_AFTER: Micros = Micros::from_secs(1);
 /// An attempt that takes longer than this is not about to make way.
 const LASTING: Micros = Micros::from_secs(2);
 
@@ -34,9 +36,13 @@ pub(super) struct Tokens {
     /// What the last demand wanted, and whether the leader had that much to lend.
     asked: Resources,
     was_served: bool,
+    had_backlog: bool,
     used: ByClass<Resources>,
     loaned: Resources,
+    yielding: Resources,
     lasting: u32,
+    /// Since then, it has had tokens and no room to use them.
+    cramped: Option<Moment>,
     /// The opportunistic attempts that would be regular if they had tokens, and what they use.
     pub tokenless: BTreeMap<StepId, BTreeSet<AttemptId>>,
     tokenless_use: Resources,
@@ -47,16 +53,23 @@ impl Tokens {
     pub fn new(now: Moment, is_rationed: bool, should_ask: bool) -> Self {
         let is_urgent = is_rationed || should_ask;
         Self {
-            ration: is_rationed.then_some(Ration { tokens: Resources::NONE, kept: Resources::UNLIMITED }),
+            ration: is_rationed.then_some(Ration {
+                tokens: Resources::NONE,
+                kept: Resources::UNLIMITED,
+                has_loan: false,
+            }),
             contest: None,
             has_heard: false,
             awaited: is_urgent.then_some(now + ANSWER_TIME),
             is_urgent,
             asked: Resources::NONE,
             was_served: false,
+            had_backlog: false,
             used: ByClass::default(),
             loaned: Resources::NONE,
+            yielding: Resources::NONE,
             lasting: 0,
+            cramped: None,
             tokenless: BTreeMap::new(),
             tokenless_use: Resources::NONE,
         }
@@ -71,7 +84,12 @@ impl Tokens {
     }
 
     pub fn cover(&self, more: Resources) -> bool {
-        self.ration.is_none_or(|ration| ration.tokens.covers(self.spent() + more))
+        self.ration.is_none_or(|ration| (ration.tokens - self.spent()).covers(more))
+    }
+
+    /// How many such tasks its tokens are for.
+    pub fn slots(&self, need: Resources) -> u64 {
+        self.ration.map_or(u64::MAX, |ration| ration.tokens.most(self.spent()).slots(need))
     }
 
     /// How much regular use has to go.
@@ -93,6 +111,10 @@ impl Tokens {
 
     pub fn is_uninformed(&self) -> bool {
         self.awaited.is_some() && !self.has_heard
+    }
+
+    pub fn on_pass(&mut self, now: Moment, is_cramped: bool) {
+        self.cramped = self.cramped.or(Some(now)).filter(|_| is_cramped);
     }
 
     /// A task has found no token. If the leader lent all that was asked, it may well have more.
@@ -125,9 +147,21 @@ impl Manager {
         Tier { rung: record.rung, hunger }
     }
 
-    /// One starved task at a time is regular without a token. That is what keeps preemption from starving a job.
+    /// This is what keeps preemption from starving a job that can get no tokens.
     pub(super) fn gets_loan(&self, ready: Ready, chosen: Chosen) -> bool {
-        ready.shape.tier.hunger != Hunger::None && self.tokens.loaned + chosen.loaned == Resources::NONE
+        ready.shape.tier.hunger == Hunger::Spent
+            && self.tokens.ration.is_some_and(|ration| ration.has_loan)
+            && self.tokens.loaned + chosen.loaned == Resources::NONE
+            && !self.tokens.cover(chosen.amount + self.declared(ready))
+    }
+
+    /// The class that the task must have, if any.
+    pub(super) fn wish(&self, step: StepId, tier: Tier) -> Option<Class> {
+        match (tier.hunger, self.plan.step(step).class) {
+            (Hunger::Spent, _) => Some(Class::Regular),
+            (Hunger::Starved, Some(Class::Opportunistic)) => None,
+            (_, class) => class,
+        }
     }
 
     pub(super) fn choose(&self, class: Class, ready: Ready, chosen: &mut Chosen) {
@@ -138,13 +172,13 @@ impl Manager {
     }
 
     pub(super) fn may_run_as(&self, class: Class, ready: Ready, chosen: Chosen) -> bool {
-        let (wish, need) = (self.plan.step(ready.step).class, self.declared(ready));
+        let (wish, need) = (self.wish(ready.step, ready.shape.tier), self.declared(ready));
         match class {
             _ if self.gets_loan(ready, chosen) => class == Class::Regular,
             Class::Regular => {
                 wish != Some(Class::Opportunistic) && self.tokens.cover(chosen.amount - chosen.loaned + need)
             }
-            Class::Opportunistic if ready.shape.tier.hunger == Hunger::Spent => false,
+
             // Tasks that there are tokens for wait for regular room.
             Class::Opportunistic => wish.map_or_else(
                 || self.tokens.awaited.is_none() && !self.tokens.cover(need.times(self.agenda.backlog() as u64 + 1)),
@@ -159,8 +193,10 @@ impl Manager {
         let apply = |sum: &mut Resources| if is_in { *sum += need } else { *sum -= need };
         let tokens = &mut self.tokens;
         apply(&mut tokens.used[live.terms.class]);
-        if live.is_loan {
+        if live.terms.is_loan {
             apply(&mut tokens.loaned);
+        } else if live.terms.class == Class::Regular && self.plan.step(step).class.is_none() {
+            apply(&mut tokens.yielding);
         }
         if live.terms.predicted.runtime > LASTING {
             tokens.lasting = tokens.lasting.saturating_add_signed(if is_in { 1 } else { -1 });
@@ -182,11 +218,13 @@ impl Manager {
     }
 
     pub fn take_urgency(&mut self) -> bool {
-        std::mem::take(&mut self.tokens.is_urgent)
+        // The next job of its group is held back for as long as this one is thought to want more.
+        let has_drained = self.agenda.backlog() == 0 && std::mem::take(&mut self.tokens.had_backlog);
+        std::mem::take(&mut self.tokens.is_urgent) || (has_drained && self.tokens.contest.is_some())
     }
 
     pub fn demand(&mut self, now: Moment, view: &dyn ClusterView) -> Demand {
-        let mut shapes = BTreeMap::new();
+        let (mut shapes, mut wants_loan) = (BTreeMap::new(), false);
         if self.is_sharing() && self.has_backlog() {
             for (step, shape, count) in self.agenda.ready_counts(view.cpus_up().0) {
                 shapes.entry(shape).or_insert((step, 0u64)).1 += u64::from(count);
@@ -196,12 +234,14 @@ impl Manager {
         let (mut wanted, mut wanted_in_all) = (tokens.spent() + tokens.tokenless_use, tokens.used.total());
         let mut units: Vec<_> =
             tokens.tokenless.keys().map(|&step| self.plan.step(step).first_needs().amount).collect();
+        let is_cramped = tokens.is_rationed() && tokens.cramped.is_some_and(|since| now - since > CRAMPED_AFTER);
         for (shape, (step, count)) in shapes {
-            let (step, rung) = (self.plan.step(step), shape.tier.rung);
+            let (wish, step, rung) = (self.wish(step, shape.tier), self.plan.step(step), shape.tier.rung);
             let (need, count) = (step.needs(rung).amount, count.min(view.slots(step.needs(rung))));
             wanted_in_all += need.times(count);
-            if count > 0 && step.class != Some(Class::Opportunistic) {
-                wanted += need.times(count);
+            wants_loan |= count > 0 && shape.tier.hunger == Hunger::Spent;
+            if count > 0 && wish != Some(Class::Opportunistic) {
+                wanted += need.times(if is_cramped { 1 } else { count });
                 units.push(need);
             }
         }
@@ -215,13 +255,17 @@ impl Manager {
             tokens: tokens.ration.map(|ration| ration.tokens).unwrap_or_default(),
             used: tokens.used,
             loaned: tokens.loaned,
+            yielding: tokens.yielding,
+            wants_loan,
             is_lasting: tokens.lasting > 0 || oldest.is_some_and(|started| now - started > LASTING),
             wanted,
             wanted_in_all,
-            unit: units.into_iter().reduce(Resources::least).or_else(running).unwrap_or_default(),
-            may_grow: self.progress.tasks.waiting() as usize > self.agenda.backlog() && wanted != Resources::NONE,
+            unit: units.into_iter().min_by_key(|unit| (unit.cpus, unit.mem)).or_else(running).unwrap_or_default(),
+            may_grow: self.progress.tasks.waiting() as usize > self.agenda.backlog()
+                && wanted != Resources::NONE
+                && !is_cramped,
         };
-        self.tokens.asked = wanted;
+        (self.tokens.asked, self.tokens.had_backlog) = (wanted, self.agenda.backlog() > 0);
         demand
     }
 

@@ -9,6 +9,7 @@ use apollo_shared::resources::Resources;
 use rustix::process::{Resource, getrlimit};
 
 use super::Options;
+use crate::reaper::cgroup;
 
 const MOST_PROCESSES: u32 = 4_096;
 
@@ -52,11 +53,12 @@ impl Equipment {
             options.mem.map(|_| found.mem).unwrap_or_default(),
         );
         // A private daemon lives in the cgroup of whatever command started it.
-        let cgroup = options.private_for.is_none().then(crate::reaper::cgroup::claim).and_then(|claimed| {
+        let cgroup = options.private_for.is_none().then(cgroup::claim).and_then(|claimed| {
             claimed.inspect_err(|reason| tracing::info!("tasks are watched, and get no cgroups: {reason}")).ok()
         });
         // All of a user's processes count against one limit, so one task must not come near it.
-        let quarter = getrlimit(Resource::Nproc).current.and_then(|most| u32::try_from(most / 4).ok());
+        let limits = [getrlimit(Resource::Nproc).current, cgroup.as_deref().and_then(cgroup::most_processes)];
+        let quarter = limits.into_iter().flatten().min().and_then(|most| u32::try_from(most / 4).ok());
         let most_processes = options.most_processes.unwrap_or(quarter.unwrap_or(u32::MAX).clamp(64, MOST_PROCESSES));
         Ok(Self { capacity, detected: found - declared, stocks, cgroup, most_processes })
     }
@@ -78,5 +80,5 @@ fn gpus(declared: Option<&Gpus>) -> Result<Stock> {
         }
         Some(Gpus::Ids(stock)) => stock.ids.iter().all(|id| found.ids.contains(id)).then(|| stock.clone()),
     };
-    stock.with_context(|| format!("--gpus asks for more than CUDA_VISIBLE_DEVICES={} allows", visible.display()))
+    stock.with_context(|| format!("--gpus asks for a GPU that is not in CUDA_VISIBLE_DEVICES={}", visible.display()))
 }

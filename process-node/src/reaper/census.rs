@@ -11,7 +11,7 @@ use super::tree;
 
 /// To tell what a process shares, the kernel walks all its pages, and the reaper does nothing else meanwhile.
 const LARGEST_WALKED: Bytes = Bytes::mib(8 << 10);
-const WALKING_TIME: Duration = Duration::from_millis(100);
+const WALKING_TIME: Duration = Duration::from_millis(30);
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Count {
@@ -41,9 +41,32 @@ pub(super) fn cpu_time(pid: Pid) -> Micros {
     ticks(&read(pid, "stat")) / rustix::param::clock_ticks_per_second()
 }
 
+pub(super) fn own_peak() -> Bytes {
+    Bytes(number(&read(rustix::process::getpid(), "status"), "VmHWM:").saturating_mul(1_024))
+}
+
+fn fields(stat: &str) -> impl Iterator<Item = &str> {
+    stat.rsplit(')').next().unwrap_or_default().split_whitespace()
+}
+
+/// It has called `exec` since it was forked, and so has none of its parent's pages.
+fn is_fresh(pid: Pid) -> bool {
+    const FORKED_ONLY: u64 = 0x40;
+    fields(&read(pid, "stat"))
+        .nth(6)
+        .and_then(|flags| flags.parse().ok())
+        .is_some_and(|flags: u64| flags & FORKED_ONLY == 0)
+}
+
+/// As after `vfork`, when both report all of it as their own.
+fn have_one_memory(one: Pid, other: Pid) -> bool {
+    const KCMP_VM: libc::c_int = 1;
+    // SAFETY: it takes only numbers.
+    unsafe { libc::syscall(libc::SYS_kcmp, one.as_raw_pid(), other.as_raw_pid(), KCMP_VM, 0usize, 0usize) == 0 }
+}
+
 fn ticks(stat: &str) -> Micros {
-    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-    Micros::from_secs(fields.skip(11).take(4).filter_map(|field| field.parse().ok()).fold(0, u64::saturating_add))
+    Micros::from_secs(fields(stat).skip(11).take(4).filter_map(|field| field.parse().ok()).fold(0, u64::saturating_add))
 }
 
 /// `roots` and all their descendants.
@@ -54,15 +77,19 @@ pub(super) struct Census {
 
 impl Census {
     /// It stops once it has seen more than `most_threads`.
-    pub fn take(mut roots: Vec<Pid>, most_threads: u32, family: &tree::Family) -> Self {
+    pub fn take(roots: Vec<Pid>, most_threads: u32, family: &tree::Family) -> Self {
         let mut census = Self { count: Count::default(), sizes: Vec::new() };
-        while let Some(pid) = roots.pop().filter(|_| census.count.threads <= most_threads) {
+        let mut open: Vec<_> = roots.into_iter().map(|root| (root, None)).collect();
+        while let Some((pid, parent)) = open.pop().filter(|_| census.count.threads <= most_threads) {
+            // Asked first, since it may call `exec` at any moment.
+            let is_borrowed = parent.is_some_and(|parent| have_one_memory(parent, pid));
             let status = read(pid, "status");
             let (threads, mem) = (number(&status, "Threads:") as u32, kib(&status, ["RssAnon:", "RssShmem:"]));
+            let mem = if is_borrowed { Bytes::ZERO } else { mem };
             let Count { cpu, mem: sum, threads: all } = &mut census.count;
             (*cpu, *sum, *all) = (*cpu + cpu_time(pid), *sum + mem, all.saturating_add(threads));
             census.sizes.push((mem, pid));
-            roots.extend(family.children(pid, threads > 1));
+            open.extend(family.children(pid, threads > 1).into_iter().map(|child| (child, Some(pid))));
         }
         census
     }
@@ -72,11 +99,11 @@ impl Census {
     }
 
     /// Forked processes share pages, which the sum counts once for each. This gives the part of it that is real, from
-    /// as many of them as there is time for. Processes too large to look into are taken to share all that they could.
+    /// as many of them as there is time for. Forks too large to look into are taken to share all that they could.
     pub fn unshared_part(&self) -> f64 {
         let (began, mut real, mut counted) = (Instant::now(), 0.0, 0.0);
         let (huge, walked): (Vec<_>, Vec<_>) = self.sizes.iter().partition(|(mem, _)| *mem > LARGEST_WALKED);
-        for &(mem, pid) in walked.iter().take_while(|_| began.elapsed() < WALKING_TIME) {
+        for &(mem, pid) in walked.iter().filter(|(mem, _)| *mem > Bytes::ZERO) {
             let rollup = read(pid, "smaps_rollup");
             // One that has ended since has no memory. One that may not be looked into counts in full.
             let own = if rollup.contains("Pss_Anon:") {
@@ -85,10 +112,14 @@ impl Census {
                 kib(&read(pid, "status"), ["RssAnon:", "RssShmem:"])
             };
             (real, counted) = (real + own.min(mem).0 as f64, counted + mem.0 as f64);
+            if began.elapsed() > WALKING_TIME {
+                break;
+            }
         }
         let sum = |sizes: &[(Bytes, Pid)]| sizes.iter().map(|(mem, _)| mem.0 as f64).sum::<f64>();
-        let one_huge = if huge.is_empty() { 0.0 } else { self.largest().0 as f64 };
-        (sum(&walked) * real / counted.max(1.0) + one_huge) / (self.count.mem.0 as f64).max(1.0)
+        let fresh: Vec<_> = huge.iter().copied().filter(|&(_, pid)| is_fresh(pid)).collect();
+        let of_huge = if huge.is_empty() { 0.0 } else { sum(&fresh).max(self.largest().0 as f64) };
+        (sum(&walked) * real / counted.max(1.0) + of_huge) / (self.count.mem.0 as f64).max(1.0)
     }
 }
 

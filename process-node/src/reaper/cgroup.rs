@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use apollo_shared::ids::AttemptId;
 use apollo_shared::record::Ending;
@@ -45,10 +46,18 @@ pub(crate) fn claim() -> Result<PathBuf, String> {
     // Root may write to any cgroup, so that proves nothing. And a user owns those of all their terminals.
     let is_ours =
         fs::metadata(base).is_ok_and(|meta| meta.uid() != 0 && meta.uid() == rustix::process::geteuid().as_raw());
-    let is_marked = ["user.delegate", "trusted.delegate"]
-        .iter()
-        .any(|&name| rustix::fs::getxattr(base, name, &mut [0; 1]) == Ok(1));
-    if !(is_marked || (is_ours && members.lines().all(is_apollo))) {
+    let is_marked = ["user.delegate", "trusted.delegate"].iter().any(|&name| {
+        let mut value = [0];
+        rustix::fs::getxattr(base, name, &mut value).is_ok() && value == *b"1"
+    });
+    // What started the daemon may come along, but no other service's processes.
+    let parent = |pid: &u64| {
+        Some(number(&read(Path::new("/proc"), &format!("{pid}/status")), "PPid:")).filter(|&parent| parent > 0)
+    };
+    let starters: Vec<_> =
+        std::iter::successors(Some(std::process::id().into()), parent).take(64).map(|pid| pid.to_string()).collect();
+    let may_move = |pid: &str| is_apollo(pid) || (is_marked && starters.iter().any(|starter| starter == pid));
+    if !(is_marked || is_ours) || !members.lines().all(may_move) {
         return Err("its cgroup is not delegated to it alone".into());
     }
     if !super::spawn::can_start_in_cgroups() {
@@ -70,18 +79,25 @@ pub(crate) fn claim() -> Result<PathBuf, String> {
     take_over().map(|()| base.into()).map_err(|error| format!("cannot take over {}: {error}", base.display()))
 }
 
+/// How many processes and threads all tasks together may have.
+pub(crate) fn most_processes(base: &Path) -> Option<u64> {
+    base.ancestors().filter_map(|dir| read(dir, "pids.max").trim().parse().ok()).min()
+}
+
 /// Ends what an earlier daemon left.
 pub(super) fn clear(base: &Path) {
     let left = fs::read_dir(base).into_iter().flatten().flatten();
-    for entry in left.filter(|entry| entry.file_name().to_string_lossy().starts_with(TASK)) {
-        Cgroup { dir: entry.path(), has_weight: false }.kill();
-    }
+    let left = left.filter(|entry| entry.file_name().to_string_lossy().starts_with(TASK));
+    let left: Vec<_> = left.map(|entry| Cgroup { dir: entry.path() }).collect();
+    left.iter().for_each(Cgroup::kill);
+    // Only an empty one can be removed.
+    let is_populated = |cgroup: &Cgroup| number(&read(&cgroup.dir, "cgroup.events"), "populated ") > 0;
+    (0..500).take_while(|_| left.iter().any(is_populated)).for_each(|_| std::thread::sleep(Duration::from_millis(10)));
 }
 
 /// One task's. It is removed when this is dropped.
 pub(super) struct Cgroup {
     dir: PathBuf,
-    pub has_weight: bool,
 }
 
 impl Cgroup {
@@ -89,7 +105,7 @@ impl Cgroup {
     pub fn new(base: &Path, attempt: AttemptId, launch: &Launch, most_processes: u32) -> io::Result<(Self, File)> {
         let dir = base.join(format!("{TASK}{attempt}"));
         fs::create_dir(&dir)?;
-        let mut cgroup = Self { dir, has_weight: false };
+        let cgroup = Self { dir };
         write(&cgroup.dir, "pids.max", most_processes)?;
         write(&cgroup.dir, "memory.oom.group", 1)?;
         if let Some(limit) = launch.mem_limit {
@@ -97,7 +113,8 @@ impl Cgroup {
             // A kernel without swap accounting has no such file.
             let _ = write(&cgroup.dir, "memory.swap.max", 0);
         }
-        cgroup.has_weight = cgroup.weigh(launch.class, launch.cpus).is_ok();
+        // The `cpu` controller may not have been delegated.
+        let _ = cgroup.weigh(Class::Regular, launch.cpus);
         File::open(&cgroup.dir).map(|opened| (cgroup, opened))
     }
 
@@ -128,7 +145,10 @@ impl Cgroup {
         if number(&memory, "oom_kill ") > 0 {
             return Some(Ending::OutOfMemory(mem_limit.filter(|_| number(&memory, "oom ") > 0)));
         }
-        (number(&read(&self.dir, "pids.events"), "max ") > 0).then_some(Ending::TooManyProcesses(most_processes))
+        // Older kernels also count forks that the limit of a cgroup further up has refused.
+        let is_own = || read(&self.dir, "pids.peak").trim().parse().ok().is_none_or(|peak: u32| peak >= most_processes);
+        (number(&read(&self.dir, "pids.events"), "max ") > 0 && is_own())
+            .then_some(Ending::TooManyProcesses(most_processes))
     }
 }
 

@@ -6,27 +6,31 @@ use std::fs;
 
 use apollo_shared::sharing::Class;
 use rustix::fs::{Mode, OFlags};
-use rustix::process::{Pid, getpriority_process, setpriority_process};
+use rustix::process::{Pid, getpriority_process, setpriority_pgrp, setpriority_process};
 
 const NICEST: i32 = 19;
 const IO_OF_THREAD: libc::c_int = 1;
+const IO_OF_GROUP: libc::c_int = 2;
 const IO_IDLE: libc::c_long = 3 << 13;
 const FIRST_TO_GO: &str = "1000";
 
-fn set_io(thread: libc::pid_t, priority: libc::c_long) {
+fn set_io(kind: libc::c_int, id: Pid, priority: libc::c_long) {
     // SAFETY: it takes only numbers.
-    unsafe { libc::syscall(libc::SYS_ioprio_set, IO_OF_THREAD, thread, priority) };
+    unsafe { libc::syscall(libc::SYS_ioprio_set, kind, id.as_raw_pid(), priority) };
 }
 
-/// For a new process before its `exec`, so it only makes system calls. A cgroup's weight takes the place of `nice`.
-pub(super) fn lower_own(with_nice: bool) {
-    if with_nice {
-        let _ = setpriority_process(None, NICEST);
-    }
-    set_io(0, IO_IDLE);
+/// For a new process before its `exec`, so it only makes system calls.
+pub(super) fn volunteer_for_oom() {
     if let Ok(file) = rustix::fs::open(c"/proc/self/oom_score_adj", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty()) {
         let _ = rustix::io::write(file, FIRST_TO_GO.as_bytes());
     }
+}
+
+/// For a task that has just called `exec`, with whatever it has forked since. Any sooner, the reaper would be waiting
+/// for a process that gives way to all others. A cgroup's weight takes the place of `nice`.
+pub(super) fn lower(group: Pid, with_nice: bool) {
+    let _ = with_nice.then(|| setpriority_pgrp(Some(group), NICEST));
+    set_io(IO_OF_GROUP, group, IO_IDLE);
 }
 
 /// A regular task has the priorities of this process.
@@ -43,7 +47,7 @@ pub(super) fn set(processes: &[Pid], class: Class, with_nice: bool) {
     for &process in processes {
         let _ = fs::write(format!("/proc/{process}/oom_score_adj"), &oom);
         for thread in super::tree::threads(process) {
-            set_io(thread.as_raw_pid(), io);
+            set_io(IO_OF_THREAD, thread, io);
             let _ = with_nice.then(|| setpriority_process(Some(thread), nice));
         }
     }

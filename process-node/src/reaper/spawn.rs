@@ -1,5 +1,5 @@
-//! Starts a task's process. Like `posix_spawn` it copies none of the reaper's memory, and unlike it, it can set the
-//! process's priorities and cgroup before its first instruction.
+//! Starts a task's process. Like `posix_spawn` it copies none of the reaper's memory, and unlike it, it can start the
+//! process in a cgroup, and as the first to go when memory runs out.
 
 use std::ffi::{CStr, CString, OsStr, OsString};
 use std::io;
@@ -37,7 +37,6 @@ pub(super) struct Berth<'a> {
     /// Its stdin, stdout and stderr.
     pub streams: [BorrowedFd<'a>; 3],
     pub cgroup: Option<BorrowedFd<'a>>,
-    pub uses_nice: bool,
 }
 
 /// All that the new process needs, made beforehand since it must not allocate.
@@ -184,7 +183,7 @@ impl Start<'_> {
             .and_then(|()| rustix::stdio::dup2_stderr(stderr))
             .and_then(|()| rustix::process::chdir(self.dir));
         if self.class == Class::Opportunistic {
-            priority::lower_own(self.berth.uses_nice);
+            priority::volunteer_for_oom();
         }
         // SAFETY: the set is initialised before its use. `argv` and `env` come from `pointers`, so they end in null.
         unsafe {

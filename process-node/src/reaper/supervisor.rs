@@ -31,6 +31,7 @@ use super::log::{Log, log_path};
 use super::spawn::{Berth, Spawner};
 use super::tree::{Marks, OwnChildren};
 use super::{Event, Launch, Order, Settings, uptime};
+use super::{census, priority};
 
 /// A process that KILL has not ended by then is stuck in the kernel, and its task is not kept waiting for it.
 const LAST_WAIT: Duration = Duration::from_secs(5);
@@ -289,9 +290,14 @@ impl Supervisor {
         let berth = Berth {
             streams: [self.null.as_fd(), out.1.as_fd(), err.1.as_fd()],
             cgroup: opened.as_ref().map(File::as_fd),
-            uses_nice: cgroup.as_ref().is_none_or(|cgroup| !cgroup.has_weight),
         };
         let main = self.spawner.spawn(launch, berth)?;
+        if launch.class == Class::Opportunistic {
+            priority::lower(
+                main,
+                cgroup.as_ref().is_none_or(|cgroup| cgroup.weigh(launch.class, launch.cpus).is_err()),
+            );
+        }
         let task = Task {
             attempt,
             main,
@@ -344,6 +350,9 @@ impl Supervisor {
         while let Some((pid, ending, cpu, peak_mem)) = reap() {
             self.needs_sweep = true;
             if let Some(task) = self.tasks.values_mut().find(|task| task.main == pid && !task.main_ended) {
+                // The kernel's peak starts from this process's own, so a small one says less than a measurement.
+                let is_own = task.usage.peak_mem > Bytes::ZERO && peak_mem <= census::own_peak();
+                let peak_mem = if is_own { Bytes::ZERO } else { peak_mem };
                 (task.main_ended, task.usage.cpu, task.usage.peak_mem) =
                     (true, task.usage.cpu.max(cpu), task.usage.peak_mem.max(peak_mem));
                 task.ending.get_or_insert(ending);
@@ -371,7 +380,7 @@ impl Supervisor {
             (0..MOST_DRAINS).all(|_| self.on_output(mark, stream));
         }
         let Some(mut task) = self.tasks.remove(&mark) else { return };
-        task.take_last_count(self.most_processes);
+        task.take_last_count(self.most_processes, &mut self.watch);
         for (stream, log) in task.logs.iter_mut().enumerate() {
             task.usage.logged[stream] = log.seen;
             task.usage.log_cut |= log.finish(self.log_cap);

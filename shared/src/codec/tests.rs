@@ -104,6 +104,7 @@ fn commands() -> Vec<Command> {
         terms: Terms { tenure: Tenure(2), backlog: Micros(8), predicted: TIMING, ..Terms::default() },
         actual: TIMING,
         ending: Some(Ending::Cancelled),
+        frozen_since: None,
         usage: Usage::default(),
     };
     let tasks = vec![TaskRecord { state: TaskState::Cancelled, attempts: vec![attempt], ..TaskRecord::default() }];

@@ -1,5 +1,5 @@
 use apollo_shared::named::{Named, Units};
-use apollo_shared::sharing::Class;
+use apollo_shared::sharing::{Class, Group};
 
 use super::super::sharing::*;
 use super::*;
@@ -70,6 +70,48 @@ fn a_task_that_is_killed_again_and_again_ends_all_the_same() {
     jobs.extend((1..40).map(|number| at(5 * number, job("step.short = { mem = '3G', estimate = '1s' }"))));
     let outcome = run(&Setup::new(1, 1), &jobs);
     assert!(outcome.job_times[0] < Micros::from_secs(30) && outcome.accuracy.corrections.preempted == 3, "{outcome:?}");
+}
+
+#[test]
+fn starved_jobs_with_no_tokens_all_end_and_take_promised_room_one_task_at_a_time() {
+    let meek = job("step.long = { mem = '3G', estimate = '10s' }");
+    let mut jobs = vec![meek; 3];
+    jobs.extend(
+        (1..30).map(|number| at(4 * number, job("group = 'a'\nstep.short = { mem = '12G', estimate = '1s' }"))),
+    );
+    let outcome =
+        simulate_groups(&Setup::new(1, 3), &Groups::from([("a".into(), quota(3.0))]), &jobs, Micros::MAX).unwrap();
+    assert!(outcome.job_times[..3].iter().all(|&time| time < Micros::from_secs(80)), "{:?}", outcome.job_times);
+    let mut loans: Vec<_> =
+        outcome.spells.iter().filter(|spell| spell.job < 3 && spell.class == Class::Regular).collect();
+    loans.sort_by_key(|spell| spell.from);
+    assert!(loans.len() == 3 && loans.is_sorted_by(|first, next| first.to <= next.from), "{loans:?}");
+}
+
+#[test]
+fn a_job_of_mixed_sizes_gets_tokens_that_its_tasks_fit() {
+    let groups = Groups::from([("a".into(), Group { mem: Some(Bytes(4 << 30)), ..quota(2.0) })]);
+    for (steps, secs) in [
+        ("step = { x = { cpus = 1, mem = '4G' }, y = { cpus = 2, mem = '3G' } }", 21),
+        ("axes.i.range = '1-9'\nstep = { x = { mem = '1G', estimate = '100s' }, y.each = ['i'] }", 101),
+    ] {
+        let jobs = [job(&format!("group = 'a'\ndefaults.class = 'regular'\ndefaults.estimate = '10s'\n{steps}"))];
+        let took = simulate_groups(&Setup::new(1, 8), &groups, &jobs, Micros::from_secs(secs)).unwrap().job_times[0];
+        assert!(took > Micros::ZERO, "{steps}");
+    }
+}
+
+#[test]
+fn a_job_that_has_no_room_for_its_tokens_leaves_them_to_the_next() {
+    let jobs = [
+        job(
+            "group = 'a'\npriority = 1\naxes.i.range = '1-20'\nstep.x = { each = ['i'], on.name = 'h1', estimate = '60s', class = 'regular' }",
+        ),
+        at(5, job("group = 'a'\nstep.y = { class = 'regular', estimate = '1s' }")),
+    ];
+    let outcome =
+        simulate_groups(&Setup::new(2, 2), &Groups::from([("a".into(), quota(4.0))]), &jobs, Micros::from_secs(8));
+    assert!(outcome.unwrap().job_times[1] > Micros::ZERO);
 }
 
 #[test]

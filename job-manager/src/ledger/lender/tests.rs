@@ -33,6 +33,8 @@ impl Job {
             tokens: Resources::NONE,
             used: ByClass::default(),
             loaned: Resources::NONE,
+            wants_loan: false,
+            yielding: Resources::NONE,
             is_lasting: true,
             wanted: cpus(wanted),
             wanted_in_all: cpus(wanted),
@@ -85,7 +87,7 @@ fn quotas_shrink_in_proportion_once_the_hosts_have_less_than_was_promised() {
 fn groups_without_a_quota_share_the_rest_evenly_and_in_whole_tasks() {
     let jobs = |unit| [(1, "x"), (2, "x"), (3, "y")].map(|(job, group)| Job::new(job, group, 99, unit));
     assert_eq!(settled(lender(&[("a", 2)], 10), jobs(1)), [4, 0, 4]);
-    assert_eq!(settled(lender(&[("a", 2)], 10), jobs(5)), [5, 0, 0]);
+    assert_eq!(settled(lender(&[("a", 2)], 10), jobs(5)), [8, 0, 0]);
 }
 
 #[test]
@@ -99,6 +101,18 @@ fn a_better_job_gets_tokens_as_the_running_tasks_of_a_worse_one_end_and_takes_no
         [0, 0, 0, 1]
     );
     assert_eq!(worse.ask(lender, 6).1.kept, Resources::UNLIMITED);
+}
+
+#[test]
+fn a_quota_that_shrinks_takes_only_the_excess_and_only_from_tasks_that_can_yield() {
+    for (worse_can_yield, kept) in [(true, [4, 1]), (false, [1, 4])] {
+        let (lender, mut jobs) = (&mut lender(&[("a", 5)], 20), [1, 2].map(|job| Job::new(job, "a", 99, 1)));
+        for (job, can_yield) in jobs.iter_mut().zip([true, worse_can_yield]) {
+            (job.demand.used.regular, job.demand.yielding) = (cpus(4), cpus(if can_yield { 4 } else { 0 }));
+            job.renew(lender, 1);
+        }
+        assert_eq!(jobs.map(|job| job.ask(lender, 2).1.kept.cpus.0.min(4_000) / 1_000), kept);
+    }
 }
 
 proptest! {

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use apollo_resource_monitor::Outside;
 use apollo_shared::record::Ending;
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::sharing::Class;
 use apollo_shared::time::Micros;
 use rustix::process::{Pid, getpid, getppid};
 
 use super::{Stage, Supervisor, Task};
 use crate::node::Measurement;
-use crate::reaper::census::{Census, Count, cpu_time};
+use crate::reaper::census::{Census, Count, cpu_time, number};
 use crate::reaper::tree::Family;
 use crate::reaper::{Event, priority, uptime};
 
@@ -21,6 +22,8 @@ const USUAL_GAP: Duration = Duration::from_millis(250);
 /// Looking takes at most one part in this many of the time, unless that would put looks further apart than the next.
 const REST_PER_WORK: u32 = 50;
 const LONGEST_GAP: Duration = Duration::from_secs(2);
+/// The reaper starts and freezes nothing while it looks, so tasks that a look does not get to come first in the next.
+const LONGEST_LOOK: Duration = Duration::from_millis(100);
 const REPORT_GAP: Duration = Duration::from_millis(500);
 const IDLE_GAP: Duration = Duration::from_secs(1);
 /// Less than this is no reason to report at once, nor to find out what processes share.
@@ -32,11 +35,32 @@ pub(super) struct Watch {
     looked: Instant,
     rest: Duration,
     reported: Instant,
+    /// How many processes the kernel has killed for want of memory, and when that was last seen to rise.
+    oom_kills: (u64, Option<Instant>),
+}
+
+fn oom_kills() -> u64 {
+    number(&std::fs::read_to_string("/proc/vmstat").unwrap_or_default(), "oom_kill ")
 }
 
 impl Watch {
     pub fn new(detected: Resources) -> Self {
-        Self { outside: Outside::new(detected), looked: Instant::now(), rest: Duration::ZERO, reported: Instant::now() }
+        Self {
+            outside: Outside::new(detected),
+            looked: Instant::now(),
+            rest: Duration::ZERO,
+            reported: Instant::now(),
+            oom_kills: (oom_kills(), None),
+        }
+    }
+
+    /// The count is the whole machine's, so this is only a likely reason for a SIGKILL that nobody else has owned up to.
+    fn has_just_run_out(&mut self) -> bool {
+        let count = oom_kills();
+        if count > self.oom_kills.0 {
+            self.oom_kills = (count, Some(Instant::now()));
+        }
+        self.oom_kills.1.is_some_and(|at| at.elapsed() < LONGEST_GAP)
     }
 }
 
@@ -48,26 +72,34 @@ pub(super) struct Meter {
     reported: (Instant, Count),
     /// See [`Census::unshared_part`], and when that was found.
     unshared: Option<(f64, Instant)>,
+    was_over: bool,
+    looked: Instant,
 }
 
 impl Meter {
     pub fn new() -> Self {
         let (started, count) = (Instant::now(), Count::default());
-        Self { started, count, reported: (started, count), unshared: None }
+        Self { started, count, reported: (started, count), unshared: None, was_over: false, looked: started }
     }
 
-    fn count_processes(&mut self, census: &Census, limit: Option<Bytes>) -> Count {
-        let (sum, largest) = (census.count.mem, census.largest());
-        let scaled = |part: f64| Bytes((sum.0 as f64 * part) as u64).max(largest);
-        self.unshared.take_if(|(_, at)| at.elapsed() > SHARING_LASTS);
-        let guess = self.unshared.map_or(sum, |(part, _)| scaled(part));
-        let is_in_doubt = self.unshared.is_none() && sum - largest > NOTABLE.max(Bytes(largest.0 / 8));
-        // No task is killed on a guess.
-        if is_in_doubt || limit.is_some_and(|limit| largest <= limit && limit < guess) {
-            let (part, _) = *self.unshared.insert((census.unshared_part(), Instant::now()));
-            return Count { mem: scaled(part), ..census.count };
+    /// It finds out what the processes share only if it `may_walk`. No task is killed on a guess, or on one look at a sum,
+    /// so what it gives is over the limit only when that is sure.
+    fn count_processes(&mut self, census: &Census, limit: Option<Bytes>, may_walk: &mut bool) -> Count {
+        let (sum, largest, limit) = (census.count.mem, census.largest(), limit.unwrap_or(Bytes(u64::MAX)));
+        let scaled = |unshared: Option<(f64, Instant)>| {
+            Bytes((sum.0 as f64 * unshared.map_or(1.0, |(part, _)| part)) as u64).max(largest)
+        };
+        let is_stale = self.unshared.is_none_or(|(_, at)| at.elapsed() > SHARING_LASTS);
+        let matters = sum > limit || sum - largest > NOTABLE.max(Bytes(largest.0 / 8));
+        let is_in_doubt = (is_stale && matters) || scaled(self.unshared) > limit;
+        let is_walked = is_in_doubt && largest <= limit && std::mem::take(may_walk);
+        if is_walked {
+            self.unshared = Some((census.unshared_part(), Instant::now()));
         }
-        Count { mem: guess, ..census.count }
+        let mem = if is_in_doubt && self.unshared.is_none() { largest } else { scaled(self.unshared) };
+        let is_sure = largest > limit || (is_walked && self.was_over);
+        self.was_over = mem > limit && (is_walked || self.was_over);
+        Count { mem: if is_sure { mem } else { mem.min(limit) }, ..census.count }
     }
 
     fn has_grown(&self) -> bool {
@@ -82,12 +114,18 @@ impl Meter {
 }
 
 impl Task {
-    fn measure(&mut self, orphans: Vec<Pid>, most_processes: u32, family: &Family) -> Option<Ending> {
+    fn measure(
+        &mut self,
+        orphans: Vec<Pid>,
+        most_processes: u32,
+        family: &Family,
+        may_walk: &mut bool,
+    ) -> Option<Ending> {
         let count = match &self.cgroup {
             Some(cgroup) => cgroup.count(),
             None => {
                 let census = Census::take([self.main].into_iter().chain(orphans).collect(), most_processes, family);
-                self.meter.count_processes(&census, self.mem_limit)
+                self.meter.count_processes(&census, self.mem_limit, may_walk)
             }
         };
         self.meter.count = count;
@@ -99,16 +137,23 @@ impl Task {
         }
     }
 
-    /// Once its processes are gone, its cgroup knows best why, and what they used.
-    pub(super) fn take_last_count(&mut self, most_processes: u32) {
-        let Some(cgroup) = &self.cgroup else { return };
-        self.usage.cpu = self.usage.cpu.max(cgroup.count().cpu);
-        if matches!(self.ending, Some(Ending::Exited(_) | Ending::Signalled(_))) {
-            self.ending = cgroup.breach(self.mem_limit, most_processes).or(self.ending.take());
+    /// Once its processes are gone, the kernel knows best why, and what they used.
+    pub(super) fn take_last_count(&mut self, most_processes: u32, watch: &mut Watch) {
+        let has_failed = matches!(self.ending, Some(Ending::Exited(1..) | Ending::Signalled(_)));
+        let was_killed = matches!(self.ending, Some(Ending::Signalled(libc::SIGKILL) | Ending::Exited(137)));
+        let breach = match &self.cgroup {
+            Some(cgroup) => has_failed.then(|| cgroup.breach(self.mem_limit, most_processes)).flatten(),
+            None => (was_killed && watch.has_just_run_out()).then_some(Ending::OutOfMemory(None)),
+        };
+        self.ending = breach.or(self.ending.take());
+        match (&self.ending, &self.cgroup) {
+            (Some(Ending::OutOfMemory(None)), _) if self.class == Class::Opportunistic => {
+                self.ending = Some(Ending::Preempted)
+            }
+            (Some(Ending::OutOfMemory(Some(limit))), Some(_)) => self.usage.peak_mem = *limit,
+            _ => {}
         }
-        if let Some(Ending::OutOfMemory(Some(limit))) = self.ending {
-            self.usage.peak_mem = limit;
-        }
+        self.usage.cpu = self.usage.cpu.max(self.cgroup.as_ref().map_or(Micros::ZERO, |cgroup| cgroup.count().cpu));
     }
 }
 
@@ -129,10 +174,23 @@ impl Supervisor {
         }
         let is_watched = |task: &Task| task.stage == Stage::Running && now - task.meter.started >= CLOSE_GAP / 2;
         let (mut orphans, family) = (self.orphans(), Family::new(&self.children));
-        for (&mark, task) in self.tasks.iter_mut().filter(|(_, task)| is_watched(task)) {
-            if let Some(breach) =
-                task.measure(orphans.remove(&Some(mark)).unwrap_or_default(), self.most_processes, &family)
-            {
+        let (mut watched, mut may_walk) =
+            (Vec::from_iter(self.tasks.iter_mut().filter(|(_, task)| is_watched(task))), true);
+        watched
+            .sort_by_key(|(_, Task { meter, .. })| (meter.looked, !meter.was_over, meter.unshared.map(|(_, at)| at)));
+        for (&mark, task) in watched
+            .into_iter()
+            .enumerate()
+            .take_while(|(done, _)| *done == 0 || now.elapsed() < LONGEST_LOOK)
+            .map(|(_, task)| task)
+        {
+            task.meter.looked = now;
+            if let Some(breach) = task.measure(
+                orphans.remove(&Some(mark)).unwrap_or_default(),
+                self.most_processes,
+                &family,
+                &mut may_walk,
+            ) {
                 task.kill(breach);
                 self.needs_sweep = true;
             } else if task.session_class != task.class && priority::set_for_session(task.main, task.class) {
@@ -145,10 +203,11 @@ impl Supervisor {
             let tasks = self
                 .tasks
                 .values_mut()
-                .filter(|task| is_watched(task))
+                .filter(|task| task.meter.looked == now)
                 .map(|task| (task.attempt, task.meter.report(now)));
             let measurement = Measurement { tasks: tasks.collect(), outside: self.measure_outside() };
             self.watch.reported = now;
+            self.watch.has_just_run_out();
             self.tell(&Event::Measured(measurement));
         }
         (self.watch.looked, self.watch.rest) = (now, (now.elapsed() * REST_PER_WORK).min(LONGEST_GAP));
