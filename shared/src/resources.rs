@@ -124,6 +124,15 @@ impl Resources {
         }
     }
 
+    pub fn scaled(self, factor: f64) -> Self {
+        let small = |amount: u32| (f64::from(amount) * factor) as u32;
+        Self {
+            cpus: MilliCpus(small(self.cpus.0)),
+            mem: Bytes((self.mem.0 as f64 * factor) as u64),
+            named: self.named.combine(self.named, |amount, _| small(amount)),
+        }
+    }
+
     /// The largest part that this is of `whole`'s CPUs, memory or GPUs.
     pub fn dominant_share(self, whole: Self) -> f64 {
         let parts = |of: Self| [f64::from(of.cpus.0), of.mem.0 as f64, f64::from(of.named.gpus().0)];

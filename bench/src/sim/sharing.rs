@@ -156,7 +156,7 @@ pub struct Rival<'a> {
 
 /// How many tasks each has running, in the mean, once the first tasks have ended.
 pub fn rivalry(setup: &Setup, rivals: &[Rival], task: Micros) -> Result<Vec<f64>> {
-    let (rng, window) = (&mut Rng::with_seed(setup.seed), (task * 2 + secs(1), task * 12 + secs(3)));
+    let (rng, window) = (&mut Rng::with_seed(setup.seed), (task * 2 + secs(2), task * 12 + secs(16)));
     let enough = (setup.cpus().as_f64() * window.1.secs_f64() / task.secs_f64()) as u64;
     let (mut groups, mut jobs, mut owners) = (Groups::new(), Vec::new(), Vec::new());
     for (number, rival) in rivals.iter().enumerate() {

@@ -3,11 +3,11 @@
 //!
 //! A token goes to one job only once another has said that it no longer goes by it.
 
+mod fairness;
 #[cfg(test)]
 mod tests;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::BTreeMap;
 
 use apollo_shared::ids::{Boot, HostId, JobId};
 use apollo_shared::lease::Renewal;
@@ -15,11 +15,13 @@ use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::sharing::{Allowance, ByClass, Contest, DEFAULT_GROUP, Demand, GroupStatus, Groups, Ration, Roll};
 use apollo_shared::time::{Micros, Moment};
 
+use self::fairness::{Line, credit, fill};
 use super::pots::Pots;
 
 /// A plan is made anew after this long, or for a new job at once; but many jobs put it off, as it takes time.
 const PLAN_GAP: Micros = Micros::from_millis(50);
 const PLAN_GAP_PER_JOB: Micros = Micros(20);
+
 /// A group whose jobs come and go is not forgotten between them.
 const CONTEST_MEMORY: Micros = Micros::from_secs(10);
 
@@ -58,6 +60,8 @@ pub(super) struct Lender {
     contested_until: Moment,
     /// The job that may make a task regular without a token.
     loan: Option<JobId>,
+    /// See [`credit`].
+    credits: BTreeMap<String, f64>,
 }
 
 impl Lender {
@@ -150,7 +154,8 @@ impl Lender {
         let is_out = self.jobs.values().any(|job| job.demand.loaned != Resources::NONE);
         self.loan = self.jobs.iter().find(|(_, job)| job.demand.wants_loan && !is_out).map(|(&job, _)| job);
         let (mut unspent, mut by_group) = (full.clone(), BTreeMap::<String, Vec<&mut Borrower>>::new());
-        (self.pots, self.planned) = (full.clone(), Some(now));
+        let span = self.planned.replace(now).map_or(Micros::ZERO, |before| now - before);
+        self.pots = full.clone();
         for borrower in self.jobs.values_mut() {
             self.pots.take(borrower.group(), borrower.held);
             unspent.take(borrower.group(), borrower.spent());
@@ -159,15 +164,13 @@ impl Lender {
         if by_group.len() > 1 {
             self.contested_until = now + CONTEST_MEMORY;
         }
-        let queue = |(group, mut jobs): (String, Vec<_>)| {
-            jobs.sort_by_key(|job: &&mut Borrower| job.demand.standing);
-            let weight = self.groups.get(&group).map_or(1.0, |group| group.weight);
-            Line { group, weight, jobs, next: 0, given: Resources::NONE }
-        };
-        let mut lines: Vec<_> = by_group.into_iter().map(queue).collect();
+        let weight = |group: &str| self.groups.get(group).map_or(1.0, |group| group.weight);
+        let mut lines: Vec<_> =
+            by_group.into_iter().map(|(group, jobs)| Line::new(group.clone(), weight(&group), jobs)).collect();
         fill(&mut lines, full, self.cluster);
+        self.credits = credit(&lines, &self.credits, self.cluster, span);
         for line in &mut lines {
-            line.count_others();
+            line.count_others(self.credits.get(&line.group).copied().unwrap_or(0.0));
             line.jobs.iter_mut().for_each(|job| job.kept = Resources::UNLIMITED);
         }
         // An overdraft is cut first from what jobs have beyond their targets, and the worst job first.
@@ -216,82 +219,4 @@ fn finite(tokens: Resources) -> Resources {
     let all = Resources::UNLIMITED;
     let cpus = if tokens.cpus == all.cpus { MilliCpus(0) } else { tokens.cpus };
     Resources::new(cpus, if tokens.mem == all.mem { Bytes::ZERO } else { tokens.mem })
-}
-
-/// One group's jobs, the best first.
-struct Line<'a> {
-    group: String,
-    weight: f64,
-    jobs: Vec<&'a mut Borrower>,
-    /// The first that could use more.
-    next: usize,
-    given: Resources,
-}
-
-/// Sets the targets by weighted dominant-resource fairness: the group with the least share is served next. Jobs are
-/// served in whole tasks, or two could each get half of what either needs.
-fn fill(lines: &mut [Line], mut pots: Pots, cluster: Resources) {
-    lines.iter_mut().flat_map(|line| &mut line.jobs).for_each(|job| job.target = Resources::NONE);
-    let sharers = lines.iter().filter(|line| pots.is_shared(&line.group)).count() as u64;
-    let mut turns: BinaryHeap<_> = (0..lines.len()).map(|position| Reverse((0, position))).collect();
-    while let Some(Reverse((_, position))) = turns.pop() {
-        let line = &mut lines[position];
-        let Some(job) = line.jobs.get_mut(line.next) else { continue };
-        let (left, missing, unit) = (pots.left(&line.group), job.demand.wanted - job.target, job.demand.unit);
-        // A small part of what is left at a time is as fair as one task at a time, and takes few turns.
-        let count = if sharers > 1 && pots.is_shared(&line.group) {
-            left.slots(unit) / (8 * sharers)
-        } else {
-            left.slots(unit)
-        };
-        let more = unit.times(count.max(1)).least(missing);
-        if more.cpus > MilliCpus(0) && left.covers(more) {
-            pots.take(&line.group, more);
-            job.target += more;
-            line.given += more;
-        } else {
-            line.next += 1;
-        }
-        turns.push(Reverse(((line.given.dominant_share(cluster) / line.weight * 1e9) as u64, position)));
-    }
-    // Tasks of other sizes may have a use for the remainder.
-    for line in lines.iter_mut() {
-        for job in line.jobs.iter_mut().filter(|job| job.target != Resources::NONE) {
-            let remainder = (job.demand.wanted - job.target).least(pots.left(&line.group));
-            pots.take(&line.group, remainder);
-            job.target += remainder;
-        }
-    }
-    // Jobs that will grow get half of what is left, and the other half is ready for new jobs.
-    for line in lines {
-        let mut growing: Vec<_> = line.jobs.iter_mut().filter(|job| job.demand.may_grow).collect();
-        let (left, parts) = (finite(pots.left(&line.group)), 2 * growing.len().max(1) as u32);
-        let spare = Resources::new(MilliCpus(left.cpus.0 / parts), Bytes(left.mem.0 / u64::from(parts)));
-        for job in &mut growing {
-            pots.take(&line.group, spare);
-            job.target += spare;
-        }
-    }
-}
-
-impl Line<'_> {
-    /// A job competes as if the better jobs of its group had all that they want, so that it never goes ahead of them.
-    /// Worse jobs count only for what they will not give up soon. So many jobs get a group no more than one would.
-    fn count_others(&mut self) {
-        let mut sum = ByClass::<Resources>::default();
-        for job in &mut self.jobs {
-            job.others = sum;
-            sum.regular += job.demand.wanted.least(job.target).most(job.demand.used.regular);
-            sum.opportunistic += job.demand.wanted_in_all;
-        }
-        sum = ByClass::default();
-        for job in self.jobs.iter_mut().rev() {
-            job.others.regular += sum.regular;
-            job.others.opportunistic += sum.opportunistic;
-            if job.demand.is_lasting {
-                sum.regular += job.demand.used.regular;
-                sum.opportunistic += job.demand.used.total();
-            }
-        }
-    }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use apollo_shared::ids::{AttemptId, StepId};
 use apollo_shared::record::TaskRecord;
-use apollo_shared::resources::Resources;
+use apollo_shared::resources::{MilliCpus, Resources};
 use apollo_shared::sharing::{Allowance, ByClass, Class, Contest, Demand, Ration, Share};
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::view::ClusterView;
@@ -37,6 +37,8 @@ pub(super) struct Tokens {
     asked: Resources,
     was_served: bool,
     had_backlog: bool,
+    /// The use in the last demand.
+    told: MilliCpus,
     used: ByClass<Resources>,
     loaned: Resources,
     yielding: Resources,
@@ -65,6 +67,7 @@ impl Tokens {
             asked: Resources::NONE,
             was_served: false,
             had_backlog: false,
+            told: MilliCpus(0),
             used: ByClass::default(),
             loaned: Resources::NONE,
             yielding: Resources::NONE,
@@ -220,7 +223,9 @@ impl Manager {
     pub fn take_urgency(&mut self) -> bool {
         // The next job of its group is held back for as long as this one is thought to want more.
         let has_drained = self.agenda.backlog() == 0 && std::mem::take(&mut self.tokens.had_backlog);
-        std::mem::take(&mut self.tokens.is_urgent) || (has_drained && self.tokens.contest.is_some())
+        // Its end is heard of at once, so its growth must be too, or its group would seem to use less than it does.
+        let has_grown = self.tokens.used.total().cpus > self.tokens.told + self.tokens.told;
+        std::mem::take(&mut self.tokens.is_urgent) || ((has_drained || has_grown) && self.tokens.contest.is_some())
     }
 
     pub fn demand(&mut self, now: Moment, view: &dyn ClusterView) -> Demand {
@@ -266,6 +271,7 @@ impl Manager {
                 && !is_cramped,
         };
         (self.tokens.asked, self.tokens.had_backlog) = (wanted, self.agenda.backlog() > 0);
+        self.tokens.told = demand.used.total().cpus;
         demand
     }
 
