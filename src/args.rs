@@ -95,6 +95,14 @@ pub enum Command {
     Accuracy {
         /// A job's id, or `last` [default: the newest jobs]
         job: Option<JobRef>,
+        /// Also score each job, step or host apart, the worst first
+        #[arg(long, value_name = "WHAT")]
+        by: Option<By>,
+    },
+    /// Print a job's attempts as trace events, which Perfetto opens as a timeline
+    Trace {
+        /// A job's id, or `last`
+        job: JobRef,
     },
     /// Give groups quotas and weights, and see what they use
     #[command(subcommand)]
@@ -385,6 +393,13 @@ pub enum TaskFilter {
     Failed,
     Skipped,
     Cancelled,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum By {
+    Job,
+    Step,
+    Host,
 }
 
 #[derive(Clone, Copy)]

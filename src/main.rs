@@ -104,7 +104,8 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Tasks { job, state } => show::tasks(&site()?, job, state, json).await,
         Command::Logs(args) => logs::logs(&site()?, &args, json).await,
         Command::Hosts { matrix } => show::hosts(&site()?, matrix, json).await,
-        Command::Accuracy { job } => show::accuracy(&site()?, job, json).await,
+        Command::Accuracy { job, by } => show::accuracy(&site()?, job, by, json).await,
+        Command::Trace { job } => show::trace(&site()?, job).await,
     }
     .map(|()| status::DONE)
 }

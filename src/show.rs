@@ -9,6 +9,7 @@ mod plan;
 mod progress;
 mod simulate;
 mod tasks;
+mod trace;
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, Stdout, Write};
@@ -27,6 +28,7 @@ pub use self::plan::plan;
 pub use self::progress::ProgressBar;
 pub use self::simulate::simulate;
 pub use self::tasks::tasks;
+pub use self::trace::trace;
 
 /// Unlike `println!`, it does not panic on a closed pipe.
 pub fn print(text: impl Display) -> Result<()> {

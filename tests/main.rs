@@ -1,5 +1,6 @@
 //! Black-box tests of the real binary: real daemons, processes, QUIC and disk.
 
+mod accuracy;
 mod ailments;
 mod cgroups;
 mod cluster;

@@ -20,6 +20,7 @@ struct Part {
     errors_ms: Vec<u64>,
     signed_sum_ms: f64,
     close: u64,
+    histogram: [u64; Errors::BOUNDS_MS.len() + 1],
 }
 
 fn millis(timing: Timing) -> [u64; 4] {
@@ -90,6 +91,8 @@ impl Part {
     fn add(&mut self, predicted: u64, actual: u64) {
         let error = predicted.abs_diff(actual);
         self.errors_ms.push(error);
+        let signed = i128::from(predicted) - i128::from(actual);
+        self.histogram[Errors::BOUNDS_MS.partition_point(|&bound| i128::from(bound) < signed)] += 1;
         self.signed_sum_ms += predicted as f64 - actual as f64;
         self.close += u64::from(error * 4 <= actual);
     }
@@ -102,6 +105,7 @@ impl Part {
             p50_ms,
             p95_ms,
             bias_ms: share(self.signed_sum_ms),
+            histogram: self.histogram,
             mean_ms,
             within_25_percent: share(self.close as f64),
             within_1_s: share(self.errors_ms.partition_point(|&error| error <= 1_000) as f64),

@@ -95,7 +95,7 @@ pub enum LedgerRequest {
         seen: Option<Box<JobRecord>>,
         tasks_from: Option<u64>,
     },
-    Accuracy(Option<JobId>),
+    Accuracy(Option<JobId>, Option<Split>),
     History(Vec<Signature>),
     Cleared(JobId),
     Renew(Renewal),
@@ -146,7 +146,8 @@ pub enum Reply {
     /// An empty page is the last.
     Tasks(Vec<TaskRecord>),
     Changes(Changes),
-    Accuracy(Box<Accuracy>),
+    /// Of all, and of the worst parts by name.
+    Accuracy(Box<(Accuracy, Vec<(String, Accuracy)>)>),
     History(Vec<Option<Experience>>),
     Cleared(Vec<(StepId, u32)>),
     /// `None` if the ledger does not know this start of the host's daemon.
@@ -246,6 +247,14 @@ pub struct Accuracy {
     pub corrections: Corrections,
 }
 
+/// What to score apart.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Split {
+    Job,
+    Step,
+    Host,
+}
+
 /// How far predictions were from the facts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Errors {
@@ -257,6 +266,14 @@ pub struct Errors {
     pub mean_ms: f64,
     pub within_25_percent: f64,
     pub within_1_s: f64,
+    /// How many values of predicted less actual are up to each of [`Self::BOUNDS_MS`] and over the one before. The last
+    /// count is of those over all.
+    pub histogram: [u64; Errors::BOUNDS_MS.len() + 1],
+}
+
+impl Errors {
+    /// An error of exactly 10 ms is in the middle bucket whichever its sign, and so on outwards.
+    pub const BOUNDS_MS: [i64; 10] = [-100_001, -10_001, -1_001, -101, -11, 10, 100, 1_000, 10_000, 100_000];
 }
 
 /// The time that ready tasks spent with their managers, which no wait includes.

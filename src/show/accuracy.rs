@@ -2,27 +2,83 @@
 
 use anyhow::Result;
 use apollo_shared::record::Corrections;
-use apollo_shared::rpc::{Accuracy, Backlog, Errors, LedgerRequest};
+use apollo_shared::rpc::{Accuracy, Backlog, Errors, LedgerRequest, Split};
 use apollo_shared::time::Micros;
 use serde_json::{Value, json};
 
-use super::{note, print, print_json, print_table, table};
-use crate::args::JobRef;
+use super::{note, print, print_json, print_table, safe, table};
+use crate::args::{By, JobRef};
 use crate::client::{Client, take_reply};
 use crate::site::Site;
 
-pub async fn accuracy(site: &Site, job: Option<JobRef>, json: bool) -> Result<()> {
+const BAR_WIDTH: u64 = 40;
+
+pub async fn accuracy(site: &Site, job: Option<JobRef>, by: Option<By>, json: bool) -> Result<()> {
     let mut client = Client::connect(site).await?;
     let job = job.map(|job| client.resolve(job)).transpose()?;
-    let found = take_reply!(client.ledger(LedgerRequest::Accuracy(job)).await?, Accuracy);
+    let (split, title) = by
+        .map(|by| match by {
+            By::Job => (Split::Job, "JOB"),
+            By::Step => (Split::Step, "STEP"),
+            By::Host => (Split::Host, "HOST"),
+        })
+        .unzip();
+    let (all, apart) = *take_reply!(client.ledger(LedgerRequest::Accuracy(job, split)).await?, Accuracy);
     if json {
-        return print_json(&accuracy_json(&found));
+        let mut value = accuracy_json(&all);
+        if by.is_some() {
+            value["by"] = apart.iter().map(|(name, part)| part_json(name, part)).collect();
+        }
+        return print_json(&value);
     }
-    if found.finish.count == 0 {
+    if all.finish.count == 0 {
         note("No attempt has succeeded yet, so there is nothing to compare.");
         return Ok(());
     }
-    print_accuracy(&found)
+    match title {
+        Some(title) => print_apart(title, &apart),
+        None => print_accuracy(&all).and_then(|()| print_histogram(&all.finish)),
+    }
+}
+
+fn part_json(name: &str, part: &Accuracy) -> Value {
+    let errors = parts(part).map(|(name, errors)| (name, errors_json(errors)));
+    [("name", name.into())].into_iter().chain(errors).collect()
+}
+
+fn bias(errors: Errors) -> String {
+    let bias = Micros::from_secs_f64(errors.bias_ms.abs() / 1e3);
+    match bias.millis() {
+        0 => bias.to_string(),
+        _ => format!("{}{bias}", if errors.bias_ms < 0.0 { '-' } else { '+' }),
+    }
+}
+
+fn print_apart(title: &str, apart: &[(String, Accuracy)]) -> Result<()> {
+    let mut rows = table(&[title, ">ATTEMPTS", ">WAIT", ">TRANSFER", ">RUNTIME", ">FINISH", ">BIAS", ">WITHIN 25%"]);
+    for (name, part) in apart {
+        let errors = parts(part).map(|(_, errors)| Micros::from_millis(errors.p95_ms).to_string());
+        let of_finish = [bias(part.finish), format!("{:.0}%", part.finish.within_25_percent * 100.0)];
+        rows.add_row([safe(name), part.finish.count.to_string()].into_iter().chain(errors).chain(of_finish));
+    }
+    print_table(&rows)?;
+    note("Times are the p95 of the error. Bias is predicted less actual; it and the last column are of the finish.");
+    Ok(())
+}
+
+/// From the first bucket that has any to the last.
+fn print_histogram(Errors { histogram, .. }: &Errors) -> Result<()> {
+    const SIZES: [&str; 5] = ["10 to 100ms", "0.1 to 1s", "1 to 10s", "10 to 100s", "over 100s"];
+    let (later, sooner) = (SIZES.map(|size| format!("{size} later")), SIZES.map(|size| format!("{size} sooner")));
+    let names = later.into_iter().rev().chain(["within 10ms".into()]).chain(sooner);
+    let end = histogram.iter().rposition(|&count| count > 0).map_or(0, |last| last + 1);
+    let most = histogram.iter().copied().max().unwrap_or(0).max(1);
+    print("\nHow attempts finished, against the prediction:")?;
+    for (name, &count) in names.zip(&histogram[..end]).skip_while(|(_, count)| **count == 0) {
+        let bar = "█".repeat(count.saturating_mul(BAR_WIDTH).div_ceil(most) as usize);
+        print(format_args!("{name:>20}  {}{count}", console::style(if count > 0 { bar + " " } else { bar }).cyan()))?;
+    }
+    Ok(())
 }
 
 fn parts(found: &Accuracy) -> [(&str, Errors); 4] {
@@ -30,6 +86,7 @@ fn parts(found: &Accuracy) -> [(&str, Errors); 4] {
 }
 
 fn errors_json(errors: Errors) -> Value {
+    let bounds = Errors::BOUNDS_MS.map(Some).into_iter().chain([None]);
     json!({
         "count": errors.count,
         "p50_error_ms": errors.p50_ms,
@@ -38,6 +95,7 @@ fn errors_json(errors: Errors) -> Value {
         "bias_ms": errors.bias_ms,
         "within_25_percent": errors.within_25_percent,
         "within_1_s": errors.within_1_s,
+    "histogram": bounds.zip(errors.histogram).map(|(bound, count)| json!({ "up_to_ms": bound, "count": count })).collect::<Value>(),
     })
 }
 
@@ -62,20 +120,12 @@ pub(super) fn print_accuracy(found: &Accuracy) -> Result<()> {
     let mut rows = table(&["ESTIMATE", ">ATTEMPTS", ">MEDIAN ERROR", ">P95 ERROR", ">BIAS", ">WITHIN 25%"]);
     let waited = Some(("wait, if any", found.waited)).filter(|(_, errors)| errors.count > 0);
     for (name, errors) in parts(found).into_iter().chain(waited) {
-        let bias = Micros::from_secs_f64(errors.bias_ms.abs() / 1e3);
-        let sign = if bias.millis() == 0 {
-            ""
-        } else if errors.bias_ms < 0.0 {
-            "-"
-        } else {
-            "+"
-        };
         rows.add_row([
             name.into(),
             errors.count.to_string(),
             Micros::from_millis(errors.p50_ms).to_string(),
             Micros::from_millis(errors.p95_ms).to_string(),
-            format!("{sign}{bias}"),
+            bias(errors),
             format!("{:.0}%", errors.within_25_percent * 100.0),
         ]);
     }

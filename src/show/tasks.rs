@@ -48,7 +48,7 @@ fn outcome(ending: &Ending) -> &'static str {
 }
 
 /// While an attempt runs, its run time is the time so far.
-fn actual(attempt: &AttemptRecord) -> Timing {
+pub(super) fn actual(attempt: &AttemptRecord) -> Timing {
     if attempt.ending.is_some() {
         attempt.actual
     } else {
@@ -59,7 +59,7 @@ fn actual(attempt: &AttemptRecord) -> Timing {
     }
 }
 
-fn attempt_json(attempt: &AttemptRecord, host: String, step: &Step) -> Value {
+pub(super) fn attempt_json(attempt: &AttemptRecord, host: String, step: &Step) -> Value {
     let timing = |timing: Timing| json!({ "wait_ms": timing.wait.millis(), "transfer_ms": timing.transfer.millis(), "runtime_ms": timing.runtime.millis() });
     let ending = attempt.ending.as_ref();
     json!({

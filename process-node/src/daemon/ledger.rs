@@ -1,6 +1,7 @@
 //! The ledger as the rest of the daemon sees it. Requests go to whichever host leads, and are repeated until one does.
 //! Every daemon has a [`Replica`], which stays empty until a leader gives it a seat.
 
+mod accuracy;
 mod disk;
 mod election;
 mod image;

@@ -3,21 +3,19 @@
 use std::time::Duration;
 
 use apollo_job_manager::ledger::{self, Change, Reader};
-use apollo_resource_monitor::Scorecard;
+
 use apollo_shared::ids::{HostId, JobId};
 use apollo_shared::record::{Command, JobRecord, Verdict};
-use apollo_shared::rpc::{Accuracy, Changes, LedgerRequest, Refusal, Reply, Response, Roster, Stage};
+use apollo_shared::rpc::{Changes, LedgerRequest, Refusal, Reply, Response, Roster, Stage};
 use apollo_shared::transport::Channel;
 use tokio::sync::watch;
 
+use super::accuracy;
 use super::image;
 use super::replica::{Replica, not_leading};
 use crate::daemon::transfer::{blocking, send_rest};
 
 const LONG_POLL: Duration = Duration::from_secs(5);
-/// `accuracy` with no job goes back through the jobs until it has this many attempts or has read this many jobs.
-const ACCURACY_ATTEMPTS: usize = 100_000;
-const ACCURACY_JOBS: usize = 10_000;
 
 impl Replica {
     pub async fn answer(&self, request: LedgerRequest) -> Response {
@@ -78,11 +76,11 @@ impl Replica {
                 })
                 .await?,
             ),
-            LedgerRequest::Accuracy(Some(job)) => {
-                Reply::Accuracy(self.read_job(job, move |reader, _| accuracy(reader, vec![job]).map(Some)).await?)
-            }
-            LedgerRequest::Accuracy(None) => {
-                Reply::Accuracy(self.read(|reader| accuracy(reader, reader.newest_jobs(ACCURACY_JOBS)?)).await?)
+            LedgerRequest::Accuracy(Some(job), split) => Reply::Accuracy(
+                self.read_job(job, move |reader, _| accuracy::of_jobs(reader, vec![job], split).map(Some)).await?,
+            ),
+            LedgerRequest::Accuracy(None, split) => {
+                Reply::Accuracy(self.read(move |reader| accuracy::of_newest(reader, split)).await?)
             }
         })
     }
@@ -175,16 +173,4 @@ impl Replica {
         let file = channel.working(spooling).await??;
         send_rest(file, channel).await.map(|_| Reply::End)
     }
-}
-
-fn accuracy(reader: Reader, jobs: Vec<JobId>) -> ledger::Result<Box<Accuracy>> {
-    let mut card = Scorecard::default();
-    for job in jobs {
-        if card.count() >= ACCURACY_ATTEMPTS {
-            break;
-        }
-        card.add_corrections(reader.job(job)?.map(|record| record.progress.corrections).unwrap_or_default());
-        reader.visit_tasks(job, |task| task.attempts.iter().for_each(|attempt| card.add(attempt)))?;
-    }
-    Ok(Box::new(card.summary()))
 }
