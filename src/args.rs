@@ -99,6 +99,13 @@ pub enum Command {
         #[arg(long, value_name = "WHAT")]
         by: Option<By>,
     },
+    /// Say what a task waits for and when it should start, or why it went where it did
+    Why {
+        /// A job's id, or `last`
+        job: JobRef,
+        /// A task, such as 'map[book=emma]', or a step [default: a task of each step that waits, else the last to start]
+        task: Option<String>,
+    },
     /// Print a job's attempts as trace events, which Perfetto opens as a timeline
     Trace {
         /// A job's id, or `last`

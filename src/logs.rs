@@ -195,7 +195,7 @@ pub async fn logs(site: &Site, args: &LogsArgs, json: bool) -> Result<()> {
 }
 
 /// How many tasks a name stands for, and which if it is one.
-fn find(plan: &Plan, name: &str) -> Result<(u32, Option<TaskId>)> {
+pub fn find(plan: &Plan, name: &str) -> Result<(u32, Option<TaskId>)> {
     let step_name = name.split('[').next().unwrap_or(name);
     let step = plan.steps().find(|(_, step)| step.name == step_name).map(|(id, _)| id);
     let mut tasks = plan.tasks().filter(|&task| step.is_none_or(|step| plan.step_of(task) == step)).peekable();

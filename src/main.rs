@@ -105,6 +105,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Logs(args) => logs::logs(&site()?, &args, json).await,
         Command::Hosts { matrix } => show::hosts(&site()?, matrix, json).await,
         Command::Accuracy { job, by } => show::accuracy(&site()?, job, by, json).await,
+        Command::Why { job, task } => show::why(&site()?, job, task.as_deref(), json).await,
         Command::Trace { job } => show::trace(&site()?, job).await,
     }
     .map(|()| status::DONE)

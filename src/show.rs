@@ -10,6 +10,7 @@ mod progress;
 mod simulate;
 mod tasks;
 mod trace;
+mod why;
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, Stdout, Write};
@@ -29,6 +30,7 @@ pub use self::progress::ProgressBar;
 pub use self::simulate::simulate;
 pub use self::tasks::tasks;
 pub use self::trace::trace;
+pub use self::why::why;
 
 /// Unlike `println!`, it does not panic on a closed pipe.
 pub fn print(text: impl Display) -> Result<()> {

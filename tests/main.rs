@@ -23,3 +23,4 @@ mod security;
 mod sharing;
 mod simulate;
 mod stored;
+mod why;

@@ -83,6 +83,25 @@ impl Agenda {
         self.backlog.counts(most)
     }
 
+    /// How many ready tasks go before this one: of its own step, and of others.
+    pub fn ahead_of(&self, task: TaskId) -> (u64, u64) {
+        self.backlog.ahead_of(self.plan.step_of(task), task)
+    }
+
+    pub fn has_ended(&self, step: StepId) -> bool {
+        self.dag.unsettled(step) == 0
+    }
+
+    pub fn is_at_max_parallel(&self, step: StepId) -> bool {
+        self.plan.step(step).max_parallel.is_some_and(|most| self.backlog.out(step) >= most)
+    }
+
+    /// As the task would be if it were taken now.
+    pub fn peek(&self, now: Moment, task: TaskId) -> Ready {
+        let step = self.plan.step_of(task);
+        Ready { task, step, shape: self.backlog.shape(step), since: now }
+    }
+
     /// That of the task which would be taken next.
     pub fn best_rank(&self) -> Option<Micros> {
         self.backlog.best_rank()

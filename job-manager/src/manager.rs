@@ -10,6 +10,7 @@ mod clearance;
 mod correction;
 mod custody;
 mod dispatch;
+mod explain;
 mod health;
 mod interest;
 mod journal;
@@ -28,10 +29,10 @@ use std::sync::Arc;
 use apollo_shared::estimate::Slowness;
 use apollo_shared::ids::{AttemptId, Epoch, HostId, JobId, JobKey, StepId, TaskId};
 use apollo_shared::message::{Body, Dispatch, Message, Offer, Standing, ToHost, ToManager};
-use apollo_shared::record::{Batch, JobEnd, JobRecord, JobState, Progress, TaskCounts, TaskRecord, Terms};
+use apollo_shared::record::{Batch, JobEnd, JobRecord, JobState, Placing, Progress, TaskCounts, TaskRecord, Terms};
 use apollo_shared::resources::Bytes;
 use apollo_shared::sharing::{ByClass, Class};
-use apollo_shared::spec::Submission;
+use apollo_shared::spec::{Step, Submission};
 use apollo_shared::time::{Micros, Moment, Skew, Timing};
 use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
@@ -92,6 +93,7 @@ struct Live {
     is_fresh: bool,
 
     frozen: Option<Moment>,
+    placing: Placing,
     /// Its host has just been asked something about it, and is not asked again until then.
     rests_until: Moment,
 }
@@ -132,6 +134,8 @@ pub struct Manager {
     serial: u64,
 
     bounces_in_a_row: u32,
+    /// For the tasks that have been given back, and have not started since: how often bounced, and how often recalled.
+    given_back: FxHashMap<TaskId, (u32, u32)>,
 
     tokens: Tokens,
     has_deferred_upgrades: bool,
@@ -207,6 +211,7 @@ impl Manager {
             live: BTreeMap::new(),
             serial: 0,
             bounces_in_a_row: 0,
+            given_back: FxHashMap::default(),
             tokens: Tokens::new(now, record.is_rationed, is_contested || plan.spec().group.is_some()),
             has_deferred_upgrades: false,
             has_volunteers,
@@ -285,6 +290,9 @@ impl Manager {
                         self.catalog.on_fetched(&self.plan.input_files(live.ready.task), live.host);
                     }
                     self.bounces_in_a_row = self.bounces_in_a_row.saturating_add(1);
+                    let times = self.given_back.entry(live.ready.task).or_default();
+                    let times = if recalled { &mut times.1 } else { &mut times.0 };
+                    *times = times.saturating_add(1);
                     let corrections = &mut self.progress.corrections;
                     *if recalled { &mut corrections.recalled } else { &mut corrections.bounced } +=
                         u64::from(self.stop.is_none());
@@ -292,7 +300,8 @@ impl Manager {
                 }
             }
             ToManager::Started { attempt, wait, transfer, requeued } => {
-                if let Some(live) = self.live.get(&attempt) {
+                if let Some(live) = self.live.get_mut(&attempt) {
+                    live.placing.is_requeued = requeued;
                     self.catalog.on_fetched(&self.plan.input_files(live.ready.task), live.host);
                     self.bounces_in_a_row = 0;
                     self.progress.corrections.requeued += u64::from(requeued);
@@ -416,16 +425,21 @@ impl Manager {
     }
 
     fn time_left(&self, now: Moment, view: &dyn ClusterView) -> Micros {
+        self.agenda.time_left(self.placed(now, view), view.cpus_up(), |step| self.slots(step, view))
+    }
+
+    /// The time left of each task that is on a host.
+    fn placed(&self, now: Moment, view: &dyn ClusterView) -> Vec<(StepId, Micros)> {
         // Of two attempts of one task, the later should end first.
         let placed = self.live.iter().filter(|&(&attempt, live)| live.twin < Some(attempt));
-        let placed = placed.map(|(_, live)| (live.ready.step, self.remaining(now, live, view))).collect();
-        self.agenda.time_left(placed, view.cpus_up(), |step| {
-            let allowed = step
-                .class
-                .filter(|&class| class == Class::Regular)
-                .map(|_| self.tokens.slots(step.first_needs().amount));
-            view.slots(step.first_needs()).min(allowed.unwrap_or(u64::MAX))
-        })
+        placed.map(|(_, live)| (live.ready.step, self.remaining(now, live, view))).collect()
+    }
+
+    /// How many of a step's tasks could run at once.
+    fn slots(&self, step: &Step, view: &dyn ClusterView) -> u64 {
+        let allowed =
+            step.class.filter(|&class| class == Class::Regular).map(|_| self.tokens.slots(step.first_needs().amount));
+        view.slots(step.first_needs()).min(allowed.unwrap_or(u64::MAX))
     }
 
     /// Until the attempt should end, by what is known now of its step and its host.

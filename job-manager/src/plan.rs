@@ -248,6 +248,16 @@ impl Plan {
         &self.graph.downstream[step.index()]
     }
 
+    /// The longest time from the start of the job to that of the step.
+    pub fn longest_path_to(&self, step: StepId, runtime: impl Fn(StepId) -> Micros) -> Micros {
+        let mut starts = vec![Micros::ZERO; self.layouts.len()];
+        for &next in &self.graph.order {
+            let ends = self.upstream_of(next).iter().map(|&before| starts[before.index()] + runtime(before));
+            starts[next.index()] = ends.max().unwrap_or_default();
+        }
+        starts[step.index()]
+    }
+
     /// For each step, the longest time from the start of one of its tasks to the end of the job.
     pub fn longest_paths(&self, runtime: impl Fn(StepId) -> Micros) -> Vec<Micros> {
         let mut paths = vec![Micros::ZERO; self.layouts.len()];

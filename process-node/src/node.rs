@@ -17,13 +17,14 @@ use std::sync::Arc;
 use apollo_job_manager::manager::{Assignment, Context};
 use apollo_resource_monitor::{Broadcast, View};
 use apollo_shared::files::Pin;
-use apollo_shared::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey, Tenure};
+use apollo_shared::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey, TaskId, Tenure};
 use apollo_shared::lease::{Grant, Renewal};
 use apollo_shared::matrix::{Disk, Report};
 use apollo_shared::message::{Body, Dispatch, Exit, FetchFailure, Keep, LOOKAHEAD, Message, Packet, ToHost, ToManager};
 use apollo_shared::named::Stock;
 use apollo_shared::record::{Batch, HostRecord};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::rpc::Why;
 use apollo_shared::sharing::{Allowance, ByClass, Class};
 use apollo_shared::spec::JobSpec;
 use apollo_shared::time::{Moment, Skew};
@@ -457,6 +458,14 @@ impl Node {
     /// Says why, if no host that is up could run some step of the job.
     pub fn admit(&self, spec: &JobSpec) -> Result<(), String> {
         admission::check(&self.view, spec)
+    }
+
+    /// `None` unless this host manages the job, and the task waits.
+    pub fn explain(&mut self, now: Moment, job: JobId, task: TaskId) -> Option<Why> {
+        let mut why = None;
+        self.view.refresh();
+        self.with_managers(now, |managers, cx| why = managers.explain(cx, job, task));
+        why
     }
 
     pub fn pick_manager(&mut self, now: Moment) -> HostId {

@@ -314,6 +314,26 @@ pub struct AttemptRecord {
     pub ending: Option<Ending>,
     pub frozen_since: Option<Moment>,
     pub usage: Usage,
+    pub placing: Placing,
+}
+
+/// How an attempt came to its host. An attempt that a manager has adopted has none of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Placing {
+    pub runners_up: [Option<Candidate>; 2],
+    /// How often its task had been sent and given back since the last attempt.
+    pub bounced: u32,
+    pub recalled: u32,
+    pub is_requeued: bool,
+    pub is_duplicate: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Candidate {
+    pub host: HostId,
+    pub timing: Timing,
+    /// It counted as worse than its times, for failures, load from outside or what it would preempt.
+    pub is_avoided: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

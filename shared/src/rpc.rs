@@ -14,7 +14,7 @@ use crate::ids::{AttemptId, Boot, Era, HostId, JobId, JobKey, Signature, StepId,
 use crate::lease::{Grant, Renewal};
 use crate::matrix::Report;
 use crate::message::Keep;
-use crate::record::{Command, Corrections, HostRecord, JobRecord, Retention, TaskRecord, Verdict};
+use crate::record::{Candidate, Command, Corrections, HostRecord, JobRecord, Retention, TaskRecord, Verdict};
 use crate::sharing::Roll;
 use crate::spec::{JobSpec, Submission};
 use crate::time::{Micros, Moment};
@@ -67,6 +67,12 @@ pub enum Request {
     Environment(JobKey, Vec<(String, OsString)>),
     Cancel(JobId),
     Retry(JobId),
+    /// For the host that manages the job. Any other passes it on.
+    Why {
+        manager: HostId,
+        job: JobId,
+        task: TaskId,
+    },
     /// Answered by data, from the store of `holder`.
     Download {
         blob: Blob,
@@ -157,6 +163,37 @@ pub enum Reply {
     /// The keys' and then the ids'.
     Stages(Vec<Stage>),
     Probe(Probe),
+    /// `None` if the task does not wait, or the job has no manager there.
+    Why(Option<Why>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Why {
+    pub obstacle: Obstacle,
+    /// If the job had the cluster's room as the hosts' reports show it. `None` where nothing tells.
+    pub start_in: Option<Micros>,
+    /// The best first.
+    pub candidates: Vec<Candidate>,
+}
+
+/// What a task waits for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Obstacle {
+    /// The first few of the `count` tasks that have yet to make its inputs, and the steps that it comes `after`.
+    Upstream {
+        tasks: Vec<TaskId>,
+        count: u32,
+        steps: Vec<StepId>,
+    },
+    Parallel,
+    Tokens,
+    NoHost,
+    /// With this many of the job's ready tasks ahead of it.
+    Room(u64),
+    /// It has been sent there.
+    Queue(HostId),
+    /// A host that is out of reach may be running it, or has its inputs. With `None`, no host has a lease.
+    Contact(Option<HostId>),
 }
 
 /// How far a job has come, as it bears on its files.

@@ -19,7 +19,7 @@ use crate::site::Site;
 const MOST_ROWS: usize = 1_000;
 
 /// A task that had not ended when its job did was cancelled with it.
-fn state_of(job: &JobRecord, record: &TaskRecord) -> (TaskFilter, &'static str) {
+pub(super) fn state_of(job: &JobRecord, record: &TaskRecord) -> (TaskFilter, &'static str) {
     match record.state {
         TaskState::Waiting if !job.state.has_ended() => (TaskFilter::Waiting, "waiting"),
         TaskState::Running if !job.state.has_ended() => (TaskFilter::Running, "running"),

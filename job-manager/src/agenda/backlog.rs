@@ -98,6 +98,21 @@ impl Backlog {
         self.lines[step.index()].rank
     }
 
+    /// How many tasks of its own step would be taken before this one, and how many of other steps.
+    pub fn ahead_of(&self, step: StepId, task: TaskId) -> (u64, u64) {
+        fn runs(line: &Line) -> impl Iterator<Item = &Range<u32>> {
+            line.tiers.iter().flat_map(|(_, runs)| runs).map(|(tasks, _)| tasks)
+        }
+        let (own, count) = (&self.lines[step.index()], |tasks: &Range<u32>| tasks.len() as u64);
+        let within = runs(own).find(|tasks| tasks.contains(&task.0)).map_or(0, |tasks| task.0 - tasks.start);
+        let before: u64 = runs(own).take_while(|tasks| !tasks.contains(&task.0)).map(count).sum();
+        let better = (0..)
+            .map(StepId)
+            .zip(&self.lines)
+            .filter(|(id, line)| (Reverse(line.rank), *id) < (Reverse(own.rank), step));
+        (before + u64::from(within), better.flat_map(|(_, line)| runs(line)).map(count).sum())
+    }
+
     pub fn best_rank(&self) -> Option<Micros> {
         self.open.values().filter_map(BTreeSet::first).map(|&(Reverse(rank), _)| rank).max()
     }

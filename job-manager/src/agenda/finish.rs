@@ -18,6 +18,20 @@ impl Agenda {
         cpus: MilliCpus,
         slots: impl Fn(&Step) -> u64,
     ) -> Micros {
+        let spans = self.spans(&mut placed, slots);
+        let path = self.plan.longest_paths(|step| spans[step.index()]).into_iter().max().unwrap_or_default();
+        let placed_work = placed.iter().map(|&(step, left)| self.plan.step(step).cpus.work(left));
+        path.max(cpus.time_for(placed_work.fold(self.estimator.unplaced_work(), |sum, work| sum + work)))
+    }
+
+    /// Until all the steps that `step` needs should have ended.
+    pub fn time_until(&self, step: StepId, mut placed: Vec<(StepId, Micros)>, slots: impl Fn(&Step) -> u64) -> Micros {
+        let spans = self.spans(&mut placed, slots);
+        self.plan.longest_path_to(step, |step| spans[step.index()])
+    }
+
+    /// For each step, how long the rest of it takes once it can run.
+    fn spans(&self, placed: &mut [(StepId, Micros)], slots: impl Fn(&Step) -> u64) -> Vec<Micros> {
         placed.sort_unstable();
         let mut known_slots = BTreeMap::new();
         let mut spans = Vec::with_capacity(self.plan.spec().steps.len());
@@ -33,8 +47,6 @@ impl Agenda {
             });
             spans.push(last_to_start.max(own.last().map(|task| task.1)).unwrap_or_default());
         }
-        let path = self.plan.longest_paths(|step| spans[step.index()]).into_iter().max().unwrap_or_default();
-        let placed_work = placed.iter().map(|&(step, left)| self.plan.step(step).cpus.work(left));
-        path.max(cpus.time_for(placed_work.fold(self.estimator.unplaced_work(), |sum, work| sum + work)))
+        spans
     }
 }

@@ -2,7 +2,7 @@
 
 use apollo_shared::ids::{AttemptId, FileId, HostId, Rung, TaskId};
 use apollo_shared::message::{Exit, ToHost};
-use apollo_shared::record::{AttemptRecord, Ending, JobState, TaskState, Usage};
+use apollo_shared::record::{AttemptRecord, Ending, JobState, Placing, TaskState, Usage};
 use apollo_shared::sharing::Class;
 use apollo_shared::spec::Step;
 use apollo_shared::time::{Micros, Moment, Timing};
@@ -83,6 +83,7 @@ impl Manager {
         let live = *live;
         self.progress.corrections.duplicated += u64::from(live.twin.is_some_and(|twin| twin < attempt));
         self.drop_promise(now, live.ready.task, attempt);
+        let (bounced, recalled) = self.given_back.remove(&live.ready.task).unwrap_or_default();
         let record = self.journal.edit(now, live.ready.task);
         self.progress.tasks.running += u32::from(record.state != TaskState::Running);
         record.state = TaskState::Running;
@@ -94,6 +95,7 @@ impl Manager {
             actual,
             ending: None,
             frozen_since: None,
+            placing: Placing { bounced, recalled, ..live.placing },
             usage: Usage::default(),
         });
     }

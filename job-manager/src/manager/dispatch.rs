@@ -9,7 +9,7 @@ use std::sync::Arc;
 use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
 use apollo_shared::ids::{AttemptId, FileId, HostId, TaskId};
 use apollo_shared::message::{Dispatch, ToHost, Work};
-use apollo_shared::record::{Ending, Lack, Promise, Terms};
+use apollo_shared::record::{Ending, Lack, Placing, Promise, Terms};
 use apollo_shared::sharing::{ByClass, Class, Share};
 use apollo_shared::time::{Micros, Moment, Timing};
 use apollo_shared::tuning::Locality as Policy;
@@ -380,6 +380,7 @@ impl Manager {
             is_fresh: want.step.is_exclusive(),
 
             frozen: None,
+            placing: Placing { runners_up: decision.runners_up, is_duplicate: twin.is_some(), ..Placing::default() },
             rests_until: Moment(0),
         };
         self.add_live(attempt, live);

@@ -11,6 +11,7 @@ use apollo_shared::ids::HostId;
 use apollo_shared::matrix::Blame;
 use apollo_shared::message::{LOOKAHEAD, Standing};
 use apollo_shared::named::Named;
+use apollo_shared::record::Candidate;
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::sharing::{self, Class};
 use apollo_shared::spec::{Needs, Step};
@@ -82,6 +83,14 @@ pub(super) struct Choice {
 }
 
 impl Choice {
+    pub fn candidate(&self) -> Candidate {
+        Candidate {
+            host: self.host,
+            timing: self.timing,
+            is_avoided: self.delay > self.timing.wait && self.cost > self.timing.total(),
+        }
+    }
+
     pub fn is_due(&self) -> bool {
         self.is_able && !self.claimed && self.slack == Micros::ZERO
     }
@@ -117,6 +126,7 @@ pub(super) struct Decision {
     pub regret: Micros,
     /// Some candidate had room at once, though it may not be the best.
     pub room_somewhere: bool,
+    pub runners_up: [Option<Candidate>; 2],
 }
 
 /// One host, as this pass has left it.
@@ -220,6 +230,7 @@ impl<'a> Pass<'a> {
             best,
             regret: choices.get(1).map_or(Micros::MAX, |second| second.cost - best.cost),
             room_somewhere,
+            runners_up: [1, 2].map(|place| choices.get(place).map(Choice::candidate)),
         })
     }
 

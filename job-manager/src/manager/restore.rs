@@ -108,6 +108,7 @@ impl Manager {
             is_fresh: false,
 
             frozen: None,
+            placing: Default::default(),
             rests_until: Moment(0),
         }
     }

@@ -47,6 +47,10 @@ impl Parked {
         self.others.push((ready, host, Moment(0)));
     }
 
+    pub fn awaited_by(&self, task: TaskId) -> Option<HostId> {
+        self.others.iter().find(|(ready, ..)| ready.task == task).map(|&(_, host, _)| host)
+    }
+
     pub fn could_not_fetch(&self, task: TaskId) -> Option<HostId> {
         self.failed_fetches.get(&task).map(|&(_, host)| host)
     }

@@ -115,6 +115,15 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
             let manager = host.node.ask(|node, now| node.pick_manager(now)).await?;
             job_of(channel.working(host.ledger.propose(Command::Retry { job, epoch: record.epoch, manager })).await??)
         }
+        Request::Why { manager, job, task } if manager == here => {
+            host.node.ask(move |node, now| node.explain(now, job, task)).await.map(Reply::Why)
+        }
+        Request::Why { manager, .. } => {
+            if !host.node.ask(move |node, now| node.view().is_heard(now, manager)).await? {
+                return Ok(Reply::Why(None));
+            }
+            channel.working(async { host.peers.channel(manager).await?.call(&request).await }).await?
+        }
         Request::Download { blob, holder } if holder == here => host.transfers.serve(blob, channel).await,
         Request::Gather(digests) => channel.working(host.transfers.serve_small(digests)).await?,
         Request::Log(log) if log.host == here => send_log(host, log, channel).await,

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use apollo_job_manager::manager::{Assignment, Context, Manager};
 use apollo_shared::codec::encoded_size;
-use apollo_shared::ids::{Epoch, HostId, JobId};
+use apollo_shared::ids::{Epoch, HostId, JobId, TaskId};
 use apollo_shared::message::{Body, Message, ToHost, ToManager};
 use apollo_shared::record::Batch;
+use apollo_shared::rpc::Why;
 use apollo_shared::sharing::{Allowance, ByClass, Class, Demand};
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::view::ClusterView;
@@ -127,6 +128,10 @@ impl Managers {
                 self.acts.set(allowance.job, Some(now));
             }
         }
+    }
+
+    pub fn explain(&mut self, cx: &mut Context, job: JobId, task: TaskId) -> Option<Why> {
+        self.managers.get_mut(&job)?.explain(cx, task)
     }
 
     pub fn on_cancel(&mut self, now: Moment, job: JobId) {

@@ -105,6 +105,11 @@ fn commands() -> Vec<Command> {
         actual: TIMING,
         ending: Some(Ending::Cancelled),
         frozen_since: None,
+        placing: Placing {
+            runners_up: [Some(Candidate { host: HostId(2), timing: TIMING, is_avoided: true }), None],
+            bounced: 3,
+            ..Placing::default()
+        },
         usage: Usage::default(),
     };
     let tasks = vec![TaskRecord { state: TaskState::Cancelled, attempts: vec![attempt], ..TaskRecord::default() }];
