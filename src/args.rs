@@ -242,9 +242,12 @@ pub struct UpArgs {
     /// A label for steps to ask for with `on`
     #[arg(long, value_name = "K=V", value_parser = label)]
     pub label: Vec<(String, String)>,
-    /// Where to serve /healthz, or `off` [default: 127.0.0.1:7478, if it is free]
+    /// Where to serve /healthz and /metrics, or `off` [default: 127.0.0.1:7478, if it is free]
     #[arg(long, value_name = "ADDR|off")]
     pub http: Option<String>,
+    /// Write the daemon's log as one JSON object a line
+    #[arg(long)]
+    pub log_json: bool,
     /// How much of each task's stdout, and of its stderr, to keep
     #[arg(long, value_name = "SIZE", default_value = "256M")]
     pub log_cap: Bytes,

@@ -1,8 +1,11 @@
 //! The daemon's HTTP port.
 
 use anyhow::{Context, Result};
+use apollo_process_node::daemon::Metrics;
 use apollo_process_node::daemon::address;
 use axum::Router;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use tokio::net::TcpListener;
 
@@ -29,7 +32,11 @@ pub async fn bind(asked: Option<&str>) -> Result<Option<TcpListener>> {
 }
 
 /// Called once the daemon is ready, so `/healthz` answers only then.
-pub fn serve(listener: TcpListener) {
-    let routes = Router::new().route("/healthz", get(async || "ok\n"));
+pub fn serve(listener: TcpListener, metrics: Metrics) {
+    let scrape = async move || match metrics.text().await {
+        Ok(text) => Ok(([(CONTENT_TYPE, Metrics::CONTENT_TYPE)], text)),
+        Err(error) => Err((StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n"))),
+    };
+    let routes = Router::new().route("/healthz", get(async || "ok\n")).route("/metrics", get(scrape));
     tokio::spawn(axum::serve(listener, routes).into_future());
 }

@@ -43,7 +43,12 @@ pub async fn up(home: Home, args: UpArgs, json: bool) -> Result<u8> {
         std::env::var("APOLLO_LOG").as_deref().unwrap_or(DEFAULT_LOG).parse().context("APOLLO_LOG").map_err(usage)?;
     let lines =
         tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    tracing_subscriber::registry().with(lines.with_ansi(std::io::stderr().is_terminal()).with_filter(filter)).init();
+    let lines = if args.log_json {
+        lines.json().flatten_event(true).boxed()
+    } else {
+        lines.with_ansi(std::io::stderr().is_terminal()).boxed()
+    };
+    tracing_subscriber::registry().with(lines.with_filter(filter)).init();
 
     let started = start(home, &args).await.map(|(daemon, others)| (greeting(&daemon, &args, json), daemon, others));
     let mut interrupts = Interrupts::catch()?;
@@ -104,7 +109,7 @@ async fn start(home: Home, args: &UpArgs) -> Result<(Daemon, Vec<Child>)> {
         others.push(started.with_context(|| format!("cannot start local host {number}"))?);
     }
     if let Some(listener) = listener {
-        http::serve(listener);
+        http::serve(listener, daemon.metrics());
     }
     Ok((daemon, others))
 }
@@ -164,7 +169,10 @@ async fn start_local_host(home: &Home, number: u32, first: &Daemon, args: &UpArg
     tokio::time::timeout(STOP_PATIENCE, freed)
         .await
         .with_context(|| format!("a daemon is still running in {}", home.path().display()))?;
-    let mut command = background::command(&home, ["up".into(), "--tethered".into()].into_iter().chain(flags))?;
+    let mut command = background::command(
+        &home,
+        ["up".into(), "--tethered".into()].into_iter().chain(flags).chain(args.log_json.then(|| "--log-json".into())),
+    )?;
     command.env("APOLLO_TOKEN", first.token().reveal()).stdin(Stdio::piped());
     // SAFETY: `umask` is async-signal-safe.
     unsafe {

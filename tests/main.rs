@@ -15,6 +15,7 @@ mod harness;
 mod isolation;
 mod job_files;
 mod losses;
+mod metrics;
 mod namespaces;
 mod operations;
 mod partitions;

@@ -29,7 +29,9 @@ use std::sync::Arc;
 use apollo_shared::estimate::Slowness;
 use apollo_shared::ids::{AttemptId, Epoch, HostId, JobId, JobKey, StepId, TaskId};
 use apollo_shared::message::{Body, Dispatch, Message, Offer, Standing, ToHost, ToManager};
-use apollo_shared::record::{Batch, JobEnd, JobRecord, JobState, Placing, Progress, TaskCounts, TaskRecord, Terms};
+use apollo_shared::record::{
+    Batch, Corrections, JobEnd, JobRecord, JobState, Placing, Progress, TaskCounts, TaskRecord, Terms,
+};
 use apollo_shared::resources::Bytes;
 use apollo_shared::sharing::{ByClass, Class};
 use apollo_shared::spec::{Step, Submission};
@@ -60,6 +62,15 @@ pub struct Assignment {
     pub submission: Submission,
     pub tasks: Vec<TaskRecord>,
     pub cleared: Vec<(StepId, u32)>,
+}
+
+/// What has happened to a job since this was last taken, for its host's metrics.
+#[derive(Debug)]
+pub struct News {
+    /// Each with what it really took, and the bytes that were fetched for it.
+    pub successes: Vec<(Terms, Timing, Bytes)>,
+    /// The job's counts before, and now.
+    pub corrections: [Corrections; 2],
 }
 
 /// What a manager borrows from the host that it runs on.
@@ -162,6 +173,7 @@ pub struct Manager {
     owed: FxHashSet<AttemptId>,
     journal: Journal,
     next_batch: u64,
+    news: News,
 }
 
 impl Manager {
@@ -234,6 +246,7 @@ impl Manager {
             owed: FxHashSet::default(),
             journal: Journal::default(),
             next_batch: record.batches,
+            news: News { successes: Vec::new(), corrections: [record.progress.corrections; 2] },
             plan,
         };
         if record.state.has_ended() {
@@ -386,6 +399,13 @@ impl Manager {
 
     fn send(&self, cx: &mut Context, host: HostId, message: ToHost) {
         cx.outbox.push((host, Message { job: self.job, epoch: self.epoch, body: Body::ToHost(message) }));
+    }
+
+    /// Call it with each batch.
+    pub fn take_news(&mut self) -> News {
+        let now = self.progress.corrections;
+        let before = std::mem::replace(&mut self.news, News { successes: Vec::new(), corrections: [now; 2] });
+        News { corrections: [before.corrections[0], now], ..before }
     }
 
     /// When to call [`Self::take_batch`].

@@ -14,6 +14,7 @@ mod janitor;
 mod join;
 mod ledger;
 mod listeners;
+mod metrics;
 mod peers;
 mod requests;
 mod submit;
@@ -47,6 +48,8 @@ pub use self::home::{Contact, Home, Membership};
 use self::join::Admitted;
 use self::ledger::Ledger;
 pub use self::ledger::{Recovered, check_backup, recover};
+use self::metrics::Counts;
+pub use self::metrics::Metrics;
 use self::peers::Peers;
 use self::transfer::Transfers;
 use crate::files::store::Store;
@@ -101,6 +104,7 @@ struct Host {
     store: Arc<Store>,
     transfers: Arc<Transfers>,
     executor: Arc<Executor>,
+    counts: Counts,
     /// How many commands are connected.
     commands: watch::Sender<usize>,
     has_joined: watch::Sender<bool>,
@@ -199,6 +203,7 @@ impl Daemon {
             ledger,
             store,
             executor,
+            counts: Counts::new()?,
             commands: watch::Sender::new(0),
             has_joined: watch::Sender::new(false),
             stop: Notify::new(),
@@ -246,6 +251,10 @@ impl Daemon {
 
     pub fn identity(&self) -> &Identity {
         &self.host.identity
+    }
+
+    pub fn metrics(&self) -> Metrics {
+        Metrics(self.host.clone())
     }
 
     pub fn token(&self) -> &Token {

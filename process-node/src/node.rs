@@ -14,7 +14,7 @@ mod queue;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use apollo_job_manager::manager::{Assignment, Context};
+use apollo_job_manager::manager::{Assignment, Context, News};
 use apollo_resource_monitor::{Broadcast, View};
 use apollo_shared::files::Pin;
 use apollo_shared::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey, TaskId, Tenure};
@@ -75,6 +75,8 @@ pub enum Input {
 pub enum Effect {
     Send(HostId, Packet),
     Record(Vec<Batch>),
+    /// For the metrics.
+    Count(News),
     /// Bring the inputs that this host does not hold into its store.
     Fetch(Arc<Dispatch>),
     /// With the ids that it has been given, of each resource that has them.
@@ -351,6 +353,7 @@ impl Node {
             self.route(now);
         }
         self.out.effects.extend(self.managers.propose(now, &self.view).map(Effect::Record));
+        self.out.effects.extend(self.managers.news.drain(..).map(Effect::Count));
 
         if self.managers.take_urgency() {
             self.renewer.ask_soon();

@@ -224,6 +224,20 @@ pub struct Corrections {
     pub upgraded: u64,
 }
 
+impl Corrections {
+    pub fn by_name(self) -> [(&'static str, u64); 6] {
+        let Self { bounced, requeued, recalled, duplicated, preempted, upgraded } = self;
+        [
+            ("bounced", bounced),
+            ("requeued", requeued),
+            ("recalled", recalled),
+            ("duplicated", duplicated),
+            ("preempted", preempted),
+            ("upgraded", upgraded),
+        ]
+    }
+}
+
 /// A task that never started and was not skipped has no record.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TaskRecord {

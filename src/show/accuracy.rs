@@ -1,7 +1,6 @@
 //! `accuracy`.
 
 use anyhow::Result;
-use apollo_shared::record::Corrections;
 use apollo_shared::rpc::{Accuracy, Backlog, Errors, LedgerRequest, Split};
 use apollo_shared::time::Micros;
 use serde_json::{Value, json};
@@ -103,16 +102,10 @@ pub(super) fn accuracy_json(found: &Accuracy) -> Value {
     let mut all: Value = parts(found).into_iter().map(|(name, errors)| (name, errors_json(errors))).collect();
     all["waited"] = errors_json(found.waited);
     all["waited"]["mean_wait_ms"] = found.mean_waited_ms.into();
-    let (
-        Backlog { mean_ms, p50_ms, p95_ms },
-        Corrections { bounced, requeued, recalled, duplicated, preempted, upgraded },
-    ) = (found.backlog, found.corrections);
+    let Backlog { mean_ms, p50_ms, p95_ms } = found.backlog;
     all["backlog"] = json!({ "mean_ms": mean_ms, "p50_ms": p50_ms, "p95_ms": p95_ms });
 
-    all["corrections"] = json!({
-        "bounced": bounced, "requeued": requeued, "recalled": recalled, "duplicated": duplicated,
-        "preempted": preempted, "upgraded": upgraded,
-    });
+    all["corrections"] = found.corrections.by_name().into_iter().collect();
     all
 }
 
@@ -131,11 +124,8 @@ pub(super) fn print_accuracy(found: &Accuracy) -> Result<()> {
     }
     print_table(&rows)?;
     let [median, p95] = [found.backlog.p50_ms, found.backlog.p95_ms].map(Micros::from_millis);
-    let Corrections { bounced, requeued, recalled, duplicated, preempted, upgraded } = found.corrections;
+    let corrections = found.corrections.by_name().map(|(kind, count)| format!("{count} {kind}"));
     print("\nBias is predicted less actual.")?;
     print(format_args!("Backlog, with the manager before any wait: median {median}, p95 {p95}."))?;
-    print(format_args!(
-        "Corrections: {bounced} bounced, {requeued} requeued, {recalled} recalled, {duplicated} duplicated, \
-         {preempted} preempted, {upgraded} upgraded."
-    ))
+    print(format_args!("Corrections: {}.", corrections.join(", ")))
 }

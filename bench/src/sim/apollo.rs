@@ -213,7 +213,7 @@ impl<'a> Cluster<'a> {
                 };
                 self.world.send(Happened::Input(host, Input::Granted(grant)));
             }
-            Effect::Close { .. } | Effect::Lease(..) | Effect::GaveUp(_) => {}
+            Effect::Close { .. } | Effect::Count(_) | Effect::Lease(..) | Effect::GaveUp(_) => {}
         }
     }
 

@@ -234,6 +234,7 @@ impl Manager {
     fn on_succeeded(&mut self, now: Moment, live: &Live, actual: Timing, exit: Exit) {
         let Ready { task, step, .. } = live.ready;
         self.tell_pace(live, actual.runtime);
+        self.news.successes.push((live.terms, actual, exit.usage.fetched));
         self.agenda.observe(step, live.input, actual.runtime.times(1.0 / live.slowness.factor()), exit.usage.peak_mem);
         let record = self.journal.edit(now, task);
         (record.state, record.has_succeeded, record.incomplete) =

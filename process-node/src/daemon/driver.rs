@@ -87,6 +87,7 @@ Effect::Control(attempt, footing) => host.executor.control(attempt, footing),
             Effect::Keep(sender, keep) => self.answer(|host| async move { Input::Kept(sender, keep.serial, host.transfers.clone().keep(&keep).await.err()) }),
 Effect::Renew(renewal) => _ = tokio::spawn(belonging::renew(host.clone(), renewal)),
 Effect::Lease(tenure, until) => host.executor.on_lease(tenure, host.clock.uptime_at(until)),
+Effect::Count(news) => host.counts.add(news),
 Effect::GaveUp(other) => tracing::warn!(host = host.peers.name(other), "a host is down"),
 Effect::Unpin(pins) => {
                 let store = host.store.clone();

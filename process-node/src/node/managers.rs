@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
-use apollo_job_manager::manager::{Assignment, Context, Manager};
+use apollo_job_manager::manager::{Assignment, Context, Manager, News};
 use apollo_shared::codec::encoded_size;
 use apollo_shared::ids::{Epoch, HostId, JobId, TaskId};
 use apollo_shared::message::{Body, Message, ToHost, ToManager};
@@ -70,6 +70,8 @@ pub(super) struct Managers {
     is_contested: bool,
     /// The ledger's leader should hear of the demands now.
     is_urgent: bool,
+    /// Of the batches that were gathered last.
+    pub news: Vec<News>,
 }
 
 impl Managers {
@@ -229,6 +231,7 @@ impl Managers {
         {
             if let Some(manager) = self.managers.get_mut(&job) {
                 bytes += encoded_size(self.proposal.push_mut(manager.take_batch(now, view)));
+                self.news.push(manager.take_news());
                 self.batches.set(job, manager.batch_due());
             }
         }

@@ -294,6 +294,7 @@ impl Cluster<'_> {
             }
             Effect::Unpin(pins) => machine.store.retain(|(pin, _), _| !pins.contains(pin)),
             Effect::Close { key, purge } => machine.store.retain(|(pin, _), _| pin.job != key || pin.result || !purge),
+            Effect::Count(_) => {}
             Effect::GaveUp(other) => self.note(format_args!("h{host} takes #{other} for down")),
         }
         Ok(())

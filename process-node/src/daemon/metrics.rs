@@ -1,0 +1,173 @@
+//! This host's metrics, in Prometheus's text format. No label holds a user's text or a job's id, so their number is fixed.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use apollo_job_manager::manager::News;
+use apollo_shared::ids::HostId;
+use apollo_shared::matrix::Load;
+use apollo_shared::resources::Resources;
+use apollo_shared::time::{Micros, Moment, Timing};
+use apollo_shared::view::ClusterView;
+use prometheus::{
+    GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
+};
+
+use super::Host;
+use crate::node::Node;
+
+const BUCKETS: [f64; 12] = [0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 1_000.0, 10_000.0];
+const COMPONENTS: [&str; 4] = ["wait", "transfer", "runtime", "finish"];
+
+/// Of the jobs that this host manages, so that the sum over all hosts counts everything once.
+pub(super) struct Counts {
+    registry: Registry,
+    errors: [Histogram; 4],
+    /// With the manager, and on the host.
+    queueing: [Histogram; 2],
+    corrections: IntCounterVec,
+    fetched: IntCounter,
+}
+
+impl Counts {
+    pub fn new() -> Result<Self> {
+        let registry = Registry::new();
+        let histograms = |name: &str, help: &str, label: &str| {
+            let all = HistogramVec::new(HistogramOpts::new(name, help).buckets(BUCKETS.into()), &[label])?;
+            registry.register(Box::new(all.clone())).map(|()| all)
+        };
+        let errors = histograms(
+            "apollo_estimate_error_seconds",
+            "How far predictions were from the facts, in attempts that succeeded.",
+            "component",
+        )?;
+        let queueing = histograms(
+            "apollo_queueing_seconds",
+            "How long those attempts had waited, with their manager and on their host.",
+            "place",
+        )?;
+        let corrections = IntCounterVec::new(
+            Opts::new("apollo_corrections_total", "Placements that were corrected afterwards."),
+            &["kind"],
+        )?;
+        let fetched = IntCounter::new(
+            "apollo_transferred_bytes_total",
+            "Inputs moved between hosts for attempts that succeeded.",
+        )?;
+        registry.register(Box::new(corrections.clone()))?;
+        registry.register(Box::new(fetched.clone()))?;
+        let counts = Self {
+            errors: COMPONENTS.map(|component| errors.with_label_values(&[component])),
+            queueing: ["manager", "host"].map(|place| queueing.with_label_values(&[place])),
+            registry,
+            corrections,
+            fetched,
+        };
+        // So that every series is there from the start.
+        counts.add(News { successes: Vec::new(), corrections: Default::default() });
+        Ok(counts)
+    }
+
+    pub fn add(&self, News { successes, corrections: [before, now] }: News) {
+        let parts =
+            |timing: Timing| [timing.wait, timing.transfer, timing.runtime, timing.total()].map(Micros::secs_f64);
+        for (terms, actual, fetched) in successes {
+            for (errors, (predicted, actual)) in
+                self.errors.iter().zip(parts(terms.predicted).into_iter().zip(parts(actual)))
+            {
+                errors.observe((predicted - actual).abs());
+            }
+            self.queueing[0].observe(terms.backlog.secs_f64());
+            self.queueing[1].observe(actual.wait.secs_f64());
+            self.fetched.inc_by(fetched.0);
+        }
+        for ((kind, now), (_, before)) in now.by_name().into_iter().zip(before.by_name()) {
+            self.corrections.with_label_values(&[kind]).inc_by(now.saturating_sub(before));
+        }
+    }
+}
+
+/// What the node knows at one moment.
+struct Snapshot {
+    load: Load,
+    /// Up, and not.
+    hosts: [usize; 2],
+    view_age: Micros,
+    has_lease: bool,
+    is_led: bool,
+}
+
+impl Snapshot {
+    fn of(node: &Node, now: Moment, here: HostId, leader: Option<HostId>) -> Self {
+        let view = node.view();
+        let (up, down): (Vec<_>, Vec<_>) =
+            view.records().filter(|host| !host.is_forgotten).partition(|host| view.is_up(host.id) && !host.is_gone());
+        Self {
+            load: view.report(here).map(|(report, _)| report.load).unwrap_or_default(),
+            hosts: [up.len(), down.len()],
+            view_age: up.iter().filter_map(|host| Some(now - view.report(host.id)?.1)).max().unwrap_or_default(),
+            has_lease: node.has_lease(now),
+            is_led: leader.is_some_and(|leader| view.is_heard(now, leader)),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Metrics(pub(super) Arc<Host>);
+
+impl Metrics {
+    pub const CONTENT_TYPE: &str = prometheus::TEXT_FORMAT;
+
+    pub async fn text(&self) -> Result<String> {
+        let host = &self.0;
+        let (here, capacity, leader) =
+            (host.identity.host.id, host.identity.host.profile.capacity, host.ledger.leader());
+        let Snapshot { load, hosts, view_age, has_lease, is_led } =
+            host.node.ask(move |node, now| Snapshot::of(node, now, here, leader)).await?;
+        let registry = Registry::new();
+        let labelled = |name: &str, help: &str, label: &[&str], values: &[(&str, f64)]| {
+            let gauges = GaugeVec::new(Opts::new(format!("apollo_{name}"), help), label)?;
+            values.iter().for_each(|&(of, value)| gauges.with_label_values(&[of][..label.len()]).set(value));
+            registry.register(Box::new(gauges))
+        };
+        let amounts = [
+            ("capacity", capacity),
+            ("regular", load.used.regular),
+            ("opportunistic", load.used.opportunistic),
+            ("reclaimed", load.reclaimed),
+            ("outside", load.outside),
+        ];
+        let of = |part: fn(Resources) -> f64| amounts.map(|(kind, amount)| (kind, part(amount)));
+        labelled(
+            "cpus",
+            "The CPUs that this host offers, and what takes them.",
+            &["kind"],
+            &of(|amount| amount.cpus.as_f64()),
+        )?;
+        labelled("memory_bytes", "The same for memory.", &["kind"], &of(|amount| amount.mem.0 as f64))?;
+        labelled("gpus", "The same for GPUs.", &["kind"], &of(|amount| amount.named.gpus().as_f64()))?;
+        let tasks =
+            [("queued", load.queued), ("running", load.running.saturating_sub(load.frozen)), ("frozen", load.frozen)];
+        labelled("tasks", "The tasks on this host.", &["state"], &tasks.map(|(state, count)| (state, count.into())))?;
+        labelled(
+            "hosts",
+            "The hosts, as this one sees them.",
+            &["state"],
+            &[("up", hosts[0] as f64), ("down", hosts[1] as f64)],
+        )?;
+        let voters = host.ledger.voters().borrow().len();
+        for (name, help, value) in [
+            ("managers", "The jobs that this host manages.", load.managers.into()),
+            ("view_age_seconds", "The age of the oldest report of a host that is up.", view_age.secs_f64()),
+            ("bandwidth_bytes_per_second", "How fast this host expects to fetch files.", load.bandwidth.0 as f64),
+            ("disk_used_bytes", "What the store and the logs take.", load.disk.used.0 as f64),
+            ("ledger_voters", "The hosts that vote in the ledger.", voters as f64),
+            ("ledger_has_leader", "1 if this host knows of a leader, and hears from it.", is_led.into()),
+            ("ledger_is_leader", "1 if this host leads the ledger.", (is_led && leader == Some(here)).into()),
+            ("ledger_has_lease", "1 if this host may run tasks in place.", has_lease.into()),
+        ] {
+            labelled(name, help, &[], &[("", value)])?;
+        }
+        Ok(TextEncoder::new().encode_to_string(&[host.counts.registry.gather(), registry.gather()].concat())?)
+    }
+}
