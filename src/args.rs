@@ -10,7 +10,9 @@ use apollo_shared::named::{GPUS, Stock, check_name};
 use apollo_shared::resources::{Bytes, MilliCpus};
 use apollo_shared::sharing::{Group, group_name};
 use apollo_shared::time::Micros;
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, Parser, Subcommand};
+
+use crate::json::{By, TaskState};
 
 /// A batch and DAG scheduler with no head node and no shared disk.
 ///
@@ -81,7 +83,7 @@ pub enum Command {
         job: JobRef,
         /// Only tasks in this state
         #[arg(long)]
-        state: Option<TaskFilter>,
+        state: Option<TaskState>,
     },
     /// Print what a job's tasks wrote
     Logs(LogsArgs),
@@ -111,6 +113,8 @@ pub enum Command {
         /// A job's id, or `last`
         job: JobRef,
     },
+    /// Print a link that opens the dashboard, logged in; its token also serves for the HTTP API
+    Dashboard(DashboardArgs),
     /// Give groups quotas and weights, and see what they use
     #[command(subcommand)]
     Group(GroupCommand),
@@ -242,9 +246,12 @@ pub struct UpArgs {
     /// A label for steps to ask for with `on`
     #[arg(long, value_name = "K=V", value_parser = label)]
     pub label: Vec<(String, String)>,
-    /// Where to serve /healthz and /metrics, or `off` [default: 127.0.0.1:7478, if it is free]
+    /// Where to serve the dashboard, the API and /metrics, or `off` [default: 127.0.0.1:7478, if it is free]
     #[arg(long, value_name = "ADDR|off")]
     pub http: Option<String>,
+    /// Another name under which browsers reach that, such as a proxy's
+    #[arg(long, value_name = "NAME")]
+    pub http_name: Vec<String>,
     /// Write the daemon's log as one JSON object a line
     #[arg(long)]
     pub log_json: bool,
@@ -376,6 +383,21 @@ pub struct StepArgs {
 }
 
 #[derive(Args)]
+pub struct DashboardArgs {
+    /// Open at this job: an id, or `last`
+    pub job: Option<JobRef>,
+    /// Give a link that can look, but not submit, cancel or retry
+    #[arg(long)]
+    pub read_only: bool,
+    /// First make all earlier links and tokens of this home stop working
+    #[arg(long)]
+    pub revoke: bool,
+    /// Serve it from this command until Ctrl-C, as is needed with --cluster or `up --http off`
+    #[arg(long, value_name = "ADDR", num_args = 0..=1, require_equals = true, default_missing_value = "127.0.0.1:0")]
+    pub serve: Option<String>,
+}
+
+#[derive(Args)]
 pub struct LogsArgs {
     /// A job's id, or `last`
     pub job: JobRef,
@@ -393,23 +415,6 @@ pub struct LogsArgs {
     /// This attempt of each task, from 1 [default: the one that counts]
     #[arg(long, value_name = "N", conflicts_with = "follow", value_parser = clap::value_parser!(u32).range(1..))]
     pub attempt: Option<u32>,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum TaskFilter {
-    Waiting,
-    Running,
-    Succeeded,
-    Failed,
-    Skipped,
-    Cancelled,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum By {
-    Job,
-    Step,
-    Host,
 }
 
 #[derive(Clone, Copy)]

@@ -1,6 +1,5 @@
 //! A command's connection to a daemon.
 
-use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
@@ -13,7 +12,7 @@ use apollo_shared::transport::{Channel, FrameError};
 
 use crate::args::JobRef;
 use crate::site::Site;
-use crate::{background, show, usage};
+use crate::{background, clock, show, usage};
 
 const PRIVATE_IDLE: &str = "1m";
 /// For a daemon that another command is starting, or one that is just leaving.
@@ -28,7 +27,7 @@ macro_rules! take_reply {
     ($reply:expr, $kind:ident) => {
         match $reply {
             apollo_shared::rpc::Reply::$kind(value) => value,
-            _ => anyhow::bail!(apollo_shared::rpc::Refusal::unexpected()),
+            _ => return Err(apollo_shared::rpc::Refusal::unexpected().into()),
         }
     };
 }
@@ -40,7 +39,6 @@ pub struct Client {
     pub site: Site,
     /// It outlasts the loss of its daemon, or of the ledger.
     pub rides: bool,
-    names: BTreeMap<HostId, String>,
 }
 
 impl Client {
@@ -60,7 +58,7 @@ impl Client {
                     "the daemon of {home} is not running; start it with `apollo up --detach`, and any --local, --cpus, --mem or --label that it had"
                 )));
             }
-            let command = background::command(home, ["up", "--http=off", "--private-for", PRIVATE_IDLE])?;
+            let command = background::command(home, ["up", "--http=127.0.0.1:0", "--private-for", PRIVATE_IDLE])?;
             match background::start(home, command).await {
                 Ok(_) => {}
                 Err(error) if error.is::<AlreadyRunning>() => tokio::time::sleep(Duration::from_millis(20)).await,
@@ -68,6 +66,13 @@ impl Client {
             }
         }
         bail!(Refusal::Unreachable(format!("the daemon is not taking commands; see {}", home.daemon_log().display())))
+    }
+
+    /// For the HTTP server, which must start no daemon and wait for none.
+    pub async fn at_once(site: &Site) -> Result<Self> {
+        let client =
+            if site.is_remote() { Some(Self::to_any_host(site).await?) } else { Self::to_running_daemon(site).await? };
+        client.ok_or_else(|| Refusal::Unreachable("the daemon is not running".into()).into())
     }
 
     pub async fn to_running_daemon(site: &Site) -> Result<Option<Self>> {
@@ -103,9 +108,9 @@ impl Client {
                 Identity
             ),
         };
-        show::set_clock(identity.now);
-        let names = BTreeMap::from([(identity.host.id, identity.host.profile.name.clone())]);
-        Ok(Some(Self { channel, identity, site: site.clone(), rides: false, names }))
+        clock::set(identity.now);
+        site.names.lock().insert(identity.host.id, identity.host.profile.name.clone());
+        Ok(Some(Self { channel, identity, site: site.clone(), rides: false }))
     }
 
     async fn to_any_host(site: &Site) -> Result<Self> {
@@ -228,11 +233,11 @@ impl Client {
     }
 
     pub async fn host_name(&mut self, host: HostId) -> Result<String> {
-        if !self.names.contains_key(&host) {
+        if !self.site.names.lock().contains_key(&host) {
             let roster = take_reply!(self.ledger(LedgerRequest::Roster).await?, Roster);
-            self.names.extend(roster.hosts.into_iter().map(|host| (host.id, host.profile.name)));
+            self.site.names.lock().extend(roster.hosts.into_iter().map(|host| (host.id, host.profile.name)));
         }
-        Ok(self.names.entry(host).or_insert_with(|| format!("#{host}")).clone())
+        Ok(self.site.names.lock().entry(host).or_insert_with(|| format!("#{host}")).clone())
     }
 }
 

@@ -81,9 +81,18 @@ fn as_job_file(args: &JobArgs) -> Result<Table, String> {
     step.extend(optional.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))));
 
     let line = args.script.clone().unwrap_or_else(|| args.argv.join(" "));
+    Ok(one_step(&line, axes, step))
+}
+
+/// The job file for a command with no flags.
+pub fn of_command(argv: &[String]) -> String {
+    one_step(&argv.join(" "), Table::new(), table([("run", argv.to_vec())])).to_string()
+}
+
+fn one_step(line: &str, axes: Table, step: Table) -> Table {
     let name: String = line.split_whitespace().flat_map(|word| word.chars().chain([' '])).take(LONGEST_NAME).collect();
     let name = Some(name.trim()).filter(|name| !name.is_empty()).unwrap_or("run");
-    Ok(table([("name", Value::from(name)), ("axes", axes.into()), ("step", table([("run", step)]).into())]))
+    table([("name", Value::from(name)), ("axes", axes.into()), ("step", table([("run", step)]).into())])
 }
 
 fn axis(values: &str) -> Value {

@@ -18,7 +18,7 @@ use crate::job::{Watch, plan_of};
 use crate::logs::{self, Reader};
 use crate::show::{self, ProgressBar};
 use crate::site::Site;
-use crate::{flags, results, status, submit};
+use crate::{flags, json, results, status, submit};
 
 /// What to do with the tasks' own output.
 #[derive(Clone, Copy, PartialEq)]
@@ -61,7 +61,7 @@ pub async fn run(site: &Site, args: RunArgs, json: bool) -> Result<u8> {
             show::note(summary);
         }
         if json {
-            show::print_json(&show::job_json(&mut client, &job).await?)?;
+            show::print_json(&json::Job::new(&mut client, &job).await?)?;
         }
         Ok(job.state)
     };
@@ -88,7 +88,7 @@ pub async fn wait(site: &Site, job: JobRef, json: bool) -> Result<u8> {
     }
     show::note(show::outcome(&job));
     if json {
-        show::print_json(&show::job_json(&mut client, &job).await?)?;
+        show::print_json(&json::Job::new(&mut client, &job).await?)?;
     }
     Ok(job_status(job.state))
 }

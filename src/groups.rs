@@ -12,9 +12,10 @@ use crate::args::GroupCommand;
 use crate::client::{Client, take_reply};
 use crate::operate::propose;
 use crate::site::Site;
+use crate::submit::Warn;
 use crate::{show, usage};
 
-async fn list(client: &mut Client) -> Result<Roll> {
+pub async fn list(client: &mut Client) -> Result<Roll> {
     Ok(take_reply!(client.ledger(LedgerRequest::Groups).await?, Groups))
 }
 
@@ -48,14 +49,14 @@ pub async fn run(site: &Site, command: GroupCommand, json: bool) -> Result<()> {
 }
 
 /// Warns of a group that may be misspelt. Gives what its regular tasks may use, if some step has to keep to that.
-pub async fn limit(client: &mut Client, spec: &JobSpec) -> Result<Resources> {
+pub async fn limit(client: &mut Client, spec: &JobSpec, warn: Warn<'_>) -> Result<Resources> {
     if spec.group.is_none() && spec.steps.iter().all(|step| step.class != Some(Class::Regular)) {
         return Ok(Resources::UNLIMITED);
     }
     let (Roll { groups, unpromised }, name) = (list(client).await?, spec.group());
     let own = groups.iter().find(|group| group.name == name);
     if name != DEFAULT_GROUP && own.is_none_or(|group| group.set.is_none()) {
-        show::note(format_args!("warning: group `{name}` has not been set, so it has no quota and a weight of 1"));
+        warn(format!("warning: group `{name}` has not been set, so it has no quota and a weight of 1"));
     }
     Ok(own.map_or(unpromised, |group| group.limit))
 }

@@ -1,15 +1,70 @@
-//! The daemon's HTTP port.
+//! The HTTP port: the dashboard, the API and `/metrics`. It knows of the cluster only what a command could ask, and has a
+//! thread of its own, so that no page holds up scheduling.
+
+mod accuracy;
+mod api;
+mod cluster;
+mod digest;
+mod error;
+mod events;
+mod graph;
+mod guard;
+mod jobs;
+mod logs;
+mod secret;
+mod submit;
+mod tasks;
+mod timeline;
+mod web;
+
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use apollo_process_node::daemon::Metrics;
-use apollo_process_node::daemon::address;
+use apollo_process_node::daemon::{Metrics, address};
 use axum::Router;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
+use axum::middleware::map_response;
 use axum::routing::get;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+use self::digest::Digests;
+use self::guard::Guard;
+pub use self::secret::{Access, Secret};
+use crate::client::Client;
+use crate::site::Site;
 
 const DEFAULT_PORT: u16 = 7478;
+/// Further ones wait to be accepted.
+const MOST_CONNECTIONS: usize = 512;
+/// A connection that sends no request for this long is closed.
+const IDLE: Duration = Duration::from_secs(10);
+/// For going through large jobs, and for reading the inputs of new ones.
+const WORK_THREADS: usize = 8;
+const TIDY_EVERY: Duration = Duration::from_secs(30);
+
+struct Server {
+    site: Site,
+    guard: Guard,
+    digests: Digests,
+    /// Each holds a thread for as long as its inputs take to read.
+    submits: Arc<Semaphore>,
+    /// They are so few that they never take all the connections.
+    streams: Arc<Semaphore>,
+}
+
+type App = axum::extract::State<Arc<Server>>;
+
+impl Server {
+    async fn client(&self) -> Result<Client> {
+        Client::at_once(&self.site).await
+    }
+}
 
 /// The default port may be another daemon's, which is no reason not to start. One that was asked for is.
 pub async fn bind(asked: Option<&str>) -> Result<Option<TcpListener>> {
@@ -31,12 +86,75 @@ pub async fn bind(asked: Option<&str>) -> Result<Option<TcpListener>> {
     }
 }
 
-/// Called once the daemon is ready, so `/healthz` answers only then.
-pub fn serve(listener: TcpListener, metrics: Metrics) {
-    let scrape = async move || match metrics.text().await {
+/// Called once the daemon is ready, so `/healthz` answers only then. `names` are more that a browser may call it by.
+pub fn serve<'a>(
+    listener: TcpListener,
+    site: Site,
+    names: impl IntoIterator<Item = &'a String>,
+    metrics: Option<Metrics>,
+) -> Result<()> {
+    let server = Arc::new(Server {
+        guard: Guard::new(site.home.clone(), names),
+        site,
+        digests: Digests::default(),
+        submits: Arc::new(Semaphore::new(WORK_THREADS / 2)),
+        streams: Arc::new(Semaphore::new(MOST_CONNECTIONS / 2)),
+    });
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().max_blocking_threads(WORK_THREADS).enable_all().build()?;
+    let listener = listener.into_std()?;
+    let listener = {
+        let _entered = runtime.enter();
+        TcpListener::from_std(listener)?
+    };
+    let work = move || {
+        runtime.spawn(tidy(server.clone()));
+        runtime.block_on(accept(listener, routes(server, metrics)));
+    };
+    std::thread::Builder::new().name("http".into()).spawn(work).map(drop).context("cannot start to serve HTTP")
+}
+
+fn routes(server: Arc<Server>, metrics: Option<Metrics>) -> Router {
+    let scrape = async move || match metrics
+        .ok_or((StatusCode::NOT_FOUND, "only a daemon has metrics\n".into()))?
+        .text()
+        .await
+    {
         Ok(text) => Ok(([(CONTENT_TYPE, Metrics::CONTENT_TYPE)], text)),
         Err(error) => Err((StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n"))),
     };
-    let routes = Router::new().route("/healthz", get(async || "ok\n")).route("/metrics", get(scrape));
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    let guarded = web::routes().merge(api::routes(&server));
+    let guarded = guarded.layer(axum::middleware::from_fn_with_state(server.clone(), guard::check_site));
+    // Prometheus calls a host by whatever name it has for it, and these two give away no more than counts.
+    let all = guarded.route("/healthz", get(async || "ok\n")).route("/metrics", get(scrape));
+    all.layer(map_response(guard::harden)).with_state(server)
+}
+
+async fn accept(listener: TcpListener, routes: Router) {
+    let (slots, mut http) = (Arc::new(Semaphore::new(MOST_CONNECTIONS)), http1::Builder::new());
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(64 << 10);
+    while let Ok(slot) = slots.clone().acquire_owned().await {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let _ = stream.set_nodelay(true);
+                // Or one that never reads its answers would keep its slot for ever.
+                let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, 6 * IDLE.as_millis() as u32);
+                let serving = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone()));
+                tokio::spawn(async move { (serving.await, drop(slot)) });
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept an HTTP connection");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+async fn tidy(server: Arc<Server>) {
+    loop {
+        tokio::time::sleep(TIDY_EVERY).await;
+        server.digests.drop_unused(TIDY_EVERY);
+        // A host may come back under another name.
+        server.site.names.lock().clear();
+    }
 }

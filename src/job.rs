@@ -5,10 +5,37 @@ use std::collections::VecDeque;
 use anyhow::{Result, anyhow};
 use apollo_job_manager::plan::Plan;
 use apollo_shared::ids::{JobId, TaskId};
-use apollo_shared::record::{JobRecord, TaskRecord};
+use apollo_shared::record::{AttemptRecord, JobRecord, TaskRecord};
 use apollo_shared::rpc::LedgerRequest;
+use apollo_shared::time::{Micros, Timing};
 
 use crate::client::{Client, take_reply};
+use crate::clock::now;
+
+pub fn elapsed(job: &JobRecord) -> Micros {
+    job.ended.unwrap_or_else(now) - job.submitted
+}
+
+/// The manager's last guess, less the time since. `None` once that has run out.
+pub fn time_left(job: &JobRecord) -> Option<Micros> {
+    job.progress.expected_end.map(|end| end - now()).filter(|&left| left > Micros::ZERO)
+}
+
+/// While an attempt runs, its run time is the time so far.
+pub fn actual(attempt: &AttemptRecord) -> Timing {
+    let so_far = || attempt.frozen_since.unwrap_or_else(now) - attempt.started - attempt.usage.frozen;
+    if attempt.ending.is_some() { attempt.actual } else { Timing { runtime: so_far(), ..attempt.actual } }
+}
+
+/// One for each of `tasks`, which is a blank one if the ledger has none.
+pub async fn records_of(client: &mut Client, job: JobId, tasks: &[TaskId]) -> Result<Vec<TaskRecord>> {
+    let found = take_reply!(client.ledger(LedgerRequest::SomeTasks(job, tasks.to_vec())).await?, Tasks);
+    let mut found = found.into_iter().peekable();
+    let record = |&task: &TaskId| {
+        found.next_if(|record| record.task == task).unwrap_or(TaskRecord { task, ..TaskRecord::default() })
+    };
+    Ok(tasks.iter().map(record).collect())
+}
 
 pub async fn plan_of(client: &mut Client, job: JobId) -> Result<Plan> {
     let submission = take_reply!(client.ledger(LedgerRequest::Submission(job)).await?, Submission);

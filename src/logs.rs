@@ -163,8 +163,7 @@ pub async fn logs(site: &Site, args: &LogsArgs, json: bool) -> Result<()> {
     let mut has_any = false;
     let (mut records, mut listed, mut failure) = (Records::new(job.id, &plan), show::JsonArray::new(), None);
     while let Some(record) = records.next(&mut client).await? {
-        let deciding = record.attempts.iter().position(|attempt| Some(attempt) == record.deciding());
-        let number = args.attempt.map_or(deciding.map_or(0, |index| index + 1), |number| number as usize);
+        let number = args.attempt.map_or(record.deciding_number().unwrap_or(0), |number| number as usize);
         let Some(attempt) =
             number.checked_sub(1).and_then(|index| record.attempts.get(index)).filter(|_| printer.wants(&record))
         else {

@@ -3,12 +3,15 @@
 mod args;
 mod background;
 mod client;
+mod clock;
+mod dashboard;
 mod flags;
 mod follow;
 mod groups;
 mod http;
 mod interrupts;
 mod job;
+mod json;
 mod logs;
 mod operate;
 mod results;
@@ -16,6 +19,7 @@ mod show;
 mod site;
 mod submit;
 mod up;
+mod why;
 
 use std::io;
 use std::process::ExitCode;
@@ -107,6 +111,7 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Accuracy { job, by } => show::accuracy(&site()?, job, by, json).await,
         Command::Why { job, task } => show::why(&site()?, job, task.as_deref(), json).await,
         Command::Trace { job } => show::trace(&site()?, job).await,
+        Command::Dashboard(args) => dashboard::dashboard(&site()?, &args, json).await,
     }
     .map(|()| status::DONE)
 }

@@ -24,7 +24,7 @@ pub use self::accuracy::accuracy;
 pub use self::failure::{MOST_FAILURES, cause, exit_code, failure, failures};
 pub use self::groups::{group, groups, limit};
 pub use self::hosts::hosts;
-pub use self::jobs::{job_json, job_state, jobs, outcome, set_clock, status};
+pub use self::jobs::{jobs, outcome, status};
 pub use self::plan::plan;
 pub use self::progress::ProgressBar;
 pub use self::simulate::simulate;
@@ -113,9 +113,10 @@ fn print_table(table: &Table) -> Result<()> {
 }
 
 /// The name of a job's, a task's or a host's state, in its colour.
-fn coloured(state: &str) -> String {
-    let text = console::style(state);
-    match state {
+fn coloured(state: impl Display) -> String {
+    let state = state.to_string();
+    let text = console::style(&state);
+    match state.as_str() {
         "succeeded" | "up" => text.green(),
         "failed" | "down" => text.red(),
         "running" => text.cyan(),

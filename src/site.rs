@@ -1,14 +1,17 @@
 //! Where a command finds its cluster: through the daemon of its home, or over QUIC through any host.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use apollo_process_node::daemon::{Home, address};
 use apollo_shared::files::Digest;
+use apollo_shared::ids::HostId;
 use apollo_shared::rpc::Refusal;
 use apollo_shared::transport::{Channel, Endpoint, Token};
+use parking_lot::Mutex;
 use quinn::Connection;
 use tokio::task::JoinSet;
 
@@ -20,6 +23,8 @@ const MOST_DIALLED: usize = 8;
 #[derive(Clone)]
 pub struct Site {
     pub home: Home,
+    /// The hosts' names, as far as they have been needed.
+    pub names: Arc<Mutex<BTreeMap<HostId, String>>>,
     /// With `--cluster`.
     token: Option<Token>,
     remote: Arc<Mutex<Remote>>,
@@ -45,7 +50,12 @@ impl Site {
                 addresses.extend(address::resolve(text.trim(), address::DEFAULT_PORT).map_err(usage)?);
             }
         }
-        Ok(Self { home, token, remote: Arc::new(Mutex::new(Remote { addresses, connection: None })) })
+        Ok(Self {
+            home,
+            token,
+            names: Arc::default(),
+            remote: Arc::new(Mutex::new(Remote { addresses, connection: None })),
+        })
     }
 
     pub fn is_remote(&self) -> bool {
@@ -63,22 +73,18 @@ impl Site {
         }
     }
 
-    fn remote(&self) -> MutexGuard<'_, Remote> {
-        self.remote.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn add_hosts(&self, addresses: impl Iterator<Item = SocketAddr>) {
-        let known = &mut self.remote().addresses;
+        let known = &mut self.remote.lock().addresses;
         addresses.for_each(|address| known.extend((!known.contains(&address)).then_some(address)));
     }
 
     pub fn has_connection(&self) -> bool {
-        self.remote().connection.is_some()
+        self.remote.lock().connection.is_some()
     }
 
     /// The next try goes to other hosts first.
     pub fn drop_connection(&self) {
-        let mut remote = self.remote();
+        let mut remote = self.remote.lock();
         if let Some(address) = remote.connection.take().map(|connection| connection.remote_address()) {
             remote.addresses.sort_by_key(|&other| other == address);
         }
@@ -86,13 +92,13 @@ impl Site {
 
     /// A stream to the host that was reached last, or else to the first that answers.
     pub async fn dial(&self) -> Result<Channel> {
-        let known = self.remote().connection.clone().filter(|connection| connection.close_reason().is_none());
+        let known = self.remote.lock().connection.clone().filter(|connection| connection.close_reason().is_none());
         let connection = match known {
             Some(connection) => connection,
             None => self.connect().await?,
         };
         let (writer, reader) = connection.open_bi().await.map_err(|error| Refusal::Unreachable(error.to_string()))?;
-        self.remote().connection = Some(connection);
+        self.remote.lock().connection = Some(connection);
         Ok(Channel::new(reader, writer))
     }
 
@@ -101,7 +107,7 @@ impl Site {
         self.add_hosts(member.iter().flat_map(|member| &member.contacts).map(|contact| contact.address));
         let (mut dials, mut failure) = (JoinSet::new(), "no other host is known".to_owned());
         if let Some(token) = self.token.clone().or(member.map(|member| member.token)) {
-            let addresses = &mut self.remote().addresses;
+            let addresses = &mut self.remote.lock().addresses;
             let count = addresses.len().min(MOST_DIALLED);
             for &address in &addresses[..count] {
                 let any: SocketAddr = if address.is_ipv6() {

@@ -10,7 +10,7 @@ use apollo_job_manager::plan::Plan;
 use apollo_process_node::daemon::Home;
 use apollo_process_node::files::archive;
 use apollo_shared::files::{Blob, BlobKind, Pin};
-use apollo_shared::ids::{FileId, JobKey};
+use apollo_shared::ids::{FileId, JobId, JobKey};
 use apollo_shared::record::{JobRecord, JobState};
 use apollo_shared::rpc::{LedgerRequest, Refusal, Reply, Request, Stage};
 use apollo_shared::transport::{CHUNK, random_u64};
@@ -18,26 +18,42 @@ use apollo_shared::transport::{CHUNK, random_u64};
 use crate::args::{JobRef, SubmitArgs};
 use crate::client::{Client, take_reply};
 use crate::site::Site;
-use crate::{flags, show, usage};
+use crate::{flags, json, show, usage};
+
+pub type Warn<'a> = &'a mut (dyn FnMut(String) + Send);
 
 pub async fn submit(site: &Site, args: &SubmitArgs, json: bool) -> Result<()> {
     let plan = flags::compile(&args.job)?;
     let mut client = Client::connect(site).await?;
     let request = prepare(&mut client, &plan, args).await?;
     let job = commit(&mut client, &request).await?;
-    if json { show::print_json(&show::job_json(&mut client, &job).await?) } else { show::print(job.id) }
+    if json { show::print_json(&json::Job::new(&mut client, &job).await?) } else { show::print(job.id) }
 }
 
 /// Checks the job against the hosts and snapshots its inputs. Nothing is left of it if the command stops here.
 pub async fn prepare(client: &mut Client, plan: &Plan, args: &SubmitArgs) -> Result<Request> {
-    let spec = plan.spec().clone();
     let after = args.after.iter().map(|&job| client.resolve(job)).collect::<Result<_>>()?;
-    let limit = crate::groups::limit(client, &spec).await?;
-    if !args.wait_for_hosts {
+    let key = JobKey(random_u64()?);
+    let request = stage(client, plan, key, after, args.wait_for_hosts, &mut |text| show::note(text)).await?;
+    lend_environment(client, key).await?;
+    Ok(request)
+}
+
+pub async fn stage(
+    client: &mut Client,
+    plan: &Plan,
+    key: JobKey,
+    after: Vec<JobId>,
+    wait_for_hosts: bool,
+    warn: Warn<'_>,
+) -> Result<Request> {
+    let spec = plan.spec().clone();
+    let limit = crate::groups::limit(client, &spec, warn).await?;
+    if !wait_for_hosts {
         client.call(&Request::Admit(spec.clone())).await?;
         crate::groups::admit(&spec, limit)?;
     }
-    let (key, mut blobs) = (JobKey(random_u64()?), Vec::new());
+    let mut blobs = Vec::new();
     for (position, path) in (0..).zip(&spec.files) {
         let pin = Pin { job: key, file: FileId::submitted(position), result: false };
         let (file, kind) = open_input(&Path::new(&*spec.dir).join(path), &client.site.home)
@@ -45,7 +61,6 @@ pub async fn prepare(client: &mut Client, plan: &Plan, args: &SubmitArgs) -> Res
             .map_err(usage)?;
         blobs.push(upload(client, pin, file, kind).await.with_context(|| format!("cannot store the input `{path}`"))?);
     }
-    lend_environment(client, key).await?;
     Ok(Request::Submit { key, spec, blobs, after })
 }
 
@@ -59,7 +74,7 @@ async fn lend_environment(client: &mut Client, job: JobKey) -> Result<()> {
 }
 
 /// Returns once the ledger has the job.
-pub async fn commit(client: &mut Client, request: &Request) -> Result<JobRecord> {
+pub async fn hand_in(client: &mut Client, request: &Request, warn: Warn<'_>) -> Result<JobRecord> {
     let reply = match client.try_call(request).await {
         Err(Refusal::Unreachable(_)) => submit_again(client, request).await,
         response => response.flatten().map_err(Into::into),
@@ -71,11 +86,14 @@ pub async fn commit(client: &mut Client, request: &Request) -> Result<JobRecord>
         && !client.identity.private
         && client.hosts().await.is_ok_and(|hosts| hosts.len() > 1)
     {
-        show::note(format_args!(
-            "warning: only this host has the inputs of job {}, until another can take a copy",
-            job.id
-        ));
+        warn(format!("warning: only this host has the inputs of job {}, until another can take a copy", job.id));
     }
+    Ok(job)
+}
+
+/// Hands in a job, and makes it this home's `last`.
+pub async fn commit(client: &mut Client, request: &Request) -> Result<JobRecord> {
+    let job = hand_in(client, request, &mut |text| show::note(text)).await?;
     let remember = || -> Result<()> {
         let mut file = tempfile::NamedTempFile::new_in(client.site.home.path())?;
         writeln!(file, "{}", job.id)?;
@@ -91,12 +109,16 @@ pub async fn commit(client: &mut Client, request: &Request) -> Result<JobRecord>
 async fn submit_again(client: &mut Client, request: &Request) -> Result<Reply> {
     client.reconnect(true).await?;
     if let Request::Submit { key, .. } = request
-        && let [Stage::Live(job) | Stage::Settled { job, .. }] =
-            take_reply!(client.ledger(LedgerRequest::Stages(vec![*key], Vec::new())).await?, Stages)[..]
+        && let Some(job) = find_by_key(client, *key).await?
     {
         return client.ledger(LedgerRequest::Job(job)).await;
     }
     Ok(client.call(request).await?)
+}
+
+pub async fn find_by_key(client: &mut Client, key: JobKey) -> Result<Option<JobId>> {
+    let stages = take_reply!(client.ledger(LedgerRequest::Stages(vec![key], Vec::new())).await?, Stages);
+    Ok(if let [Stage::Live(job) | Stage::Settled { job, .. }] = stages[..] { Some(job) } else { None })
 }
 
 fn open_input(path: &Path, home: &Home) -> Result<(File, BlobKind)> {
@@ -136,9 +158,9 @@ pub async fn cancel(site: &Site, jobs: &[JobRef], json: bool) -> Result<()> {
             let job = take_reply!(client.call(&Request::Cancel(client.resolve(job)?)).await?, Job);
             match job.state {
                 JobState::Cancelled => show::note(format_args!("Job {} is cancelled.", job.id)),
-                state => show::note(format_args!("Job {} had already {}.", job.id, show::job_state(state))),
+                state => show::note(format_args!("Job {} had already {}.", job.id, json::JobState::from(state))),
             }
-            show::job_json(&mut client, &job).await
+            json::Job::new(&mut client, &job).await
         };
         match cancel.await {
             Ok(job) => shown.push(job),
@@ -151,18 +173,23 @@ pub async fn cancel(site: &Site, jobs: &[JobRef], json: bool) -> Result<()> {
     failure.map_or(Ok(()), Err)
 }
 
+/// A cancelled job's attempts may still be in their grace period, and must not run beside their successors.
+pub async fn let_settle(client: &mut Client, job: &JobRecord) -> Result<()> {
+    if job.state.has_ended() && !job.settled {
+        let plan = crate::job::plan_of(client, job.id).await?;
+        let mut watch = crate::job::Watch::new(job.clone(), None);
+        while watch.next(client, &plan).await?.is_some() && watch.job.state.has_ended() {}
+    }
+    Ok(())
+}
+
 pub async fn retry(site: &Site, job: JobRef, json: bool) -> Result<()> {
     let mut client = Client::connect(site).await?;
-    // A cancelled job's attempts may still be in their grace period, and must not run beside their successors.
-    let mut job = client.job(job).await?;
-    if job.state.has_ended() && !job.settled {
-        let plan = crate::job::plan_of(&mut client, job.id).await?;
-        let mut watch = crate::job::Watch::new(job.clone(), None);
-        while watch.next(&mut client, &plan).await?.is_some() && watch.job.state.has_ended() {}
-    }
+    let job = client.job(job).await?;
+    let_settle(&mut client, &job).await?;
     lend_environment(&mut client, job.key).await?;
-    job = take_reply!(client.call(&Request::Retry(job.id)).await?, Job);
+    let job = take_reply!(client.call(&Request::Retry(job.id)).await?, Job);
     let (id, tasks) = (job.id, show::count(job.progress.tasks.waiting(), "task"));
     show::note(format_args!("Job {id} has {tasks} to run again. Next: `apollo wait {id}`, then `apollo get {id}`."));
-    if json { show::print_json(&show::job_json(&mut client, &job).await?) } else { Ok(()) }
+    if json { show::print_json(&json::Job::new(&mut client, &job).await?) } else { Ok(()) }
 }

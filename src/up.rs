@@ -109,7 +109,8 @@ async fn start(home: Home, args: &UpArgs) -> Result<(Daemon, Vec<Child>)> {
         others.push(started.with_context(|| format!("cannot start local host {number}"))?);
     }
     if let Some(listener) = listener {
-        http::serve(listener, daemon.metrics());
+        let names = args.http_name.iter().chain(&args.http).chain([&daemon.identity().host.profile.name]);
+        http::serve(listener, Site::new(home, None)?, names, Some(daemon.metrics()))?;
     }
     Ok((daemon, others))
 }

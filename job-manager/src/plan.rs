@@ -240,6 +240,16 @@ impl Plan {
         name
     }
 
+    /// Visits the tasks that `task` waits for, some perhaps more than once.
+    pub fn visit_needed(&self, task: TaskId, mut visit: impl FnMut(TaskId)) {
+        self.input_files(task).into_iter().filter_map(FileId::producer).for_each(&mut visit);
+        let (step, point) = self.locate(task);
+        for &before in &self.step(step).after {
+            let free = self.layout(before).space.without(&self.layout(step).space);
+            free.visit(&point, |point| visit(self.task_at(before, point)));
+        }
+    }
+
     pub fn upstream_of(&self, step: StepId) -> &[StepId] {
         &self.graph.upstream[step.index()]
     }
@@ -248,14 +258,14 @@ impl Plan {
         &self.graph.downstream[step.index()]
     }
 
-    /// The longest time from the start of the job to that of the step.
-    pub fn longest_path_to(&self, step: StepId, runtime: impl Fn(StepId) -> Micros) -> Micros {
+    /// For each step, the longest time from the start of the job to its own.
+    pub fn earliest_starts(&self, runtime: impl Fn(StepId) -> Micros) -> Vec<Micros> {
         let mut starts = vec![Micros::ZERO; self.layouts.len()];
         for &next in &self.graph.order {
             let ends = self.upstream_of(next).iter().map(|&before| starts[before.index()] + runtime(before));
             starts[next.index()] = ends.max().unwrap_or_default();
         }
-        starts[step.index()]
+        starts
     }
 
     /// For each step, the longest time from the start of one of its tasks to the end of the job.

@@ -15,6 +15,7 @@ mod join;
 mod ledger;
 mod listeners;
 mod metrics;
+mod overview;
 mod peers;
 mod requests;
 mod submit;
@@ -105,6 +106,7 @@ struct Host {
     transfers: Arc<Transfers>,
     executor: Arc<Executor>,
     counts: Counts,
+    history: parking_lot::Mutex<overview::History>,
     /// How many commands are connected.
     commands: watch::Sender<usize>,
     has_joined: watch::Sender<bool>,
@@ -204,6 +206,7 @@ impl Daemon {
             store,
             executor,
             counts: Counts::new()?,
+            history: Default::default(),
             commands: watch::Sender::new(0),
             has_joined: watch::Sender::new(false),
             stop: Notify::new(),
@@ -216,6 +219,7 @@ impl Daemon {
         daemon.settle_in(if is_new || host.peers.known().is_empty() { FIRST_JOIN_TIME } else { REJOIN_TIME }).await?;
         tokio::spawn(listeners::accept_commands(host.clone(), listener));
         tokio::spawn(janitor::run(host.clone()));
+        tokio::spawn(overview::keep_history(host.clone()));
         if let Some(idle) = options.private_for {
             tokio::spawn(stop_when_idle(host.clone(), idle));
         }

@@ -22,6 +22,7 @@ use apollo_shared::lease::{Grant, Renewal};
 use apollo_shared::matrix::{Disk, Report};
 use apollo_shared::message::{Body, Dispatch, Exit, FetchFailure, Keep, LOOKAHEAD, Message, Packet, ToHost, ToManager};
 use apollo_shared::named::Stock;
+use apollo_shared::overview::Outlook;
 use apollo_shared::record::{Batch, HostRecord};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::rpc::Why;
@@ -469,6 +470,10 @@ impl Node {
         self.view.refresh();
         self.with_managers(now, |managers, cx| why = managers.explain(cx, job, task));
         why
+    }
+
+    pub fn outlook(&self, now: Moment, job: JobId) -> Outlook {
+        self.managers.outlook(now, job, &self.view)
     }
 
     pub fn pick_manager(&mut self, now: Moment) -> HostId {

@@ -31,10 +31,14 @@ fn millis(timing: Timing) -> [u64; 4] {
 impl Scorecard {
     /// Only successes count: an attempt that was cut short says nothing of its estimate.
     pub fn add(&mut self, attempt: &AttemptRecord) {
-        if !attempt.ending.as_ref().is_some_and(Ending::is_success) {
-            return;
+        if attempt.ending.as_ref().is_some_and(Ending::is_success) {
+            self.add_timing(attempt.terms.predicted, attempt.actual);
+            self.backlogs_ms.push(attempt.terms.backlog.millis());
         }
-        let (predicted, actual) = (millis(attempt.terms.predicted), millis(attempt.actual));
+    }
+
+    pub fn add_timing(&mut self, predicted: Timing, actual: Timing) {
+        let (predicted, actual) = (millis(predicted), millis(actual));
         for (index, part) in self.parts.iter_mut().enumerate() {
             part.add(predicted[index], actual[index]);
         }
@@ -42,7 +46,6 @@ impl Scorecard {
             self.waited.add(predicted[0], actual[0]);
             self.waited_sum_ms += actual[0] as f64;
         }
-        self.backlogs_ms.push(attempt.terms.backlog.millis());
     }
 
     pub fn add_corrections(&mut self, more: Corrections) {

@@ -304,6 +304,12 @@ impl TaskRecord {
         };
         self.attempts.iter().rfind(decides).or(self.attempts.last())
     }
+
+    /// From 1.
+    pub fn deciding_number(&self) -> Option<usize> {
+        let id = self.deciding()?.id;
+        self.attempts.iter().rposition(|attempt| attempt.id == id).map(|index| index + 1)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

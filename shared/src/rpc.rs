@@ -14,6 +14,7 @@ use crate::ids::{AttemptId, Boot, Era, HostId, JobId, JobKey, Signature, StepId,
 use crate::lease::{Grant, Renewal};
 use crate::matrix::Report;
 use crate::message::Keep;
+use crate::overview::{HostQuery, JobQuery, Outlook, Overview, Survey};
 use crate::record::{Candidate, Command, Corrections, HostRecord, JobRecord, Retention, TaskRecord, Verdict};
 use crate::sharing::Roll;
 use crate::spec::{JobSpec, Submission};
@@ -82,6 +83,14 @@ pub enum Request {
     Gather(Vec<Digest>),
     /// Answered by data.
     Log(LogRequest),
+    SomeHosts(HostQuery),
+    /// With the use over this long a time, in a few hundred steps at most.
+    Overview(Micros),
+    /// For the host that manages the job. Any other passes it on.
+    Outlook {
+        manager: HostId,
+        job: JobId,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -109,6 +118,12 @@ pub enum LedgerRequest {
     Groups,
     /// What has become of the jobs for which a host stores files, and of those for which it has logs.
     Stages(Vec<JobKey>, Vec<JobId>),
+    SomeJobs(JobQuery),
+    /// The jobs that have a manager, and those that have ended since this time.
+    Active(Moment),
+    /// Those of them that have a record.
+    SomeTasks(JobId, Vec<TaskId>),
+    Survey(Option<JobId>),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -165,6 +180,12 @@ pub enum Reply {
     Probe(Probe),
     /// `None` if the task does not wait, or the job has no manager there.
     Why(Option<Why>),
+    /// A page, and how many there are in all.
+    SomeHosts((Vec<HostStatus>, usize)),
+    Overview(Overview),
+    /// Empty if the job has no manager there.
+    Outlook(Outlook),
+    Survey(Box<Survey>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,13 +1,13 @@
 //! `accuracy`.
 
 use anyhow::Result;
-use apollo_shared::rpc::{Accuracy, Backlog, Errors, LedgerRequest, Split};
+use apollo_shared::rpc::{Accuracy, Errors, LedgerRequest};
 use apollo_shared::time::Micros;
-use serde_json::{Value, json};
 
 use super::{note, print, print_json, print_table, safe, table};
-use crate::args::{By, JobRef};
+use crate::args::JobRef;
 use crate::client::{Client, take_reply};
+use crate::json::{self, By};
 use crate::site::Site;
 
 const BAR_WIDTH: u64 = 40;
@@ -15,34 +15,20 @@ const BAR_WIDTH: u64 = 40;
 pub async fn accuracy(site: &Site, job: Option<JobRef>, by: Option<By>, json: bool) -> Result<()> {
     let mut client = Client::connect(site).await?;
     let job = job.map(|job| client.resolve(job)).transpose()?;
-    let (split, title) = by
-        .map(|by| match by {
-            By::Job => (Split::Job, "JOB"),
-            By::Step => (Split::Step, "STEP"),
-            By::Host => (Split::Host, "HOST"),
-        })
-        .unzip();
-    let (all, apart) = *take_reply!(client.ledger(LedgerRequest::Accuracy(job, split)).await?, Accuracy);
+    let (all, apart) = *take_reply!(client.ledger(LedgerRequest::Accuracy(job, by.map(Into::into))).await?, Accuracy);
     if json {
-        let mut value = accuracy_json(&all);
-        if by.is_some() {
-            value["by"] = apart.iter().map(|(name, part)| part_json(name, part)).collect();
-        }
-        return print_json(&value);
+        return print_json(&json::Accuracy::new(&all, by.map(|_| &apart[..])));
     }
     if all.finish.count == 0 {
         note("No attempt has succeeded yet, so there is nothing to compare.");
         return Ok(());
     }
-    match title {
-        Some(title) => print_apart(title, &apart),
+    match by {
+        Some(By::Job) => print_apart("JOB", &apart),
+        Some(By::Step) => print_apart("STEP", &apart),
+        Some(By::Host) => print_apart("HOST", &apart),
         None => print_accuracy(&all).and_then(|()| print_histogram(&all.finish)),
     }
-}
-
-fn part_json(name: &str, part: &Accuracy) -> Value {
-    let errors = parts(part).map(|(name, errors)| (name, errors_json(errors)));
-    [("name", name.into())].into_iter().chain(errors).collect()
 }
 
 fn bias(errors: Errors) -> String {
@@ -82,31 +68,6 @@ fn print_histogram(Errors { histogram, .. }: &Errors) -> Result<()> {
 
 fn parts(found: &Accuracy) -> [(&str, Errors); 4] {
     [("wait", found.wait), ("transfer", found.transfer), ("runtime", found.runtime), ("finish", found.finish)]
-}
-
-fn errors_json(errors: Errors) -> Value {
-    let bounds = Errors::BOUNDS_MS.map(Some).into_iter().chain([None]);
-    json!({
-        "count": errors.count,
-        "p50_error_ms": errors.p50_ms,
-        "p95_error_ms": errors.p95_ms,
-        "mean_error_ms": errors.mean_ms,
-        "bias_ms": errors.bias_ms,
-        "within_25_percent": errors.within_25_percent,
-        "within_1_s": errors.within_1_s,
-    "histogram": bounds.zip(errors.histogram).map(|(bound, count)| json!({ "up_to_ms": bound, "count": count })).collect::<Value>(),
-    })
-}
-
-pub(super) fn accuracy_json(found: &Accuracy) -> Value {
-    let mut all: Value = parts(found).into_iter().map(|(name, errors)| (name, errors_json(errors))).collect();
-    all["waited"] = errors_json(found.waited);
-    all["waited"]["mean_wait_ms"] = found.mean_waited_ms.into();
-    let Backlog { mean_ms, p50_ms, p95_ms } = found.backlog;
-    all["backlog"] = json!({ "mean_ms": mean_ms, "p50_ms": p50_ms, "p95_ms": p95_ms });
-
-    all["corrections"] = found.corrections.by_name().into_iter().collect();
-    all
 }
 
 pub(super) fn print_accuracy(found: &Accuracy) -> Result<()> {

@@ -5,10 +5,10 @@ use std::fmt::Display;
 use anyhow::Result;
 use apollo_shared::resources::Resources;
 use apollo_shared::sharing::{ByClass, GroupStatus, Roll};
-use serde_json::{Value, json};
 
-use super::hosts::{both_classes, cpus_json};
+use super::hosts::both_classes;
 use super::{note, print_json, print_table, safe, table};
+use crate::json::Group;
 
 const ALL: Resources = Resources::UNLIMITED;
 
@@ -29,25 +29,6 @@ fn has_shrunk(status: &GroupStatus) -> bool {
     set.cpus > Some(status.limit.cpus) || set.mem > Some(status.limit.mem)
 }
 
-fn group_json(status: &GroupStatus) -> Value {
-    let (set, limit) = (status.set.unwrap_or_default(), status.limit);
-    let amount = |used: Resources| json!({ "cpus": cpus_json(used.cpus), "mem_bytes": used.mem.0, "gpus": used.named.gpus().as_f64() });
-    json!({
-        "name": status.name,
-        "cpus": set.cpus.map(cpus_json),
-        "mem_bytes": set.mem.map(|mem| mem.0),
-        "weight": set.weight,
-        "limit": {
-            "cpus": (limit.cpus < ALL.cpus).then(|| cpus_json(limit.cpus)),
-            "mem_bytes": (limit.mem < ALL.mem).then_some(limit.mem.0),
-        },
-        "jobs": status.jobs,
-        "regular": amount(status.used.regular),
-        "opportunistic": amount(status.used.opportunistic),
-        "dominant_share": status.dominant_share,
-    })
-}
-
 fn warn_if_shrunk(roll: &Roll) {
     if roll.groups.iter().any(has_shrunk) {
         note("warning: the quotas come to more than the hosts have, so all have shrunk in proportion");
@@ -60,7 +41,7 @@ pub fn group(roll: &Roll, name: &str, json: bool) -> Result<()> {
     let quota = quota.map_or("no quota".into(), |quota| format!("a quota of {quota},"));
     note(format_args!("Group {} has {quota} and a weight of {}.", safe(name), status.set.unwrap_or_default().weight));
     warn_if_shrunk(roll);
-    if json { print_json(&group_json(status)) } else { Ok(()) }
+    if json { print_json(&Group::from(status)) } else { Ok(()) }
 }
 
 fn cell<T: Default + PartialEq + Display>(
@@ -79,7 +60,7 @@ fn cell<T: Default + PartialEq + Display>(
 
 pub fn groups(roll: &Roll, json: bool) -> Result<()> {
     if json {
-        return print_json(&roll.groups.iter().map(group_json).collect::<Vec<_>>());
+        return print_json(&roll.groups.iter().map(Group::from).collect::<Vec<_>>());
     }
     let mut rows = table(&["GROUP", ">WEIGHT", ">JOBS", ">CPUS", ">MEMORY", ">GPUS", ">SHARE"]);
     for status in &roll.groups {

@@ -1,96 +1,24 @@
 //! `jobs` and `status`.
 
-use std::sync::OnceLock;
-use std::time::{Instant, SystemTime};
-
 use anyhow::Result;
 use apollo_shared::ids::JobId;
 use apollo_shared::record::{JobRecord, JobState, Lack, TaskCounts};
 use apollo_shared::rpc::LedgerRequest;
 use apollo_shared::sharing::DEFAULT_GROUP;
-use apollo_shared::time::{Micros, Moment};
-use serde_json::{Value, json};
+use apollo_shared::time::Moment;
 
 use super::{JsonArray, coloured, count, failures, note, print, print_json, print_table, safe, table};
 use crate::args::JobRef;
 use crate::client::{Client, take_reply};
-use crate::job::plan_of;
+use crate::clock::{now, timestamp};
+use crate::job::{elapsed, plan_of, time_left};
+use crate::json;
 use crate::site::Site;
 
 const NEWEST_SHOWN: usize = 40;
 
-pub fn job_state(state: JobState) -> &'static str {
-    match state {
-        JobState::Pending => "pending",
-        JobState::Running => "running",
-        JobState::Succeeded => "succeeded",
-        JobState::Failed => "failed",
-        JobState::Cancelled => "cancelled",
-    }
-}
-
-/// Stored times are by the cluster's clock, which this machine's may not agree with.
-static CLOCK: OnceLock<(Moment, Instant)> = OnceLock::new();
-
-pub fn set_clock(now: Moment) {
-    let _ = CLOCK.set((now, Instant::now()));
-}
-
-pub(super) fn now() -> Moment {
-    let own = || Moment(0) + Micros::from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-    CLOCK.get().map_or_else(own, |&(then, at)| then + Micros::from(at.elapsed()))
-}
-
-pub(super) fn timestamp(at: Moment) -> jiff::Timestamp {
-    at.0.try_into().ok().and_then(|micros| jiff::Timestamp::from_microsecond(micros).ok()).unwrap_or_default()
-}
-
 fn local_time(at: Moment) -> String {
     timestamp(at).to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M:%S").to_string()
-}
-
-fn elapsed(job: &JobRecord) -> Micros {
-    job.ended.unwrap_or_else(now) - job.submitted
-}
-
-/// The manager's last guess, less the time since. `None` once that has run out.
-fn time_left(job: &JobRecord) -> Option<Micros> {
-    job.progress.expected_end.map(|end| end - now()).filter(|&left| left > Micros::ZERO)
-}
-
-pub async fn job_json(client: &mut Client, job: &JobRecord) -> Result<Value> {
-    let tasks = job.progress.tasks;
-    let awaited = match job.progress.awaited {
-        Some(host) => Some(client.host_name(host).await?),
-        None => None,
-    };
-    Ok(json!({
-        "id": job.id.0,
-        "name": job.name,
-    "group": job.group,
-        "state": job_state(job.state),
-        "manager": client.host_name(job.manager).await?,
-        "tasks": {
-            "total": tasks.total,
-            "waiting": tasks.waiting(),
-            "running": tasks.running,
-            "succeeded": tasks.succeeded,
-            "failed": tasks.failed,
-            "skipped": tasks.skipped,
-            "cancelled": tasks.cancelled,
-        },
-        "after": job.after.iter().map(|job| job.0).collect::<Vec<_>>(),
-        "cause": job.cause,
-        "awaited_host": awaited,
-    "lacks_tokens": job.progress.lack == Some(Lack::Tokens),
-    "lacks_host": matches!(job.progress.lack, Some(Lack::Host(_))),
-    "frozen": job.progress.frozen,
-        "submitted_at": timestamp(job.submitted).to_string(),
-        "ended_at": job.ended.map(|at| timestamp(at).to_string()),
-        "elapsed_ms": elapsed(job).millis(),
-        "predicted_end_at": time_left(job).and(job.progress.expected_end).map(|at| timestamp(at).to_string()),
-        "time_left_ms": time_left(job).map(Micros::millis),
-    }))
 }
 
 /// Such as "3 succeeded, 1 failed".
@@ -135,7 +63,7 @@ pub async fn jobs(site: &Site, all: bool, json: bool) -> Result<()> {
     if json {
         let mut array = JsonArray::new();
         for job in &jobs {
-            array.push(&job_json(&mut client, job).await?)?;
+            array.push(&json::Job::new(&mut client, job).await?)?;
         }
         return array.finish();
     }
@@ -151,7 +79,7 @@ pub async fn jobs(site: &Site, all: bool, json: bool) -> Result<()> {
             job.id.to_string(),
             console::truncate_str(&safe(&job.name), 32, "…").into_owned(),
             if job.group == DEFAULT_GROUP { String::new() } else { safe(&job.group) },
-            coloured(job_state(job.state)),
+            coloured(json::JobState::from(job.state)),
             format!("{}/{}", tasks.succeeded, tasks.total),
             tasks.failed.to_string(),
             local_time(job.submitted),
@@ -171,10 +99,10 @@ pub async fn status(site: &Site, job: JobRef, json: bool) -> Result<()> {
     let mut client = Client::connect(site).await?;
     let job = client.job(job).await?;
     if json {
-        return print_json(&job_json(&mut client, &job).await?);
+        return print_json(&json::Job::new(&mut client, &job).await?);
     }
     let manager = safe(&client.host_name(job.manager).await?);
-    print(format_args!("Job {} ({}): {}", job.id, safe(&job.name), coloured(job_state(job.state))))?;
+    print(format_args!("Job {} ({}): {}", job.id, safe(&job.name), coloured(json::JobState::from(job.state))))?;
     print(format_args!("  tasks      {} in all: {}", job.progress.tasks.total, tally(job.progress.tasks)))?;
     print(format_args!("  submitted  {}", local_time(job.submitted)))?;
     print(format_args!("  time       {}", elapsed(&job)))?;

@@ -17,11 +17,11 @@ use apollo_shared::spec::Step;
 use apollo_shared::time::{Micros, Moment};
 use serde_json::json;
 
-use super::hosts::cpus_json;
 use super::{count, note, print, print_json, print_table, safe, table};
 use crate::args::JobArgs;
 use crate::client::{Client, take_reply};
 use crate::flags;
+use crate::json::Cpus;
 use crate::site::Site;
 
 /// The steps along the longest path.
@@ -52,7 +52,7 @@ async fn ask_cluster(
             .map(|status| status.host.profile)
             .collect(),
         history,
-        Some(crate::groups::limit(&mut client, plan.spec()).await?),
+        Some(crate::groups::limit(&mut client, plan.spec(), &mut |text| note(text)).await?),
     ))
 }
 
@@ -98,7 +98,7 @@ pub async fn plan(site: Option<Site>, args: &JobArgs, json: bool) -> Result<()> 
             json!({
                 "name": step.name,
                 "tasks": plan.step_size(id),
-                "cpus": cpus_json(step.cpus),
+                "cpus": Cpus(step.cpus),
                 "mem_bytes": step.mem.first().map(|mem| mem.0),
             "gpus": step.gpus.as_f64(),
                 "estimate_ms": step.estimate.map(Micros::millis),

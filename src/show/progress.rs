@@ -7,7 +7,7 @@ use apollo_shared::record::JobRecord;
 use apollo_shared::time::Micros;
 use indicatif::{ProgressDrawTarget, ProgressState, ProgressStyle};
 
-use super::jobs::now;
+use crate::clock::now;
 
 const TICK: Duration = Duration::from_millis(200);
 

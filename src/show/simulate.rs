@@ -8,7 +8,7 @@ use apollo_bench::sim::{self, Options};
 use apollo_job_manager::jobfile::Problems;
 use serde_json::json;
 
-use super::accuracy::{accuracy_json, print_accuracy};
+use super::accuracy::print_accuracy;
 use super::{count, note, print, print_json, safe};
 
 pub fn simulate(options: &Options, json: bool) -> Result<()> {
@@ -38,7 +38,7 @@ pub fn simulate(options: &Options, json: bool) -> Result<()> {
             "job_time_s": { "mean": mean.secs_f64(), "p50": p50.secs_f64(), "p99": p99.secs_f64() },
             "moved_bytes": outcome.moved.0,
             "extra_work": outcome.extra_work,
-            "accuracy": accuracy_json(&outcome.accuracy),
+            "accuracy": crate::json::Accuracy::new(&outcome.accuracy, None),
             "events_hash": outcome.events_hash,
         }));
     }

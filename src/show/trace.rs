@@ -10,11 +10,11 @@ use apollo_shared::record::AttemptRecord;
 use apollo_shared::time::Moment;
 use serde_json::json;
 
-use super::jobs::now;
-use super::tasks::{actual, attempt_json};
 use crate::args::JobRef;
 use crate::client::Client;
-use crate::job::{Records, plan_of};
+use crate::clock::now;
+use crate::job::{Records, actual, plan_of};
+use crate::json::Attempt;
 use crate::site::Site;
 
 /// One host's rows. A viewer takes events that overlap in a row for calls within calls, so each gets a free one.
@@ -75,7 +75,7 @@ pub async fn trace(site: &Site, job: JobRef) -> Result<()> {
         // Viewers take no two threads to have one number, nor a thread to have that of another process.
         let next = u64::from(last_host) + 1 + threads.len() as u64;
         let thread = *threads.entry((attempt.host, row)).or_insert(next);
-        let mut args = attempt_json(attempt, host, step);
+        let mut args = serde_json::to_value(Attempt::new(attempt, host, step))?;
         args["attempt"] = u32::into(*number);
         let event = json!({
             "ph": "X",

@@ -27,7 +27,21 @@ impl Agenda {
     /// Until all the steps that `step` needs should have ended.
     pub fn time_until(&self, step: StepId, mut placed: Vec<(StepId, Micros)>, slots: impl Fn(&Step) -> u64) -> Micros {
         let spans = self.spans(&mut placed, slots);
-        self.plan.longest_path_to(step, |step| spans[step.index()])
+        self.plan.earliest_starts(|step| spans[step.index()])[step.index()]
+    }
+
+    /// For each step, until its last task should end. All are stretched alike, so that the last ends with the job.
+    pub fn step_ends(
+        &self,
+        mut placed: Vec<(StepId, Micros)>,
+        job_end: Micros,
+        slots: impl Fn(&Step) -> u64,
+    ) -> Vec<Micros> {
+        let spans = self.spans(&mut placed, slots);
+        let starts = self.plan.earliest_starts(|step| spans[step.index()]);
+        let ends: Vec<_> = starts.into_iter().zip(spans).map(|(start, span)| start + span).collect();
+        let stretch = job_end.secs_f64() / ends.iter().copied().fold(Micros(1), Micros::max).secs_f64();
+        ends.into_iter().map(|end| end.times(stretch)).collect()
     }
 
     /// For each step, how long the rest of it takes once it can run.

@@ -1,10 +1,12 @@
 //! Typed reads of the ledger.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use apollo_shared::codec::STORED;
 use apollo_shared::estimate::Experience;
 use apollo_shared::ids::{Epoch, HostId, JobId, JobKey, Signature, StepId, TaskId};
+use apollo_shared::overview::{JobQuery, LARGEST_PAGE};
 use apollo_shared::record::{Custody, Ended, HostRecord, JobRecord, JobState, Retention, TaskRecord};
 use apollo_shared::rpc::Stage;
 use apollo_shared::spec::Submission;
@@ -17,6 +19,8 @@ use super::{Records, Result, keys};
 const PAGE: usize = 1 << 20;
 /// For the warden, which reads between other work.
 const SMALL_PAGE: usize = 2 << 10;
+/// Of ids, for the lists of active jobs: some hundred thousand.
+const LONGEST_LIST: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Reader<'a>(pub &'a dyn Records);
@@ -58,15 +62,48 @@ impl Reader<'_> {
     }
 
     /// The newest first. Ids have gaps, from pruning and from recoveries.
-    pub fn newest_jobs(self, count: usize) -> Result<Vec<JobId>> {
-        let (mut found, mut end, mut span) = (Vec::new(), self.last_job()?.0, count as u64);
+    pub fn newest_jobs(
+        self,
+        before: JobId,
+        count: usize,
+        wanted: impl Fn(&JobRecord) -> bool,
+    ) -> Result<Vec<JobRecord>> {
+        let (mut found, mut end, mut span) =
+            (Vec::new(), self.last_job()?.0.min(before.0.saturating_sub(1)), count as u64);
         while found.len() < count && end > 0 {
             let start = end.saturating_sub(span);
             let jobs: Vec<JobRecord> = self.values(&keys::job(JobId(start + 1)), &keys::job(JobId(end)), usize::MAX)?;
-            found.extend(jobs.iter().rev().map(|job| job.id).take(count - found.len()));
+            found.extend(jobs.into_iter().rev().filter(&wanted).take(count - found.len()));
             (end, span) = (start, span.saturating_mul(2));
         }
         Ok(found)
+    }
+
+    pub fn some_jobs(self, JobQuery { before, states, limit }: JobQuery) -> Result<Vec<JobRecord>> {
+        let limit = limit.min(LARGEST_PAGE);
+        let wanted = |job: &JobRecord| states.contains(&job.state);
+        if states.iter().any(|state| state.has_ended()) {
+            return self.newest_jobs(before, limit, wanted);
+        }
+        // Far fewer than the whole history.
+        let mut ids = self.managed()?;
+        ids.sort_unstable();
+        let jobs = ids.into_iter().rev().filter(|&id| id < before).filter_map(|id| self.job(id).transpose());
+        jobs.filter(|job| job.as_ref().map_or(true, wanted)).take(limit).collect()
+    }
+
+    fn managed(self) -> Result<Vec<JobId>> {
+        let [from, to] = [keys::managed(HostId(0), JobId(0)), keys::managed(HostId(u32::MAX), JobId(u64::MAX))];
+        self.values(&from, &to, LONGEST_LIST)
+    }
+
+    /// Those that have a manager, and those that have ended `since`, in order.
+    pub fn active_jobs(self, since: Moment) -> Result<Vec<JobRecord>> {
+        let [from, to] =
+            [(since, 0), (Moment(u64::MAX), u64::MAX)].map(|(at, job)| keys::ended(Ended { at, job: JobId(job) }));
+        let ended: Vec<Ended> = self.values(&from, &to, LONGEST_LIST)?;
+        let ids: BTreeSet<_> = self.managed()?.into_iter().chain(ended.iter().map(|ended| ended.job)).collect();
+        ids.into_iter().filter_map(|id| self.job(id).transpose()).collect()
     }
 
     pub fn managed_by(self, host: HostId) -> Result<Vec<JobRecord>> {
@@ -133,6 +170,10 @@ impl Reader<'_> {
     /// A page.
     pub fn tasks(self, job: JobId, from: TaskId) -> Result<Vec<TaskRecord>> {
         self.values(&keys::task(job, from), &keys::task(job, TaskId(u32::MAX)), PAGE)
+    }
+
+    pub fn some_tasks(self, job: JobId, tasks: &[TaskId]) -> Result<Vec<TaskRecord>> {
+        tasks.iter().take(LARGEST_PAGE).filter_map(|&task| self.value(&keys::task(job, task)).transpose()).collect()
     }
 
     pub fn visit_tasks(self, job: JobId, mut visit: impl FnMut(TaskRecord)) -> Result<()> {

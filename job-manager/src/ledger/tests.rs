@@ -109,7 +109,10 @@ fn the_newest_jobs_are_found_across_the_gap_that_a_recovery_leaves() {
     let mut records = after([submit(7, None), submit(8, None)]);
     recover(&mut records, Moment(0)).unwrap();
     run(&mut records, submit(9, None));
-    assert_eq!(Reader(&records).newest_jobs(2).unwrap(), [JobId(1_000_003), JobId(2)]);
+    let ids = |before, count| {
+        Vec::from_iter(Reader(&records).newest_jobs(JobId(before), count, |_| true).unwrap().iter().map(|job| job.id.0))
+    };
+    assert_eq!((ids(u64::MAX, 2), ids(1_000_003, 5), ids(0, 5)), (vec![1_000_003, 2], vec![2, 1], vec![]));
 }
 
 /// Ticks at the times given, with host 2 renewing its lease before each. Gives what was proposed, and when.

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use apollo_shared::ids::{StepId, TaskId};
+use apollo_shared::overview::Outlook;
 use apollo_shared::rpc::{Obstacle, Why};
 use apollo_shared::sharing::Class;
-use apollo_shared::time::Micros;
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::view::ClusterView;
 
 use super::placement::Pass;
 use super::tokens::Chosen;
@@ -32,6 +34,16 @@ impl Manager {
         let mut ready = self.agenda.peek(cx.now, task);
         ready.shape.tier = self.journal.get(task).map(Self::tier_of).unwrap_or_default();
         Some(self.explain_upstream(cx, ready).unwrap_or_else(|| self.explain_ready(cx, ready)))
+    }
+
+    /// Empty while the job's own end cannot be told.
+    pub fn outlook(&self, now: Moment, view: &dyn ClusterView) -> Outlook {
+        if self.progress.expected_end.is_none() {
+            return Outlook::new();
+        }
+        let ends =
+            self.agenda.step_ends(self.placed(now, view), self.time_left(now, view), |step| self.slots(step, view));
+        self.plan.steps().zip(ends).map(|((step, _), end)| (!self.agenda.has_ended(step)).then_some(end)).collect()
     }
 
     fn explain_upstream(&self, cx: &Context, Ready { task, step, .. }: Ready) -> Option<Why> {

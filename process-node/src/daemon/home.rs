@@ -110,6 +110,10 @@ impl Home {
         self.0.join("daemon.log")
     }
 
+    pub fn http_secret(&self) -> PathBuf {
+        self.0.join("http-secret")
+    }
+
     pub fn last_job(&self) -> PathBuf {
         self.0.join(LAST_JOB)
     }

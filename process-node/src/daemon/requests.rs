@@ -4,15 +4,16 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 
 use apollo_shared::ids::JobKey;
+use apollo_shared::overview::HostQuery;
 use apollo_shared::record::{Command, Verdict};
 use apollo_shared::resources::Bytes;
-use apollo_shared::rpc::{HostStatus, Identity, LedgerRequest, LogRequest, Refusal, Reply, Request, Response};
+use apollo_shared::rpc::{Identity, LedgerRequest, LogRequest, Refusal, Reply, Request, Response};
 use apollo_shared::transport::{Channel, FrameError};
 use apollo_shared::view::ClusterView;
 
-use super::Host;
 use super::submit::submit;
 use super::transfer::{blocking, relay, send_rest};
+use super::{Host, overview};
 use crate::files::store::Hold;
 use crate::reaper::log_path;
 
@@ -65,7 +66,11 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
         Request::Probe => Ok(Reply::Probe(host.ledger.probe())),
         Request::Backup(may_pass_on) => host.ledger.serve_backup(may_pass_on, channel).await,
         Request::Identify => Ok(Reply::Identity(Identity { now: host.now().await?, ..host.identity.clone() })),
-        Request::Hosts => hosts(host).await,
+        Request::Hosts => {
+            Ok(Reply::Hosts(overview::hosts(host, HostQuery { limit: usize::MAX, ..HostQuery::default() }).await?.0))
+        }
+        Request::SomeHosts(query) => overview::hosts(host, query).await.map(Reply::SomeHosts),
+        Request::Overview(span) => overview::overview(host, span).await.map(Reply::Overview),
         Request::Stop { only_if_idle } => {
             if only_if_idle && !host.node.ask(|node, _| node.is_idle()).await? {
                 return Err(Refusal::Invalid("it is running jobs".into()));
@@ -118,9 +123,16 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
         Request::Why { manager, job, task } if manager == here => {
             host.node.ask(move |node, now| node.explain(now, job, task)).await.map(Reply::Why)
         }
-        Request::Why { manager, .. } => {
+        Request::Outlook { manager, job } if manager == here => {
+            host.node.ask(move |node, now| node.outlook(now, job)).await.map(Reply::Outlook)
+        }
+        Request::Why { manager, .. } | Request::Outlook { manager, .. } => {
             if !host.node.ask(move |node, now| node.view().is_heard(now, manager)).await? {
-                return Ok(Reply::Why(None));
+                return Ok(if matches!(request, Request::Why { .. }) {
+                    Reply::Why(None)
+                } else {
+                    Reply::Outlook(Vec::new())
+                });
             }
             channel.working(async { host.peers.channel(manager).await?.call(&request).await }).await?
         }
@@ -138,22 +150,6 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
 
 fn job_of(verdict: Verdict) -> Response {
     if let Verdict::Job(record) = verdict { Ok(Reply::Job(record)) } else { Err(Refusal::unexpected()) }
-}
-
-async fn hosts(host: &Host) -> Response {
-    let (voters, leader) = (host.ledger.voters().borrow().clone(), host.ledger.leader());
-    let listed = host.node.ask(move |node, now| {
-        let view = node.view();
-        let status = view.records().filter(|record| !record.is_forgotten).map(|record| HostStatus {
-            host: record.clone(),
-            up: view.is_up(record.id) && !record.is_gone(),
-            voter: voters.contains(&record.id),
-            leader: leader == Some(record.id) && view.is_heard(now, record.id),
-            report: view.report(record.id).map(|(report, at)| (report.clone(), now - at)),
-        });
-        status.collect()
-    });
-    listed.await.map(Reply::Hosts)
 }
 
 async fn send_log(host: &Host, log: LogRequest, channel: &mut Channel) -> Response {

@@ -7,6 +7,7 @@ use apollo_job_manager::manager::{Assignment, Context, Manager, News};
 use apollo_shared::codec::encoded_size;
 use apollo_shared::ids::{Epoch, HostId, JobId, TaskId};
 use apollo_shared::message::{Body, Message, ToHost, ToManager};
+use apollo_shared::overview::Outlook;
 use apollo_shared::record::Batch;
 use apollo_shared::rpc::Why;
 use apollo_shared::sharing::{Allowance, ByClass, Class, Demand};
@@ -134,6 +135,10 @@ impl Managers {
 
     pub fn explain(&mut self, cx: &mut Context, job: JobId, task: TaskId) -> Option<Why> {
         self.managers.get_mut(&job)?.explain(cx, task)
+    }
+
+    pub fn outlook(&self, now: Moment, job: JobId, view: &dyn ClusterView) -> Outlook {
+        self.managers.get(&job).map_or(Outlook::new(), |manager| manager.outlook(now, view))
     }
 
     pub fn on_cancel(&mut self, now: Moment, job: JobId) {

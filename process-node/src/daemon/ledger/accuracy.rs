@@ -1,55 +1,116 @@
-//! Scores the attempts that the ledger has: all together, and by job, step or host.
+//! Scores the attempts that the ledger has: all together, by job, step or host, and over time.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use apollo_job_manager::ledger::{Reader, Result};
 use apollo_job_manager::plan::Plan;
 use apollo_resource_monitor::Scorecard;
-use apollo_shared::ids::JobId;
+use apollo_shared::ids::{JobId, TaskId};
+use apollo_shared::overview::{Scored, Survey};
+use apollo_shared::record::{AttemptRecord, Ending, JobRecord};
 use apollo_shared::rpc::{Accuracy, Split};
 
 /// It goes back through the jobs until it has this many attempts or has read this many jobs.
 const MOST_ATTEMPTS: usize = 100_000;
 const MOST_JOBS: usize = 10_000;
 const MOST_PARTS: usize = 1_000;
+const WORST_SURVEYED: usize = 8;
+/// A trend is drawn from no more attempts than this, in this many points, of at least this many attempts each.
+const MOST_IN_TREND: usize = 50_000;
+const TREND_POINTS: usize = 40;
+const LEAST_IN_POINT: usize = 5;
+const SAMPLE: usize = 500;
 
-type Scores = Box<(Accuracy, Vec<(String, Accuracy)>)>;
+type Parts = Vec<(String, Accuracy)>;
 
-pub(super) fn of_newest(reader: Reader, split: Option<Split>) -> Result<Scores> {
-    of_jobs(reader, reader.newest_jobs(MOST_JOBS)?, split)
+pub(super) fn newest(reader: Reader) -> Result<Vec<JobRecord>> {
+    reader.newest_jobs(JobId(u64::MAX), MOST_JOBS, |_| true)
 }
 
-/// Steps of one name count as one, in whatever job. The parts with the largest errors of finish come first.
-pub(super) fn of_jobs(reader: Reader, jobs: Vec<JobId>, split: Option<Split>) -> Result<Scores> {
-    let (mut all, mut parts) = (Scorecard::default(), BTreeMap::<String, Scorecard>::new());
-    let hosts = if split == Some(Split::Host) { reader.hosts()? } else { Vec::new() };
+pub(super) fn score(reader: Reader, jobs: Vec<JobRecord>, split: Option<Split>) -> Result<Box<(Accuracy, Parts)>> {
+    let (all, parts) = tally(reader, jobs, split.as_slice(), |_, _, _| {})?;
+    Ok(Box::new((all, parts.into_iter().flatten().take(MOST_PARTS).collect())))
+}
+
+pub(super) fn survey(reader: Reader, jobs: Vec<JobRecord>) -> Result<Box<Survey>> {
+    // Chosen by a hash, so that the sample stays much the same from one survey to the next.
+    let lot = |scored: &Scored| BuildHasherDefault::<DefaultHasher>::new().hash_one((scored.job, scored.task));
+    let (mut attempts, mut kept, mut highest_lot) = (0, Vec::new(), u64::MAX);
+    let (all, mut worst) = tally(reader, jobs, &[Split::Job, Split::Step, Split::Host], |job, task, attempt| {
+        attempts += 1;
+        let (predicted, actual) = (attempt.terms.predicted, attempt.actual);
+        let scored = Scored { job, task, ended: attempt.started + actual.runtime, predicted, actual };
+        if attempt.ending.as_ref().is_some_and(Ending::is_success) && lot(&scored) <= highest_lot {
+            kept.push(scored);
+        }
+        if kept.len() > MOST_IN_TREND {
+            highest_lot /= 2;
+            kept.retain(|scored| lot(scored) <= highest_lot);
+        }
+    })?;
+    worst.iter_mut().for_each(|parts| parts.truncate(WORST_SURVEYED));
+
+    kept.sort_unstable_by_key(|scored| scored.ended);
+    let points = (kept.len() / LEAST_IN_POINT).clamp(1, TREND_POINTS);
+    let point = |number: usize| {
+        let (own, mut card) =
+            (&kept[kept.len() * number / points..kept.len() * (number + 1) / points], Scorecard::default());
+        own.iter().for_each(|scored| card.add_timing(scored.predicted, scored.actual));
+        Some((own.last()?.ended, card.summary()))
+    };
+    let trend = (0..points).filter_map(point).collect();
+    kept.sort_by_cached_key(lot);
+    kept.truncate(SAMPLE);
+    Ok(Box::new(Survey { all, attempts, worst: worst.try_into().unwrap_or_default(), trend, sample: kept }))
+}
+
+/// Steps of one name count as one, in whatever job. For each of `splits` it gives the parts, with the largest errors
+/// of finish first.
+fn tally(
+    reader: Reader,
+    jobs: Vec<JobRecord>,
+    splits: &[Split],
+    mut visit: impl FnMut(JobId, TaskId, &AttemptRecord),
+) -> Result<(Accuracy, Vec<Parts>)> {
+    let (mut all, mut cards) =
+        (Scorecard::default(), Vec::from_iter(splits.iter().map(|_| BTreeMap::<String, Scorecard>::new())));
+    let hosts = if splits.contains(&Split::Host) { reader.hosts()? } else { Vec::new() };
     let hosts: BTreeMap<_, _> = hosts.into_iter().map(|host| (host.id, host.profile.name)).collect();
     for job in jobs {
         if all.count() >= MOST_ATTEMPTS {
             break;
         }
-        all.add_corrections(reader.job(job)?.map(|record| record.progress.corrections).unwrap_or_default());
-        let submission = if split == Some(Split::Step) { reader.submission(job)? } else { None };
-        let plan = submission.and_then(|submission| Plan::new(submission.spec).ok());
-        reader.visit_tasks(job, |task| {
+        all.add_corrections(job.progress.corrections);
+        let submission = if splits.contains(&Split::Step) { reader.submission(job.id)? } else { None };
+        let (plan, id) = (submission.and_then(|submission| Plan::new(submission.spec).ok()), job.id.to_string());
+        reader.visit_tasks(job.id, |task| {
+            let step =
+                plan.as_ref().filter(|plan| plan.contains(task.task)).map(|plan| plan.step(plan.step_of(task.task)));
             for attempt in &task.attempts {
+                visit(job.id, task.task, attempt);
                 all.add(attempt);
-                let name = split.and_then(|split| match split {
-                    Split::Job => Some(job.to_string()),
-                    Split::Step => plan
-                        .as_ref()
-                        .filter(|plan| plan.contains(task.task))
-                        .map(|plan| plan.step(plan.step_of(task.task)).name.clone()),
-                    Split::Host => hosts.get(&attempt.host).cloned(),
-                });
-                name.into_iter().for_each(|name| parts.entry(name).or_default().add(attempt));
+                for (split, cards) in splits.iter().zip(&mut cards) {
+                    let name = match split {
+                        Split::Job => Some(&id),
+                        Split::Step => step.map(|step| &step.name),
+                        Split::Host => hosts.get(&attempt.host),
+                    };
+                    let Some(name) = name else { continue };
+                    match cards.get_mut(name) {
+                        Some(card) => card.add(attempt),
+                        None => cards.entry(name.clone()).or_default().add(attempt),
+                    }
+                }
             }
         })?;
     }
-    let scored = parts.into_iter().filter(|(_, card)| card.count() > 0);
-    let mut parts: Vec<_> = scored.map(|(name, card)| (name, card.summary())).collect();
-    parts.sort_by_key(|(_, part)| Reverse(part.finish.p95_ms));
-    parts.truncate(MOST_PARTS);
-    Ok(Box::new((all.summary(), parts)))
+    let rank = |cards: BTreeMap<String, Scorecard>| {
+        let scored = cards.into_iter().filter(|(_, card)| card.count() > 0);
+        let mut parts: Parts = scored.map(|(name, card)| (name, card.summary())).collect();
+        parts.sort_by_cached_key(|(_, part)| Reverse(part.finish.p95_ms));
+        parts
+    };
+    Ok((all.summary(), cards.into_iter().map(rank).collect()))
 }

@@ -77,10 +77,21 @@ impl Replica {
                 .await?,
             ),
             LedgerRequest::Accuracy(Some(job), split) => Reply::Accuracy(
-                self.read_job(job, move |reader, _| accuracy::of_jobs(reader, vec![job], split).map(Some)).await?,
+                self.read_job(job, move |reader, job| accuracy::score(reader, vec![job], split).map(Some)).await?,
             ),
-            LedgerRequest::Accuracy(None, split) => {
-                Reply::Accuracy(self.read(move |reader| accuracy::of_newest(reader, split)).await?)
+            LedgerRequest::Accuracy(None, split) => Reply::Accuracy(
+                self.read(move |reader| accuracy::score(reader, accuracy::newest(reader)?, split)).await?,
+            ),
+            LedgerRequest::Survey(Some(job)) => {
+                Reply::Survey(self.read_job(job, |reader, job| accuracy::survey(reader, vec![job]).map(Some)).await?)
+            }
+            LedgerRequest::Survey(None) => {
+                Reply::Survey(self.read(|reader| accuracy::survey(reader, accuracy::newest(reader)?)).await?)
+            }
+            LedgerRequest::SomeJobs(query) => Reply::Jobs(self.read(|reader| reader.some_jobs(query)).await?),
+            LedgerRequest::Active(since) => Reply::Jobs(self.read(move |reader| reader.active_jobs(since)).await?),
+            LedgerRequest::SomeTasks(job, tasks) => {
+                Reply::Tasks(self.read_job(job, move |reader, _| reader.some_tasks(job, &tasks).map(Some)).await?)
             }
         })
     }

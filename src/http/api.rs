@@ -1,0 +1,164 @@
+//! The routes under `/api/v1`, the OpenAPI document that is made from them, and what their lists have in common.
+
+use std::sync::Arc;
+
+use apollo_shared::overview::LARGEST_PAGE;
+use axum::extract::DefaultBodyLimit;
+use axum::http::header::{HeaderMap, LINK};
+use axum::http::{StatusCode, Uri};
+use axum::middleware::{from_fn_with_state, map_response};
+use axum::routing::get;
+use axum::{Json, Router};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::{IntoParams, OpenApi};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::error::{self, Error, Result};
+use super::{Server, accuracy, cluster, events, graph, guard, jobs, logs, submit, tasks, timeline};
+use crate::json;
+
+const BASE: &str = "/api/v1";
+const USUAL_PAGE: usize = 100;
+
+/// Jobs, tasks, logs, hosts and accuracy. `apollo dashboard --json` prints the token. Later versions may add routes,
+/// fields and values. A list is one page of an array, with a `Link` header for the next page if there may be one.
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Apollo", version = "1"),
+    servers((url = "/api/v1")),
+    components(schemas(Error, json::By, cluster::HostOrder, tasks::TaskOrder, logs::Stream))
+)]
+struct Document;
+
+fn described() -> (Router<Arc<Server>>, utoipa::openapi::OpenApi) {
+    OpenApiRouter::with_openapi(Document::openapi())
+        .routes(routes!(jobs::list_jobs, submit::submit_job))
+        .routes(routes!(jobs::get_job))
+        .routes(routes!(jobs::cancel_job))
+        .routes(routes!(jobs::retry_job))
+        .routes(routes!(tasks::list_tasks))
+        .routes(routes!(tasks::get_task))
+        .routes(routes!(tasks::explain_task))
+        .routes(routes!(logs::get_log))
+        .routes(routes!(graph::get_graph))
+        .routes(routes!(timeline::get_timeline))
+        .routes(routes!(events::follow_job))
+        .routes(routes!(events::follow_cluster))
+        .routes(routes!(cluster::list_hosts))
+        .routes(routes!(cluster::list_groups))
+        .routes(routes!(cluster::get_cluster))
+        .routes(routes!(cluster::get_backlog))
+        .routes(routes!(cluster::get_session))
+        .routes(routes!(accuracy::get_accuracy))
+        .routes(routes!(accuracy::get_survey))
+        .split_for_parts()
+}
+
+pub(super) fn routes(server: &Arc<Server>) -> Router<Arc<Server>> {
+    let unknown =
+        async || Error::new(StatusCode::NOT_FOUND, format!("there is no such route; {BASE}/openapi.json lists them"));
+    let api = described().0.fallback(unknown).layer(DefaultBodyLimit::max(submit::LARGEST_BODY));
+    let api = api.layer(from_fn_with_state(server.clone(), guard::check_token));
+    let api = api.route("/openapi.json", get(async || Json(document())));
+    Router::new().nest(BASE, api.layer(map_response(error::as_json)))
+}
+
+/// With what holds for every route, which the derived document does not know.
+fn document() -> Value {
+    let mut document = json!(described().1);
+    document["components"]["securitySchemes"] = json!({ "token": { "type": "http", "scheme": "bearer" } });
+    document["security"] = json!([{ "token": [] }]);
+    let refusals = [
+        ("400", "A parameter makes no sense."),
+        ("401", "The token is missing or wrong."),
+        ("403", "The Host or the Origin is not this server's, or the token can only look."),
+        ("404", "There is no such job, task or attempt."),
+        ("503", "The ledger or a host is out of reach. Asking again may help."),
+    ];
+    let body = json!({ "application/json": { "schema": { "$ref": "#/components/schemas/Error" } } });
+    for (status, description) in refusals {
+        document["components"]["responses"][status] = json!({ "description": description, "content": body });
+    }
+    for operation in members(&mut document["paths"]).flat_map(members) {
+        for (status, _) in refusals {
+            operation["responses"][status] = json!({ "$ref": format!("#/components/responses/{status}") });
+        }
+    }
+    members(&mut document["components"]["schemas"]).for_each(require_nullable);
+    document
+}
+
+fn members(object: &mut Value) -> impl Iterator<Item = &mut Value> {
+    object.as_object_mut().into_iter().flat_map(|object| object.values_mut())
+}
+
+/// A field of an answer that has no value is null, and not absent.
+fn require_nullable(schema: &mut Value) {
+    let is_null = |kind: &Value| *kind == "null" || kind["type"] == "null";
+    let is_nullable =
+        |field: &Value| ["type", "oneOf"].iter().filter_map(|key| field[key].as_array()).flatten().any(is_null);
+    let fields = schema["properties"].as_object().into_iter().flatten();
+    let nullable = fields.filter(|(_, field)| is_nullable(field)).map(|(name, _)| json!(name));
+    let required: Vec<_> = schema["required"].as_array().into_iter().flatten().cloned().chain(nullable).collect();
+    if !required.is_empty() {
+        schema["required"] = required.into();
+    }
+    schema.get_mut("allOf").and_then(Value::as_array_mut).into_iter().flatten().for_each(require_nullable);
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct Page {
+    /// How many to leave out.
+    #[serde(default)]
+    #[param(maximum = 2147483647)]
+    pub offset: u32,
+    #[param(minimum = 1, maximum = 1000, default = 100)]
+    limit: Option<usize>,
+}
+
+pub(super) fn limit(asked: Option<usize>) -> Result<usize> {
+    let limit = Some(asked.unwrap_or(USUAL_PAGE)).filter(|limit| (1..=LARGEST_PAGE).contains(limit));
+    limit.ok_or_else(|| Error::new(StatusCode::BAD_REQUEST, format!("`limit` is from 1 to {LARGEST_PAGE}")))
+}
+
+impl Page {
+    pub fn limit(&self) -> Result<usize> {
+        limit(self.limit)
+    }
+
+    pub fn headers(&self, uri: &Uri, given: usize, total: usize) -> HeaderMap {
+        let next = self.offset as usize + given;
+        let mut headers = link(uri, "offset", (next < total).then_some(next as u64));
+        headers.insert("x-total-count", total.into());
+        headers
+    }
+}
+
+/// To the same list, with another value for one parameter.
+pub(super) fn link(uri: &Uri, parameter: &str, next: Option<u64>) -> HeaderMap {
+    let others = uri.query().unwrap_or_default().split('&');
+    let others: String = others
+        .filter(|pair| !pair.is_empty() && pair.split('=').next() != Some(parameter))
+        .flat_map(|pair| [pair, "&"])
+        .collect();
+    let value =
+        next.and_then(|next| format!("<{BASE}{}?{others}{parameter}={next}>; rel=\"next\"", uri.path()).parse().ok());
+    value.map(|value| (LINK, value)).into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    /// So that a change to the API shows in the diff, and the dashboard's types follow it.
+    #[test]
+    fn the_published_document_is_the_one_that_is_served() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/openapi.json");
+        let served = format!("{:#}\n", super::document());
+        if std::env::var("INSTA_UPDATE").as_deref() == Ok("always") {
+            std::fs::write(path, &served).unwrap();
+        }
+        assert!(std::fs::read_to_string(path).unwrap() == served, "run this test with INSTA_UPDATE=always");
+    }
+}

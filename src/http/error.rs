@@ -1,0 +1,67 @@
+//! How the API says no.
+
+use apollo_job_manager::jobfile::Problems;
+use apollo_shared::rpc::Refusal;
+use axum::Json;
+use axum::http::StatusCode;
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+pub(super) type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Error {
+    #[serde(skip)]
+    status: StatusCode,
+    /// What happened, and what to do next. For people.
+    error: String,
+}
+
+impl Error {
+    pub fn new(status: StatusCode, error: impl Into<String>) -> Self {
+        Self { status, error: error.into() }
+    }
+
+    /// For where it is known what the caller has got wrong, if the fault is theirs.
+    pub fn blaming(status: StatusCode) -> impl Fn(anyhow::Error) -> Self {
+        move |error| {
+            let status = match error.downcast_ref() {
+                Some(Refusal::Invalid(_)) => status,
+                Some(Refusal::Unreachable(_)) => StatusCode::SERVICE_UNAVAILABLE,
+                _ if error.is::<Problems>() => status,
+                _ => StatusCode::INTERNAL_SERVER_ERROR,
+            };
+            Self::new(status, format!("{error:#}"))
+        }
+    }
+}
+
+impl<E: Into<anyhow::Error>> From<E> for Error {
+    /// The daemon refuses a well-formed question only if it is about a job that does not exist.
+    fn from(error: E) -> Self {
+        Self::blaming(StatusCode::NOT_FOUND)(error.into())
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        (self.status, Json(self)).into_response()
+    }
+}
+
+/// The framework's own refusals are plain text, or empty.
+pub(super) async fn as_json(response: Response) -> Response {
+    let is_json = response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == "application/json");
+    if is_json || !response.status().is_client_error() {
+        return response;
+    }
+    let (mut head, body) = response.into_parts();
+    let text = match axum::body::to_bytes(body, 16 << 10).await {
+        Ok(bytes) if !bytes.is_empty() => String::from_utf8_lossy(&bytes).into_owned(),
+        _ => head.status.canonical_reason().unwrap_or_default().to_lowercase(),
+    };
+    [CONTENT_TYPE, CONTENT_LENGTH].into_iter().for_each(|name| _ = head.headers.remove(name));
+    (head.status, head.headers, Error::new(head.status, text)).into_response()
+}

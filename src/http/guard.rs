@@ -1,0 +1,105 @@
+//! Who may ask: the token, and the checks that keep other sites from using a browser to reach this one.
+
+use std::net::IpAddr;
+
+use apollo_process_node::daemon::Home;
+use axum::extract::{Request, State};
+use axum::http::header::{self, HeaderMap, HeaderValue};
+use axum::http::uri::Authority;
+use axum::http::{Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+
+use super::error::{Error, Result};
+use super::{Access, App, Secret};
+
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+    base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+pub(super) struct Guard {
+    home: Home,
+    /// In lower case, and without ports: a tunnel may have any.
+    names: Vec<String>,
+}
+
+fn name_in(authority: &str) -> Option<String> {
+    let authority = authority.parse::<Authority>().ok().filter(|_| !authority.contains('@'))?;
+    Some(authority.host().trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase())
+}
+
+impl Guard {
+    pub fn new<'a>(home: Home, names: impl IntoIterator<Item = &'a String>) -> Self {
+        let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let names = names.into_iter().filter_map(|name| name_in(name));
+        Self { home, names: names.chain(name_in(&machine)).chain(["localhost".into()]).collect() }
+    }
+
+    /// Another site can point a name of its own at this machine, but not an address.
+    fn knows_host(&self, host: &str) -> bool {
+        name_in(host).is_some_and(|name| name.parse::<IpAddr>().is_ok() || self.names.contains(&name))
+    }
+
+    /// The secret is read each time, so that a token stops working the moment that it is revoked.
+    pub fn access(&self, headers: &HeaderMap) -> Option<Access> {
+        let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        scheme.eq_ignore_ascii_case("bearer").then_some(())?;
+        Secret::read(&self.home).ok()??.access(token.trim())
+    }
+}
+
+/// Other ports of the same machine are other sites, and may be other users'.
+fn is_own_origin(origin: &str, host: &str) -> bool {
+    origin
+        .split_once("://")
+        .is_some_and(|(scheme, rest)| matches!(scheme, "http" | "https") && rest.eq_ignore_ascii_case(host))
+}
+
+pub(super) async fn check_site(State(server): App, request: Request, next: Next) -> Result<Response> {
+    let headers = request.headers();
+    let text = |name| headers.get(name).map(|value: &HeaderValue| value.to_str().unwrap_or_default());
+    let host = text(header::HOST).unwrap_or_default();
+    if !server.guard.knows_host(host) {
+        let advice = "use its address, or start the daemon with --http-name NAME";
+        return Err(Error::new(
+            StatusCode::FORBIDDEN,
+            format!("this server does not go by the name in the Host header; {advice}"),
+        ));
+    }
+    if text(header::ORIGIN).is_some_and(|origin| !is_own_origin(origin, host)) {
+        return Err(Error::new(
+            StatusCode::FORBIDDEN,
+            "the request comes from another site; a proxy must pass on the Host header",
+        ));
+    }
+    Ok(next.run(request).await)
+}
+
+pub(super) async fn check_token(State(server): App, mut request: Request, next: Next) -> Response {
+    match server.guard.access(request.headers()) {
+        None => {
+            let advice =
+                "send `Authorization: Bearer TOKEN`, with the token that `apollo dashboard --json` prints on this host";
+            ([(header::WWW_AUTHENTICATE, "Bearer")], Error::new(StatusCode::UNAUTHORIZED, advice)).into_response()
+        }
+        Some(Access::Look) if !matches!(*request.method(), Method::GET | Method::HEAD) => {
+            Error::new(StatusCode::FORBIDDEN, "this token can only look").into_response()
+        }
+        Some(access) => {
+            request.extensions_mut().insert(access);
+            next.run(request).await
+        }
+    }
+}
+
+pub(super) async fn harden(mut response: Response) -> Response {
+    let wanted = [
+        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "same-origin"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    for (name, value) in wanted {
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
+    }
+    response
+}

@@ -1,0 +1,61 @@
+//! The dashboard's files. They hold no data, so they need no token.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::get;
+
+use super::Server;
+
+macro_rules! embedded {
+    ($($path:literal),* $(,)?) => { [$(($path, include_str!(concat!("../web/", $path)))),*] };
+}
+
+const FILES: &[(&str, &str)] = &embedded![
+    "accuracy.js",
+    "api.js",
+    "app.js",
+    "base.css",
+    "charts.js",
+    "cluster.js",
+    "format.js",
+    "graph.js",
+    "hosts.js",
+    "icon.svg",
+    "index.html",
+    "job.js",
+    "jobs.js",
+    "lanes.js",
+    "lib.js",
+    "pages.css",
+    "parts.js",
+    "route.js",
+    "scatter.js",
+    "store.js",
+    "task.js",
+    "tasks.js",
+    "timeline.js",
+    "vendor/LICENCES.txt",
+    "vendor/hooks.umd.js",
+    "vendor/htm.umd.js",
+    "vendor/preact.umd.js",
+    "vendor/uPlot.iife.min.js",
+    "vendor/uPlot.min.css",
+];
+
+pub(super) fn routes() -> Router<Arc<Server>> {
+    FILES.iter().fold(Router::new(), |routes, &(path, text)| {
+        let kind = match path.rsplit('.').next() {
+            Some("html") => "text/html; charset=utf-8",
+            Some("css") => "text/css; charset=utf-8",
+            Some("js") => "text/javascript; charset=utf-8",
+            Some("svg") => "image/svg+xml",
+            _ => "text/plain; charset=utf-8",
+        };
+        routes.route(
+            &format!("/{}", path.trim_end_matches("index.html")),
+            get(async move || ([(CONTENT_TYPE, kind)], text)),
+        )
+    })
+}

@@ -1,0 +1,167 @@
+//! Predictions against the facts.
+
+use apollo_shared::rpc::{self, Split};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Copy, Deserialize, ToSchema, ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum By {
+    Job,
+    Step,
+    Host,
+}
+
+impl From<By> for Split {
+    fn from(by: By) -> Self {
+        match by {
+            By::Job => Self::Job,
+            By::Step => Self::Step,
+            By::Host => Self::Host,
+        }
+    }
+}
+
+/// Of the attempts that succeeded.
+#[derive(Serialize, ToSchema)]
+pub struct Accuracy {
+    #[serde(flatten)]
+    scores: Scores,
+    waited: Waited,
+    backlog: Backlog,
+    corrections: Corrections,
+    /// Only if asked for. The worst come first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    by: Option<Vec<Part>>,
+}
+
+impl Accuracy {
+    pub fn new(all: &rpc::Accuracy, by: Option<&[(String, rpc::Accuracy)]>) -> Self {
+        let rpc::Backlog { mean_ms, p50_ms, p95_ms } = all.backlog;
+        let apollo_shared::record::Corrections { bounced, requeued, recalled, duplicated, preempted, upgraded } =
+            all.corrections;
+        Self {
+            scores: all.into(),
+            waited: Waited { errors: all.waited.into(), mean_wait_ms: all.mean_waited_ms },
+            backlog: Backlog { mean_ms, p50_ms, p95_ms },
+            corrections: Corrections { bounced, requeued, recalled, duplicated, preempted, upgraded },
+            by: by.map(|parts| parts.iter().map(Part::from).collect()),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Scores {
+    wait: Errors,
+    transfer: Errors,
+    runtime: Errors,
+    finish: Errors,
+}
+
+impl From<&rpc::Accuracy> for Scores {
+    fn from(of: &rpc::Accuracy) -> Self {
+        Self {
+            wait: of.wait.into(),
+            transfer: of.transfer.into(),
+            runtime: of.runtime.into(),
+            finish: of.finish.into(),
+        }
+    }
+}
+
+/// One figure for each of the four times, in milliseconds.
+#[derive(Serialize, ToSchema)]
+pub struct Times {
+    wait: u64,
+    transfer: u64,
+    runtime: u64,
+    finish: u64,
+}
+
+impl Times {
+    pub fn new(of: &rpc::Accuracy, figure: fn(&rpc::Errors) -> u64) -> Self {
+        let [wait, transfer, runtime, finish] = [&of.wait, &of.transfer, &of.runtime, &of.finish].map(figure);
+        Self { wait, transfer, runtime, finish }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Part {
+    /// A job's is its id.
+    name: String,
+    #[serde(flatten)]
+    scores: Scores,
+}
+
+impl From<&(String, rpc::Accuracy)> for Part {
+    fn from((name, scores): &(String, rpc::Accuracy)) -> Self {
+        Self { name: name.clone(), scores: scores.into() }
+    }
+}
+
+/// An error is the distance between predicted and actual.
+#[derive(Serialize, ToSchema)]
+struct Errors {
+    count: u64,
+    p50_error_ms: u64,
+    p95_error_ms: u64,
+    mean_error_ms: f64,
+    /// The mean of predicted less actual.
+    bias_ms: f64,
+    /// A share from 0 to 1, as is the next.
+    within_25_percent: f64,
+    within_1_s: f64,
+    histogram: Vec<Bucket>,
+}
+
+/// The values of predicted less actual that are above the last bucket's bound, and up to this one's.
+#[derive(Serialize, ToSchema)]
+struct Bucket {
+    up_to_ms: Option<i64>,
+    count: u64,
+}
+
+impl From<rpc::Errors> for Errors {
+    fn from(errors: rpc::Errors) -> Self {
+        let bounds = rpc::Errors::BOUNDS_MS.map(Some).into_iter().chain([None]);
+        Self {
+            count: errors.count,
+            p50_error_ms: errors.p50_ms,
+            p95_error_ms: errors.p95_ms,
+            mean_error_ms: errors.mean_ms,
+            bias_ms: errors.bias_ms,
+            within_25_percent: errors.within_25_percent,
+            within_1_s: errors.within_1_s,
+            histogram: bounds.zip(errors.histogram).map(|(up_to_ms, count)| Bucket { up_to_ms, count }).collect(),
+        }
+    }
+}
+
+/// The wait of only those attempts that did wait.
+#[derive(Serialize, ToSchema)]
+struct Waited {
+    #[serde(flatten)]
+    errors: Errors,
+    mean_wait_ms: f64,
+}
+
+/// The time that ready tasks spent with their managers, which no wait includes.
+#[derive(Serialize, ToSchema)]
+struct Backlog {
+    mean_ms: f64,
+    p50_ms: u64,
+    p95_ms: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Corrections {
+    bounced: u64,
+    requeued: u64,
+    recalled: u64,
+    duplicated: u64,
+    /// Each freeze or kill.
+    preempted: u64,
+    upgraded: u64,
+}

@@ -1,0 +1,164 @@
+// How good the estimates are.
+
+import { useLive } from "./api.js";
+import { Chart } from "./charts.js";
+import { count, duration, moment, number, percent, signed } from "./format.js";
+import { FIRST_JOB } from "./jobs.js";
+import { html } from "./lib.js";
+import { Card, Empty, Meter, Pending, Switch, Table, useTitle } from "./parts.js";
+import { oneOf, query, whole } from "./route.js";
+import { Scatter } from "./scatter.js";
+
+/** @import { Live } from "./api.js" */
+/** @import { Route } from "./route.js" */
+/** @import { Component } from "./scatter.js" */
+/** @import { Corrections, Errors, Part, Survey } from "api" */
+
+/** @type {[Component, string, string][]} */
+const COMPONENTS = [
+  ["wait", "Wait", "queued on the host"],
+  ["transfer", "Transfer", "fetching inputs"],
+  ["runtime", "Runtime", "holding room"],
+  ["finish", "Finish", "all three"],
+];
+const TRENDS = { "": "Median", p95: "95th percentile" };
+const SIZES = ["10 to 100ms", "0.1 to 1s", "1 to 10s", "10 to 100s", "over 100s"];
+const BUCKETS = [
+  ...SIZES.map((size) => `${size} longer`).reverse(),
+  "within 10ms",
+  ...SIZES.map((size) => `${size} shorter`),
+];
+/** @type {[keyof Corrections, string][]} */
+const CORRECTIONS = [
+  ["bounced", "The host's wait was worse than its report had said"],
+  ["requeued", "Moved ahead in a host's queue"],
+  ["recalled", "Taken back for a better host"],
+  ["duplicated", "A second copy of a straggler"],
+  ["preempted", "Frozen or killed for a regular task"],
+  ["upgraded", "Became regular while it ran"],
+];
+
+/** @param {{ errors: Errors, component: Component }} props */
+function Histogram({ errors: { histogram, count: all }, component }) {
+  const most = Math.max(1, ...histogram.map((bucket) => bucket.count));
+  const texts = histogram.map(
+    (bucket, index) => `${number(bucket.count)} (${percent(bucket.count / all)}) ${BUCKETS[index]}`,
+  );
+  const label = `Against the prediction: ${texts.filter((_, index) => histogram[index]?.count).join("; ")}`;
+  return html`
+    <div class="histogram" role="img" aria-label=${label}>
+      ${histogram.map((bucket, index) => html`<span title=${texts[index]}>${bucket.count > 0 && html`<i class=${component} style=${{ height: `${(100 * bucket.count) / most}%` }} />`}</span>`)}
+    </div>
+    <div class="ticks quiet" aria-hidden="true">${["100s", "10s", "1s", ".1s", "±10ms", ".1s", "1s", "10s", "100s"].map((text) => html`<span>${text}</span>`)}</div>
+    <div class="spread quiet small" aria-hidden="true"><span>← took longer</span><span>took less →</span></div>`;
+}
+
+/** @param {{ survey: Survey, of: [Component, string, string] }} props */
+function ComponentCard({ survey, of: [component, title, meaning] }) {
+  const errors = survey.all[component];
+  const figures = {
+    "median error": duration(errors.p50_error_ms),
+    p95: duration(errors.p95_error_ms),
+    bias: signed(errors.bias_ms),
+    "within 25%": percent(errors.within_25_percent),
+  };
+  return html`<${Card} id=${component} title=${html`<i class="dot ${component}" />${title}`} note=${meaning}>
+    <dl class="figures">${Object.entries(figures).map(([name, value]) => html`<div><dt class="quiet">${name}</dt><dd>${value}</dd></div>`)}</dl>
+    <${Scatter} sample=${survey.sample} component=${component} />
+    <${Histogram} errors=${errors} component=${component} />
+  <//>`;
+}
+
+/** @param {{ survey: Survey, figure: string }} props */
+function Trend({ survey: { trend, all }, figure }) {
+  const xs = trend.map((_, index) => Math.round(((index + 1) * all.finish.count) / trend.length));
+  const series = COMPONENTS.map(([component, label]) => {
+    const values = trend.map((point) => point[figure ? "p95_error_ms" : "p50_error_ms"][component]);
+    return { label, colour: component, values, heights: values.map((value) => Math.max(1, value)) };
+  });
+  const x = { label: "Until", format: (/** @type {number} */ at) => moment(trend[xs.indexOf(at)]?.until ?? 0) };
+  const tools = html`<${Switch} label="Figure" name="trend" value=${figure} choices=${Object.entries(TRENDS)} />`;
+  return html`<${Card} id="trend" title="Trend of the error" note="by attempts, the oldest first" tools=${tools}>
+    ${
+      trend.length < 2
+        ? html`<${Empty} title="Too few for a trend">It takes ten attempts.<//>`
+        : html`<${Chart} label="Trend of the error ${figure}" xs=${xs} range=${[xs[0], xs.at(-1)]} x=${x} series=${series} format=${duration} isLog height=${200} />`
+    }
+  <//>`;
+}
+
+/** @param {{ survey: Survey }} props */
+function CorrectionRates({ survey: { all, attempts } }) {
+  const most = Math.max(attempts / 10, ...Object.values(all.corrections));
+  const rows = CORRECTIONS.map(([kind, meaning]) => {
+    const times = all.corrections[kind];
+    return html`<tr>
+      <td>${kind}</td><td class="quiet name" title=${meaning}>${meaning}</td>
+      <td class="number">${number(times)}</td><td class="number">${number((100 * times) / attempts)}</td>
+      <td class="use short"><${Meter} parts=${[["regular", times]]} total=${most} label=${count(times, "time")} /></td>
+    </tr>`;
+  });
+  return html`<${Card} id="corrections" title="Corrections" note="in ${count(attempts, "attempt")}">
+    <${Table} titles=${["Kind", "Meaning", ">Count", ">Per 100", "Rate"]}>${rows}<//>
+  <//>`;
+}
+
+/** @param {{ noun: string, parts: Part[], name?: (part: Part) => unknown }} props */
+function Worst({ noun, parts, name = (part) => part.name }) {
+  const rows = parts.map(
+    (part) => html`<tr key=${part.name}>
+      <td class="name" title=${part.name}>${name(part)}</td><td class="number">${number(part.finish.count)}</td>
+      <td class="number">${duration(part.finish.p95_error_ms)}</td><td class="number">${signed(part.finish.bias_ms)}</td>
+      <td class="number">${percent(part.finish.within_25_percent)}</td>
+    </tr>`,
+  );
+  return html`<${Card} id="worst-${noun.toLowerCase()}s" title="Worst ${noun.toLowerCase()}s" note="by the error of the finish">
+    <${Table} titles=${[noun, ">Attempts", ">p95", ">Bias", ">Within 25%"]}>${rows}<//>
+  <//>`;
+}
+
+/** @param {Pick<Route, "params"> & { survey: Survey, isOfAll: boolean }} props */
+function Scores({ survey, isOfAll, params }) {
+  const { backlog, finish } = survey.all;
+  /** @param {Part} part */
+  const jobLink = (part) => html`<a href="#/accuracy?job=${part.name}">job ${part.name}</a>`;
+  return html`
+    <div class="columns narrow">${COMPONENTS.map((of) => html`<${ComponentCard} survey=${survey} of=${of} />`)}</div>
+    <p class="quiet">
+      ${finish.count > survey.sample.length ? `The dots are ${survey.sample.length} attempts picked at random` : "Each dot is an attempt"},
+      and those in the green band are within 25%. Bias is predicted less actual. Before being sent to a host, tasks spent a
+      median of ${duration(backlog.p50_ms)} with their managers (p95 ${duration(backlog.p95_ms)}), which no wait includes.
+    </p>
+    <div class="columns"><${Trend} survey=${survey} figure=${oneOf(params.trend, TRENDS)} /><${CorrectionRates} survey=${survey} /></div>
+    <div class="columns medium">
+      <${Worst} noun="Step" parts=${survey.worst_steps} />
+      <${Worst} noun="Host" parts=${survey.worst_hosts} />
+      ${isOfAll && html`<${Worst} noun="Job" parts=${survey.worst_jobs} name=${jobLink} />`}
+    </div>`;
+}
+
+/** @param {Pick<Route, "params">} props */
+export function AccuracyPage({ params }) {
+  const job = whole(params.job);
+  useTitle(job === undefined ? "Accuracy" : `Accuracy of job ${job}`);
+  /** @type {Live<Survey>} */
+  const live = useLive(`/accuracy/survey${query({ job })}`, { every: 2000 });
+  const survey = live.data;
+  return html`
+    <header class="heading">
+      <h1>Accuracy${job !== undefined && html` of <a href="#/jobs/${job}">job ${job}</a>`}</h1>
+      <span class="quiet" id="scored">${survey && `${count(survey.all.finish.count, "attempt")} that succeeded`}</span>
+      ${job !== undefined && html`<div class="tools"><a class="button" href="#/accuracy">All jobs</a></div>`}
+    </header>
+    ${
+      live.error?.status === 404
+        ? html`<${Empty} title="There is no job ${job}">It was never submitted, or is past its retention.<//>`
+        : !survey
+          ? html`<${Pending} live=${live} />`
+          : survey.all.finish.count
+            ? html`<${Scores} survey=${survey} isOfAll=${job === undefined} params=${params} />`
+            : html`<section class="card"><${Empty} title="Nothing to compare yet" command=${job === undefined && FIRST_JOB}>
+          Apollo predicts how long each task will wait, fetch and run. Once one has succeeded, this page shows how far off that was.
+        <//></section>`
+    }`;
+}

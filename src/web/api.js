@@ -1,0 +1,138 @@
+// Asking the API, once or again and again.
+
+import { visible } from "./format.js";
+import { useEffect, useState } from "./lib.js";
+import { paused, Store, token } from "./store.js";
+
+const SECOND = 1000;
+/** A request that takes long is repeated only after this many times as long, so that looking costs the cluster little. */
+const RESTRAINT = 25;
+const LONGEST_REST = 30 * SECOND;
+const SLOW = 4 * SECOND;
+const PATIENCE = 120 * SECOND;
+
+export class Refusal extends Error {
+  /**
+   * @param {number} status Zero if there was no answer.
+   * @param {string} message
+   */
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** The token that the server last turned down. */
+export const refusedToken = new Store("");
+/** What keeps some part of the page from being up to date. */
+export const trouble = new Store("");
+/** @type {Map<object, string>} */
+const troubles = new Map();
+/** It changes when all should be asked for again at once. */
+const nudge = new Store({});
+
+export function refresh() {
+  nudge.set({});
+}
+document.addEventListener("visibilitychange", refresh);
+paused.listen(() => paused.value || refresh());
+
+/**
+ * @param {string} path
+ * @param {RequestInit} options
+ */
+export async function ask(path, options = {}) {
+  const sent = token.value;
+  const headers = { Authorization: `Bearer ${encodeURIComponent(sent)}` };
+  const response = await fetch(`api/v1${path}`, { ...options, headers }).catch(() => {
+    throw new Refusal(0, "The daemon does not answer");
+  });
+  if (response.ok) return response;
+  if (response.status === 401) refusedToken.set(sent);
+  const body = await response.json().catch(() => ({}));
+  throw new Refusal(response.status, visible(String(body.error ?? response.statusText)));
+}
+
+/**
+ * No text that reaches a page has anything invisible in it.
+ * @param {string} text
+ * @returns {unknown}
+ */
+function parse(text) {
+  const isPlain = !/\\|[\u007f-\u009f\u202a-\u202e\u2066-\u2069]/.test(text);
+  return JSON.parse(text, isPlain ? undefined : (_, value) => (typeof value === "string" ? visible(value) : value));
+}
+
+/**
+ * @template T
+ * @typedef {{ data?: T, total?: number, hasNext?: boolean, error?: Refusal }} Live
+ */
+
+/**
+ * Keeps asking while the page is seen. The last answer stays until there is another.
+ * @param {string | null} path
+ * @param {{ every?: number, version?: unknown, isLog?: boolean }} options A new `version` asks at once.
+ * @returns {Live<any>}
+ */
+export function useLive(path, { every = SECOND, version, isLog = false } = {}) {
+  const [live, setLive] = useState(/** @type {Live<unknown>} */ ({}));
+  useEffect(() => {
+    if (path === null) return;
+    const stop = new AbortController();
+    let [timer, isAsking, lastText, lastTook] = [0, false, /** @type {string | null} */ (null), 0];
+
+    /** @param {string} [message] */
+    function report(message) {
+      if (message && !isLog && !stop.signal.aborted) troubles.set(stop, message);
+      else troubles.delete(stop);
+      trouble.set(troubles.values().next().value ?? "");
+    }
+
+    async function take() {
+      const response = await ask(`${path}`, { signal: AbortSignal.any([stop.signal, AbortSignal.timeout(PATIENCE)]) });
+      const [text, count] = [await response.text(), response.headers.get("x-total-count")];
+      const hasNext = response.headers.has("link");
+      if (!stop.signal.aborted && lastText !== `${count}${hasNext}${text}`) {
+        lastText = `${count}${hasNext}${text}`;
+        setLive({ data: isLog ? text : parse(text), total: Number(count), hasNext });
+      }
+    }
+
+    async function poll() {
+      clearTimeout(timer);
+      if (isAsking || document.hidden) return;
+      isAsking = true;
+      const start = performance.now();
+      const slow = setTimeout(() => report(troubles.get(stop) ?? "The cluster is slow to answer"), SLOW);
+      let rest = SECOND;
+      try {
+        await take();
+        report();
+        const took = performance.now() - start;
+        // One slow answer may only be the first.
+        rest = Math.max(every, Math.min(RESTRAINT * Math.min(took, lastTook), LONGEST_REST));
+        lastTook = took;
+      } catch (thrown) {
+        const error = thrown instanceof Refusal ? thrown : new Refusal(0, "The answer was cut short");
+        lastText = null;
+        if (!stop.signal.aborted) setLive((before) => ({ ...before, error }));
+        report(error.status === 404 ? undefined : error.message);
+      }
+      clearTimeout(slow);
+      isAsking = false;
+      // On whole seconds, so that the parts of a page change together and it is painted once.
+      const wait = Math.ceil(rest / SECOND) * SECOND - (Date.now() % SECOND);
+      if (!stop.signal.aborted) timer = setTimeout(() => paused.value || poll(), wait);
+    }
+
+    poll();
+    const unlisten = nudge.listen(poll);
+    return () => {
+      stop.abort();
+      clearTimeout(timer);
+      unlisten();
+      report();
+    };
+  }, [path, every, version, isLog]);
+  return live;
+}

@@ -1,0 +1,151 @@
+// The cluster's page: use over time, queues, jobs and groups.
+
+import { useLive } from "./api.js";
+import { Chart, wholeSteps } from "./charts.js";
+import { bytes, count, moment, number, percent } from "./format.js";
+import { Hosts } from "./hosts.js";
+import { FIRST_JOB, JobTable } from "./jobs.js";
+import { html } from "./lib.js";
+import { Card, Empty, Legend, Meter, Pager, Pending, Switch, Table, Tile, useTitle } from "./parts.js";
+import { oneOf, whole } from "./route.js";
+
+/** @import { Live } from "./api.js" */
+/** @import { Route } from "./route.js" */
+/** @import { Cluster, Group, Job, Shares, Unfinished } from "api" */
+
+/** @type {Record<string, [string, number]>} */
+const SPANS = { "": ["2 min", 120], "15m": ["15 min", 900], "1h": ["1 hour", 3600], "1d": ["1 day", 86_400] };
+const JOBS_SHOWN = 6;
+const GROUPS_SHOWN = 6;
+
+/** @param {{ label: string, of: Shares, format: (amount: number) => string }} props */
+function UseTile({ label, of: { capacity, regular, opportunistic }, format }) {
+  const text = `${format(regular + opportunistic)} of ${format(capacity)}`;
+  return html`<${Tile} label=${label} value=${percent((regular + opportunistic) / (capacity || 1))}>
+    <${Meter} parts=${Object.entries({ regular, opportunistic })} total=${Math.max(capacity, regular + opportunistic)} label=${text} />${text}
+  <//>`;
+}
+
+/** @param {{ cluster: Cluster }} props */
+function Tiles({ cluster }) {
+  /** @type {Live<Unfinished>} */
+  const { data: left } = useLive("/backlog");
+  const { now, hosts_down: down, hosts_draining: draining, ledger_leader: leader } = cluster;
+  const others = [down && `${number(down)} down`, draining && `${number(draining)} draining`].filter(Boolean);
+  return html`<div class="tiles">
+    <${Tile} label="Hosts up" value=${number(cluster.hosts_up)} kind=${down ? "bad" : ""}>${others.join(", ") || "none down"}<//>
+    <${UseTile} label="CPUs" of=${now.cpus} format=${number} />
+    <${UseTile} label="Memory" of=${now.mem_bytes} format=${bytes} />
+    <${Tile} label="Tasks running" value=${number(now.running)}>${left && `in ${count(left.jobs, "job")}`}<//>
+    <${Tile} label="Tasks waiting" value=${left && number(left.waiting_tasks)}>${number(now.queued)} queued on hosts<//>
+    <${Tile} label="Ledger's leader" value=${leader ?? "none"} kind=${leader ? "" : "bad"}>${count(cluster.ledger_voters, "voter")}<//>
+  </div>`;
+}
+
+/** @param {{ cluster: Cluster, seconds: number, ofMemory: boolean }} props */
+function Charts({ cluster, seconds, ofMemory }) {
+  const points = cluster.history;
+  const end = Date.parse((points.at(-1) ?? cluster.now).at) / 1000;
+  const axis = {
+    xs: points.map((point) => Date.parse(point.at) / 1000),
+    range: [end - seconds, end],
+    x: { label: "At", isTime: true, format: (/** @type {number} */ at) => moment(at * 1000) },
+  };
+  /** @param {(shares: Shares) => number} part */
+  const of = (part) => points.map((point) => part(ofMemory ? point.mem_bytes : point.cpus));
+  /** @param {Shares} shares */
+  const used = (shares) => shares.regular + shares.opportunistic;
+  const use = [
+    {
+      label: "Idle",
+      colour: "idle",
+      values: of((all) => Math.max(0, all.capacity - used(all))),
+      heights: of((all) => all.capacity),
+    },
+    { label: "Opportunistic", colour: "opportunistic", values: of((all) => all.opportunistic), heights: of(used) },
+    { label: "Regular", colour: "regular", values: of((all) => all.regular) },
+  ];
+  const tasks = [
+    { label: "Running", colour: "running", values: points.map((point) => point.running) },
+    { label: "Queued", colour: "wait", values: points.map((point) => point.queued) },
+  ];
+  const resources = html`<${Switch} label="Resource" name="of" value=${ofMemory ? "memory" : ""} choices=${Object.entries({ "": "CPUs", memory: "Memory" })} />`;
+  return html`<div class="columns">
+    <${Card} title="Use" note="as tasks asked for it" tools=${resources}>
+      <${Chart} ...${axis} label=${ofMemory ? "Memory in use" : "CPUs in use"} series=${use.map((one) => ({ ...one, isArea: true }))}
+        format=${ofMemory ? bytes : number} steps=${wholeSteps(ofMemory ? 2 : 10)} />
+    <//>
+    <${Card} title="Tasks on hosts" note="the rest wait with their jobs">
+      <${Chart} ...${axis} label="Tasks on hosts" series=${tasks} format=${number} steps=${wholeSteps(10)} />
+    <//>
+  </div>`;
+}
+
+function ActiveJobs() {
+  /** @type {Live<Job[]>} */
+  const live = useLive(`/jobs?ended=false&limit=${JOBS_SHOWN}`);
+  return html`<${Card} title="Unfinished jobs" tools=${html`<a href="#/jobs">All jobs</a>`}>
+    ${
+      !live.data
+        ? html`<${Pending} live=${live} />`
+        : live.data.length
+          ? html`<${JobTable} jobs=${live.data} isBrief />`
+          : html`<${Empty} title="Nothing is running" command=${FIRST_JOB}>A job shows here as soon as it is submitted. Try one:<//>`
+    }
+  <//>`;
+}
+
+/** @param {{ group: Group, part: "cpus" | "mem_bytes", capacity: number, format: (amount: number) => string }} props */
+function GroupUse({ group, part, capacity, format }) {
+  const [regular, opportunistic] = [group.regular[part], group.opportunistic[part]];
+  const quota = group[part] === null ? null : (group.limit[part] ?? group[part]);
+  const text = `${format(regular)}${opportunistic ? ` + ${format(opportunistic)}` : ""}${quota === null ? "" : ` of ${format(quota)}`}`;
+  const total = Math.max(capacity, regular + opportunistic, quota ?? 0);
+  return html`<td class="use"><${Meter} parts=${Object.entries({ regular, opportunistic })} total=${total} mark=${quota} label=${text} />${text}</td>`;
+}
+
+/** @param {{ cluster: Cluster, offset: number }} props */
+function Groups({ cluster: { now }, offset }) {
+  /** @type {Live<Group[]>} */
+  const live = useLive(`/groups?limit=${GROUPS_SHOWN}&offset=${offset}`);
+  const rows = live.data?.map(
+    (group) => html`<tr key=${group.name}>
+      <td class="name">${group.name}</td>
+      <td class="number">${number(group.weight)}</td>
+      <td class="number">${number(group.jobs)}</td>
+      <${GroupUse} group=${group} part="cpus" capacity=${now.cpus.capacity} format=${number} />
+      <${GroupUse} group=${group} part="mem_bytes" capacity=${now.mem_bytes.capacity} format=${bytes} />
+    </tr>`,
+  );
+  const isUnshared = live.total === 1 && live.data?.every((group) => group.cpus === null && group.mem_bytes === null);
+  const legend = html`<${Legend} kinds=${{ regular: "Regular", opportunistic: "Opportunistic", quota: "Quota" }} />`;
+  return html`<${Card} title="Groups" id="groups" tools=${legend}>
+    ${rows ? html`<${Table} titles=${["Group", ">Weight", ">Jobs", "CPUs", "Memory"]}>${rows}<//>` : html`<${Pending} live=${live} />`}
+    ${isUnshared && html`<p class="quiet aside">No group has a quota. To promise a team its part: <code>apollo group set lab --cpus 8</code></p>`}
+    <${Pager} name="groups" noun="groups" offset=${offset} size=${GROUPS_SHOWN} total=${live.total} />
+  <//>`;
+}
+
+/** @param {Pick<Route, "params">} props */
+export function ClusterPage({ params }) {
+  useTitle("Cluster");
+  const span = oneOf(params.span, SPANS);
+  const seconds = SPANS[span]?.[1] ?? 0;
+  /** @type {Live<Cluster>} */
+  const live = useLive(`/cluster?history_s=${seconds}`);
+  const cluster = live.data;
+  return html`
+    <header class="heading">
+      <h1>Cluster</h1>
+      <${Switch} label="Time shown" name="span" value=${span} choices=${Object.entries(SPANS).map(([key, [text]]) => [key, text])} />
+    </header>
+    ${
+      !cluster
+        ? html`<${Pending} live=${live} />`
+        : html`
+      <${Tiles} cluster=${cluster} />
+      <${Charts} cluster=${cluster} seconds=${seconds} ofMemory=${params.of === "memory"} />
+      <${Hosts} params=${params} />
+      <div class="columns"><${ActiveJobs} /><${Groups} cluster=${cluster} offset=${whole(params.groups) ?? 0} /></div>`
+    }`;
+}

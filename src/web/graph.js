@@ -1,0 +1,104 @@
+// A job's steps, from left to right.
+
+import { count, duration, number } from "./format.js";
+import { html } from "./lib.js";
+import { Card, Pending, Progress } from "./parts.js";
+import { link } from "./route.js";
+
+/** @import { Live } from "./api.js" */
+/** @import { GraphNode } from "api" */
+
+const [WIDTH, HEIGHT, GAP_X, GAP_Y, MARGIN] = [196, 74, 48, 14, 4];
+
+/** @param {GraphNode} node */
+export function nodeName({ name, steps }) {
+  return steps > 1 ? `${name} and ${number(steps - 1)} more` : name;
+}
+
+/**
+ * Each node goes near those that it needs. Nodes come in the order of their levels.
+ * @param {GraphNode[]} nodes
+ */
+function layOut(nodes) {
+  const columns = [...new Set(nodes.map((node) => node.level))].map((level) =>
+    [...nodes.entries()].filter(([, node]) => node.level === level),
+  );
+  const rows = Math.max(...columns.map((column) => column.length));
+  const places = nodes.map(() => ({ x: 0, y: 0 }));
+  /** @param {GraphNode} node */
+  const pull = ({ needs }) => needs.reduce((sum, other) => sum + (places[other]?.y ?? 0), 0) / (needs.length || 1);
+  for (const [across, column] of columns.entries()) {
+    for (const [down, [index]] of column.sort(([, a], [, b]) => pull(a) - pull(b)).entries()) {
+      places[index] = {
+        x: MARGIN + across * (WIDTH + GAP_X),
+        y: MARGIN + (down + (rows - column.length) / 2) * (HEIGHT + GAP_Y),
+      };
+    }
+  }
+  return {
+    places,
+    width: columns.length * (WIDTH + GAP_X) - GAP_X + 2 * MARGIN,
+    height: rows * (HEIGHT + GAP_Y) + MARGIN,
+  };
+}
+
+/** @type {(from: { x: number, y: number }, to: { x: number, y: number }) => string} */
+function edge(from, to) {
+  const [x1, y1, x2, y2] = [from.x + WIDTH, from.y + HEIGHT / 2, to.x - 2, to.y + HEIGHT / 2];
+  const [bend, head] = [GAP_X / 2, `M${x2 - 5} ${y2 - 4}l5 4l-5 4`];
+  if (x2 - x1 <= GAP_X) return `M${x1} ${y1}C${x1 + bend} ${y1} ${x2 - bend} ${y2} ${x2} ${y2}${head}`;
+  // One that skips a column passes below the nodes of its row.
+  const y = Math.max(y1, y2) + (HEIGHT + GAP_Y) / 2;
+  const out = `M${x1} ${y1}C${x1 + bend} ${y1} ${x1 + bend / 2} ${y} ${x1 + GAP_X} ${y}`;
+  return `${out}H${x2 - GAP_X}C${x2 - bend / 2} ${y} ${x2 - bend - 6} ${y2} ${x2} ${y2}${head}`;
+}
+
+/** @param {GraphNode} node */
+function outlook({ tasks, time_left_ms: left, mean_runtime_ms: mean }) {
+  if (tasks.failed) return `${number(tasks.failed)} failed`;
+  if (tasks.waiting + tasks.running) return left ? `${duration(left)} left` : tasks.running ? "running" : "waiting";
+  return mean === null
+    ? tasks.skipped
+      ? "skipped"
+      : "cancelled"
+    : `${duration(mean)}${tasks.total > 1 ? " each" : ""}`;
+}
+
+/** @param {{ nodes: GraphNode[], critical: number[], chosen?: number }} props */
+function Drawing({ nodes, critical, chosen }) {
+  const { places, width, height } = layOut(nodes);
+  const edges = nodes.flatMap((node, to) =>
+    node.needs.map((from) => {
+      const [start, end] = [places[from], places[to]];
+      const isCritical = critical.includes(from) && critical[critical.indexOf(from) + 1] === to;
+      return start && end && html`<path class=${isCritical ? "critical" : ""} d=${edge(start, end)} />`;
+    }),
+  );
+  const boxes = nodes.map((node, index) => {
+    const place = {
+      left: `${places[index]?.x}px`,
+      top: `${places[index]?.y}px`,
+      width: `${WIDTH}px`,
+      height: `${HEIGHT}px`,
+    };
+    const needs = node.needs.flatMap((other) => nodes[other]?.name ?? []).join(", ");
+    return html`<a class="node ${node.tasks.failed ? "bad" : node.tasks.running ? "busy" : ""}" style=${place} aria-current=${index === chosen}
+      title="${nodeName(node)}${needs && `, after ${needs}`}" href=${link({ node: index === chosen ? null : index, offset: null, task: null })}>
+      <strong>${nodeName(node)}</strong>
+      <${Progress} tasks=${node.tasks} />
+      <span class="quiet spread"><span>${number(node.tasks.succeeded)} / ${number(node.tasks.total)}</span><span>${outlook(node)}</span></span>
+    </a>`;
+  });
+  return html`<div class="scroll tall"><div class="graph" style=${{ width: `${width}px`, height: `${height}px` }}>
+    <svg width=${width} height=${height} aria-hidden="true">${edges}</svg>${boxes}
+  </div></div>`;
+}
+
+/** @param {{ live: Live<GraphNode[]>, critical: number[], chosen?: number }} props */
+export function Graph({ live, critical, chosen }) {
+  const steps = live.data?.reduce((sum, node) => sum + node.steps, 0) ?? 0;
+  const merged = steps > (live.data?.length ?? 0) ? `${count(steps, "step")}, with like ones merged; ` : "";
+  return html`<${Card} title="Steps" id="steps" note="${merged}pick one to list its tasks">
+    ${live.data ? html`<${Drawing} nodes=${live.data} critical=${critical} chosen=${chosen} />` : html`<${Pending} live=${live} />`}
+  <//>`;
+}

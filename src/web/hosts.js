@@ -1,0 +1,91 @@
+// A card for each host, with its wait-time matrix as a heat map.
+
+import { useLive } from "./api.js";
+import { brief, bytes, count, duration, number } from "./format.js";
+import { html } from "./lib.js";
+import { Card, Empty, Legend, Meter, Pager, Pending, Search, Select, State } from "./parts.js";
+import { oneOf, query, whole } from "./route.js";
+
+/** @import { Live } from "./api.js" */
+/** @import { Route } from "./route.js" */
+/** @import { Host, Matrix } from "api" */
+
+const SHOWN = 12;
+const STATES = { "": "Any state", up: "Up", draining: "Draining", down: "Down" };
+const ORDERS = { "": "As they joined", wait: "Longest wait first", use: "Fullest first", age: "Oldest report first" };
+/** The least wait of each shade after the first. */
+const SHADES = [1, 1000, 10_000, 60_000, 3_600_000];
+const SHADE_NAMES = { heat0: "now", heat1: "< 1s", heat2: "< 10s", heat3: "< 1m", heat4: "< 1h", heat5: "more" };
+/** Managers doubt a host whose report is older. */
+const OVERDUE_MS = 2000;
+
+/** @param {{ name: string, matrix: Matrix }} props */
+function HeatMap({ name, matrix }) {
+  /** @param {number} wait */
+  const cell = (wait) =>
+    html`<td class="heat${SHADES.filter((least) => wait >= least).length}">${wait ? brief(wait) : "0"}</td>`;
+  return html`<table class="matrix" aria-label="The wait on ${name}, by CPUs and memory">
+    <tr><th scope="col">CPUs</th>${matrix.mem_bytes.map((size) => html`<th scope="col">${size ? bytes(size) : "any"}</th>`)}</tr>
+    ${matrix.wait_ms.map((row, index) => html`<tr><th scope="row">${matrix.cpus[index]}</th>${row.map(cell)}</tr>`)}
+  </table>`;
+}
+
+/** @param {{ label: string, used: number, opportunistic: number, capacity: number, format: (amount: number) => string }} props */
+function HostUse({ label, used, opportunistic, capacity, format }) {
+  const text = `${format(used)} of ${format(capacity)} ${label}`;
+  const parts = Object.entries({ regular: used - opportunistic, opportunistic });
+  return html`<div class="quiet"><${Meter} parts=${parts} total=${Math.max(capacity, used)} label=${text} />${text}</div>`;
+}
+
+/** @param {{ host: Host }} props */
+function HostCard({ host }) {
+  const [age, isDown] = [host.report_age_ms, host.state === "down"];
+  const remarks = [
+    host.ledger_leader ? "ledger's leader" : host.ledger_voter && "voter",
+    host.gpus > 0 && `${number(host.used_gpus)} of ${count(host.gpus, "GPU")}`,
+    host.frozen > 0 && `${number(host.frozen)} frozen`,
+    host.slowness !== 1 && `${number(host.slowness)} × as slow`,
+    ...Object.entries(host.labels).map(([key, value]) => `${key}=${value}`),
+  ];
+  return html`<article class="host ${host.state}">
+    <header><h3 title=${`${host.name} at ${host.address}`}>${host.name}</h3><${State} state=${host.state} /></header>
+    ${
+      isDown
+        ? html`<p class="empty quiet">${age === null ? "Not heard from since this daemon started." : `Last heard from ${duration(age)} ago.`}</p>`
+        : html`
+      <div class="pair">
+        <${HostUse} label="CPUs" used=${host.used_cpus} opportunistic=${host.opportunistic.cpus} capacity=${host.cpus} format=${number} />
+        <${HostUse} label="memory" used=${host.used_mem_bytes} opportunistic=${host.opportunistic.mem_bytes} capacity=${host.mem_bytes} format=${bytes} />
+      </div>
+      <${HeatMap} name=${host.name} matrix=${host.matrix} />
+      <p class="quiet spread">
+        <span>${number(host.running)} running, ${number(host.queued)} queued</span>
+        <span class=${(age ?? 0) > OVERDUE_MS ? "overdue" : ""}>${((age ?? 0) / 1000).toFixed(1)}s old</span>
+      </p>`
+    }
+    ${host.blamed && html`<p class="notice">Avoided for ${duration(host.blamed.left_ms)}: tasks of <a href="#/jobs/${host.blamed.job}">job ${host.blamed.job}</a> fail only here.</p>`}
+    <p class="tags">${remarks.map((remark) => remark && html`<span>${remark}</span>`)}</p>
+  </article>`;
+}
+
+/** @param {Pick<Route, "params">} props */
+export function Hosts({ params }) {
+  const [state, order, offset] = [oneOf(params.state, STATES), oneOf(params.order, ORDERS), whole(params.offset) ?? 0];
+  /** @type {Live<Host[]>} */
+  const live = useLive(`/hosts${query({ search: params.search, state, order, offset, limit: SHOWN })}`);
+  const tools = html`
+    <${Legend} kinds=${SHADE_NAMES} />
+    <${Search} label="Name or label" value=${params.search} />
+    <${Select} label="State" name="state" value=${state} choices=${STATES} />
+    <${Select} label="Order" name="order" value=${order} choices=${ORDERS} />`;
+  return html`<${Card} title="Hosts" id="hosts" note="how long a new task would wait, by CPUs and memory" tools=${tools}>
+    ${
+      !live.data
+        ? html`<${Pending} live=${live} />`
+        : live.data.length
+          ? html`<div class="hosts">${live.data.map((host) => html`<${HostCard} key=${host.name} host=${host} />`)}</div>`
+          : html`<${Empty} title="No host matches"><a href="#/">Show all hosts</a><//>`
+    }
+    <${Pager} noun="hosts" offset=${offset} size=${SHOWN} total=${live.total} />
+  <//>`;
+}

@@ -1,0 +1,128 @@
+// A job's page.
+
+import { ask, refresh, useLive } from "./api.js";
+import { count, duration, moment, number, percent, sentence } from "./format.js";
+import { Graph } from "./graph.js";
+import { html, useRef, useState } from "./lib.js";
+import { Empty, Pending, Progress, State, Tile, tally, useTitle } from "./parts.js";
+import { link, query, whole } from "./route.js";
+import { Tasks } from "./tasks.js";
+import { TimelineCard } from "./timeline.js";
+
+/** @import { Live } from "./api.js" */
+/** @import { Route } from "./route.js" */
+/** @import { GraphNode, Job, Timeline } from "api" */
+/** @typedef {{ every: number, version: string }} Pace */
+
+/** @param {{ job: Job }} props */
+function Actions({ job }) {
+  const dialog = useRef(/** @type {HTMLDialogElement | null} */ (null));
+  const [[error, setError], [isBusy, setBusy]] = [useState(""), useState(false)];
+  /** @param {"cancel" | "retry"} action */
+  const act = async (action) => {
+    dialog.current?.close();
+    if (isBusy) return;
+    setBusy(true);
+    setError(
+      await ask(`/jobs/${job.id}/${action}`, { method: "POST" }).then(
+        () => "",
+        (refusal) => refusal.message,
+      ),
+    );
+    setBusy(false);
+    refresh();
+  };
+  const isOver = job.ended_at !== null;
+  return html`
+    ${
+      job.state !== "succeeded" &&
+      html`<button type="button" class=${isOver ? "primary" : "danger"} aria-disabled=${isBusy}
+      onClick=${() => (isOver ? act("retry") : dialog.current?.showModal())}>${isOver ? "Retry" : "Cancel job"}</button>`
+    }
+    ${error && html`<p class="notice bad" role="alert">${sentence(error)}</p>`}
+    <dialog ref=${dialog} aria-labelledby="question">
+      <h2 id="question">Cancel job ${job.id}?</h2>
+      <p>Its running tasks are stopped. What has succeeded is kept, and Retry runs the rest.</p>
+      <div class="tools">
+        <button type="button" onClick=${() => dialog.current?.close()}>Keep it running</button>
+        <button type="button" class="danger" onClick=${() => act("cancel")}>Yes, cancel it</button>
+      </div>
+    </dialog>`;
+}
+
+/** @param {{ job: Job }} props */
+function Notices({ job }) {
+  const { failed } = job.tasks;
+  const others = job.after.map((id) => html` <a href="#/jobs/${id}">job ${id}</a>`);
+  const waits = [
+    job.cause && sentence(job.cause),
+    job.ended_at === null && others.length > 0 && html`It starts after the success of${others}.`,
+    job.lacks_tokens && `Some tasks wait for the quota of group ${job.group}.`,
+    job.lacks_host && "No host that is up could run some of its tasks. Pick a waiting one to see what it lacks.",
+    job.awaited_host && `Some tasks wait for host ${job.awaited_host}, which is out of reach.`,
+    job.frozen > 0 && `Frozen until regular tasks leave room: ${count(job.frozen, "task")}.`,
+  ];
+  const show = () => document.getElementById("tasks")?.scrollIntoView();
+  return html`
+    ${failed > 0 && html`<p class="notice bad">${count(failed, "task")} failed. <a href=${link({ state: "failed", node: null, host: null, search: null, offset: null, task: null })} onClick=${show}>See why</a></p>`}
+    ${waits.map((text) => text && html`<p class="notice">${text}</p>`)}`;
+}
+
+/** @param {{ job: Job }} props */
+function Tiles({ job }) {
+  const { tasks, ended_at: ended, predicted_end_at: predicted, time_left_ms: left } = job;
+  const done = tasks.total - tasks.waiting - tasks.running;
+  return html`<div class="tiles">
+    <${Tile} label="${number(tasks.succeeded)} of ${count(tasks.total, "task")} succeeded" kind="wide"
+      value=${percent(Math.floor((100 * (ended ? tasks.succeeded : done)) / tasks.total) / 100)}>
+      <${Progress} tasks=${tasks} />${tally(tasks)}
+    <//>
+    <${Tile} label="Time" value=${duration(job.elapsed_ms)}>from ${moment(job.submitted_at)}<//>
+    ${
+      ended
+        ? html`<${Tile} label="Ended" value=${moment(ended)} />`
+        : html`<${Tile} label="Time left" value=${left === null ? null : duration(left)}>${predicted ? `until ${moment(predicted)}` : "no estimate now"}<//>`
+    }
+    <${Tile} label="Group" value=${job.group}>managed on ${job.manager}<//>
+  </div>`;
+}
+
+/** @param {Pick<Route, "params"> & { job: Job }} props */
+function Details({ job, params }) {
+  /** @type {Pace} */
+  const pace = { every: job.ended_at === null ? 1000 : 5000, version: job.state };
+  const [from, to] = [whole(params.from) ?? 0, whole(params.to)];
+  const view = { offset: whole(params.hosts), ...(to && to > from && { from_ms: from, to_ms: to }) };
+  /** @type {Live<GraphNode[]>} */
+  const graph = useLive(`/jobs/${job.id}/graph`, pace);
+  /** @type {Live<Timeline>} */
+  const timeline = useLive(`/jobs/${job.id}/timeline${query(view)}`, pace);
+  return html`
+    <${Graph} live=${graph} critical=${timeline.data?.critical_path.nodes ?? []} chosen=${whole(params.node)} />
+    <${TimelineCard} live=${timeline} params=${params} isOver=${job.ended_at !== null} />
+    <${Tasks} job=${job} nodes=${graph.data ?? []} params=${params} pace=${pace} />`;
+}
+
+/** @param {Pick<Route, "params"> & { id: string, canChange: boolean }} props */
+export function JobPage({ id, params, canChange }) {
+  /** @type {Live<Job>} */
+  const live = useLive(`/jobs/${id}`);
+  const job = live.data;
+  useTitle(job ? `${job.name} (${job.state})` : `Job ${id}`);
+  if (live.error?.status === 404) {
+    return html`<${Empty} title="There is no job ${id}">It was never submitted, or is past its retention. <a href="#/jobs">Show all jobs</a><//>`;
+  }
+  if (!job) return html`<${Pending} live=${live} />`;
+  return html`
+    <header class="heading">
+      <h1 title=${job.name}><span class="quiet">Job ${job.id}</span> ${job.name}</h1>
+      <${State} state=${job.state} />
+      <div class="tools">
+        <a class="button" href="#/accuracy?job=${job.id}">Accuracy</a>
+        ${canChange && html`<${Actions} job=${job} />`}
+      </div>
+    </header>
+    <${Notices} job=${job} />
+    <${Tiles} job=${job} />
+    <${Details} job=${job} params=${params} />`;
+}

@@ -1,0 +1,63 @@
+// All that says what is shown is in the address, after the #, so that any view can be shared. The token never stays there.
+
+import { Store, token } from "./store.js";
+
+/** @typedef {Record<string, string | number | null | undefined>} Changes */
+/** @typedef {{ path: string, params: Record<string, string | undefined> }} Route */
+
+/**
+ * @param {Changes} params
+ * @returns {string} Empty, or starting with a question mark.
+ */
+export function query(params) {
+  const given = Object.entries(params).filter(([, value]) => value != null && value !== "");
+  const text = new URLSearchParams(given.map(([key, value]) => [key, String(value)])).toString();
+  return text && `?${text}`;
+}
+
+/** @returns {Route} */
+function read() {
+  const [path = "", search = ""] = location.hash.slice(1).split(/\?(.*)/s);
+  const { token: given, ...params } = Object.fromEntries(new URLSearchParams(search));
+  if (given) {
+    token.set(given);
+    history.replaceState(null, "", `#${path}${query(params)}`);
+  }
+  return { path: path || "/", params };
+}
+
+export const route = new Store(read());
+addEventListener("hashchange", () => route.set(read()));
+
+/**
+ * To this page, with other parameters.
+ * @param {Changes} changes
+ */
+export function link(changes) {
+  return `#${route.value.path}${query({ ...route.value.params, ...changes })}`;
+}
+
+/**
+ * It adds nothing to the browser's history.
+ * @param {Changes} changes
+ */
+export function change(changes) {
+  history.replaceState(null, "", link(changes));
+  route.set(read());
+}
+
+/**
+ * A parameter that is a whole number, unless someone has mistyped it.
+ * @param {string | undefined} text
+ */
+export function whole(text) {
+  return text && /^\d{1,15}$/.test(text) ? Number(text) : undefined;
+}
+
+/**
+ * @param {string | undefined} text
+ * @param {object} choices
+ */
+export function oneOf(text, choices) {
+  return text && Object.hasOwn(choices, text) ? text : "";
+}

@@ -1,0 +1,81 @@
+// State that several components share.
+
+import { useLayoutEffect, useReducer } from "./lib.js";
+
+/** @template T */
+export class Store {
+  /** @type {Set<() => void>} */
+  #listeners = new Set();
+
+  /** @param {T} value */
+  constructor(value) {
+    this.value = value;
+  }
+
+  /** @param {T} value */
+  set(value) {
+    if (value !== this.value) {
+      this.value = value;
+      for (const listener of [...this.#listeners]) listener();
+    }
+  }
+
+  /**
+   * @param {() => void} listener
+   * @returns {() => void} What stops it.
+   */
+  listen(listener) {
+    this.#listeners.add(listener);
+    return () => this.#listeners.delete(listener);
+  }
+}
+
+/**
+ * @template T
+ * @param {Store<T>} store
+ * @returns {T}
+ */
+export function useStore(store) {
+  const [, redraw] = useReducer((/** @type {number} */ count) => count + 1, 0);
+  useLayoutEffect(() => store.listen(() => redraw(undefined)), [store]);
+  return store.value;
+}
+
+/**
+ * One that outlives the tab, if the browser allows, and that other tabs share.
+ * @param {string} key
+ * @returns {Store<string>}
+ */
+function remembered(key) {
+  const store = new Store("");
+  try {
+    store.set(localStorage.getItem(key) ?? "");
+    store.listen(() => localStorage.setItem(key, store.value));
+    addEventListener("storage", (event) => event.key === key && store.set(event.newValue ?? ""));
+  } catch {
+    // It then lasts as long as the tab.
+  }
+  return store;
+}
+
+export const token = remembered("apollo.token");
+export const paused = new Store(false);
+
+const chosenTheme = remembered("apollo.theme");
+const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
+export const theme = new Store("");
+
+function applyTheme() {
+  const name = chosenTheme.value || (systemIsDark.matches ? "dark" : "light");
+  document.documentElement.dataset.theme = name;
+  theme.set(name);
+}
+applyTheme();
+chosenTheme.listen(applyTheme);
+systemIsDark.addEventListener("change", applyTheme);
+
+/** Switching back to the system's theme follows it again. */
+export function switchTheme() {
+  const other = theme.value === "dark" ? "light" : "dark";
+  chosenTheme.set((other === "dark") === systemIsDark.matches ? "" : other);
+}

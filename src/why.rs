@@ -1,0 +1,145 @@
+//! Tells what a task waits for, or how it came to its host.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use apollo_job_manager::plan::Plan;
+use apollo_shared::ids::TaskId;
+use apollo_shared::record::{AttemptRecord, Candidate, Ending, JobRecord, Placing, TaskRecord, TaskState};
+use apollo_shared::rpc::{Obstacle, Refusal, Request, Why};
+use apollo_shared::spec::JobSpec;
+use apollo_shared::time::Micros;
+
+use crate::client::{Client, take_reply};
+use crate::json::{self, Millis, WaitsFor};
+use crate::show::{cause, count};
+
+#[derive(Default)]
+struct Account {
+    waits_for: Option<WaitsFor>,
+    reason: String,
+    start_in: Option<Micros>,
+    candidates: Vec<Candidate>,
+    corrections: Vec<String>,
+}
+
+impl Account {
+    fn waiting(waits_for: WaitsFor, reason: String) -> Self {
+        Self { waits_for: Some(waits_for), reason, ..Self::default() }
+    }
+}
+
+async fn waiting(client: &mut Client, job: &JobRecord, plan: &Plan, task: TaskId, why: Why) -> Result<Account> {
+    let step = plan.step(plan.step_of(task));
+    let (name, reason) = match why.obstacle {
+        Obstacle::Upstream { tasks, count: all, steps } => {
+            let mut named: Vec<_> =
+                tasks.iter().filter(|&&task| plan.contains(task)).map(|&task| plan.task_name(task)).collect();
+            named.extend((all as usize > tasks.len()).then(|| format!("{} more", all as usize - tasks.len())));
+            let inputs = (all > 0).then(|| format!("for its inputs from {}", named.join(", ")));
+            let steps = steps.iter().filter_map(|step| plan.spec().steps.get(step.index()));
+            let all: Vec<_> = inputs.into_iter().chain(steps.map(|step| format!("for step {}", step.name))).collect();
+            (WaitsFor::Input, format!("It waits {}.", all.join(", and ")))
+        }
+        Obstacle::Parallel => (
+            WaitsFor::MaxParallel,
+            format!("Its step has the {} that max_parallel allows.", count(step.max_parallel.unwrap_or(0), "task")),
+        ),
+        Obstacle::Tokens => {
+            (WaitsFor::Quota, format!("It must be regular, and waits for the quota of group {}.", job.group))
+        }
+        Obstacle::NoHost => {
+            let alone = Arc::new(JobSpec { steps: vec![step.clone()], ..JobSpec::default() });
+            let found = match client.call(&Request::Admit(alone)).await {
+                Err(Refusal::Invalid(reason)) => reason,
+                _ => "no host that is up has the memory that it has moved up to".into(),
+            };
+            // The advice is for a submit.
+            let found = [" Ask for less", " Pass --wait"]
+                .iter()
+                .fold(found.as_str(), |text, advice| text.rsplit_once(advice).map_or(text, |parts| parts.0));
+            (WaitsFor::Host, format!("It waits for a host: {}.", found.trim_end_matches('.')))
+        }
+        Obstacle::Room(0) => {
+            (WaitsFor::Room, format!("It waits for {}, and is next in its job.", step.first_needs().amount))
+        }
+        Obstacle::Room(ahead) => {
+            (WaitsFor::Room, format!("It waits for {}, behind {ahead} more of its job.", step.first_needs().amount))
+        }
+        Obstacle::Queue(host) => (
+            WaitsFor::Queue,
+            format!(
+                "It has been sent to {}, and waits there for room or for its inputs.",
+                client.host_name(host).await?
+            ),
+        ),
+        Obstacle::Contact(Some(host)) => (
+            WaitsFor::Contact,
+            format!(
+                "It waits to hear from {}, which may be running it or has its inputs.",
+                client.host_name(host).await?
+            ),
+        ),
+        Obstacle::Contact(None) => (WaitsFor::Contact, "It waits for a host that is in touch with the ledger.".into()),
+    };
+    Ok(Account { start_in: why.start_in, candidates: why.candidates, ..Account::waiting(name, reason) })
+}
+
+async fn placed(client: &mut Client, plan: &Plan, record: &TaskRecord, attempt: &AttemptRecord) -> Result<Account> {
+    let (Placing { runners_up, bounced, recalled, is_requeued, is_duplicate }, terms) =
+        (attempt.placing, attempt.terms);
+    let mut corrections = Vec::new();
+    for other in record.attempts.iter().filter(|other| other.id != attempt.id) {
+        let step = plan.step(plan.step_of(record.task));
+        let end =
+            other.ending.as_ref().map_or("it still runs".into(), |ending: &Ending| cause(ending, other.usage, step));
+        corrections.push(format!("another attempt on {}: {end}", client.host_name(other.host).await?));
+    }
+    let own = [
+        (bounced > 0, format!("bounced {} before", count(bounced, "time"))),
+        (recalled > 0, format!("recalled {} before", count(recalled, "time"))),
+        (is_duplicate, "started as a duplicate".into()),
+        (is_requeued, "requeued ahead of an earlier task".into()),
+        (attempt.usage.frozen > Micros::ZERO, format!("frozen for {}", attempt.usage.frozen)),
+        (attempt.frozen_since.is_some(), "frozen now".into()),
+        (terms.is_upgraded, "upgraded to regular".into()),
+    ];
+    corrections.extend(own.into_iter().filter_map(|(has, text)| has.then_some(text)));
+    let chosen = Candidate { host: attempt.host, timing: terms.predicted, is_avoided: false };
+    let reason =
+        format!("It went to {}, after {} with its manager.", client.host_name(attempt.host).await?, terms.backlog);
+    let candidates = [chosen].into_iter().chain(runners_up.into_iter().flatten()).collect();
+    Ok(Account { reason, candidates, corrections, ..Account::default() })
+}
+
+async fn account(client: &mut Client, job: &JobRecord, plan: &Plan, record: &TaskRecord) -> Result<Account> {
+    let said = |reason: &str| Account { reason: reason.into(), ..Account::default() };
+    if json::TaskState::of(job, record.state) != json::TaskState::Waiting {
+        return match (record.deciding(), &record.cause) {
+            (Some(attempt), _) => placed(client, plan, record, attempt).await,
+            (None, Some(cause)) => Ok(said(&format!("It never started: {cause}."))),
+            (None, None) if record.state == TaskState::Skipped => Ok(said("A task that it needs did not succeed.")),
+            (None, None) => Ok(said("Its job ended before it started.")),
+        };
+    }
+    if let Some(other) = job.after.first() {
+        return Ok(Account::waiting(WaitsFor::Job, format!("It waits for job {other} to succeed.")));
+    }
+    match take_reply!(client.call(&Request::Why { manager: job.manager, job: job.id, task: record.task }).await?, Why) {
+        Some(why) => waiting(client, job, plan, record.task, why).await,
+        None => Ok(Account::waiting(
+            WaitsFor::Manager,
+            "It has only just stopped waiting, or its job is between managers. Ask again.".into(),
+        )),
+    }
+}
+
+pub async fn explain(client: &mut Client, job: &JobRecord, plan: &Plan, record: &TaskRecord) -> Result<json::Why> {
+    let Account { waits_for, reason, start_in, candidates, corrections } = account(client, job, plan, record).await?;
+    let mut named = Vec::new();
+    for Candidate { host, timing, is_avoided } in candidates {
+        named.push(json::Candidate { host: client.host_name(host).await?, timing: timing.into(), avoided: is_avoided });
+    }
+    let (task, state) = (plan.task_name(record.task), json::TaskState::of(job, record.state));
+    Ok(json::Why { task, state, waits_for, reason, start_in_ms: start_in.map(Millis), candidates: named, corrections })
+}
