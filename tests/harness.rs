@@ -141,7 +141,11 @@ impl Host {
 
     /// Hosts named `a`, `b` and so on, which all know of each other.
     pub fn cluster<const N: usize>(cpus: u32) -> [Self; N] {
-        let mut hosts = vec![Self::alone(cpus)];
+        Self::alone(cpus).grow(cpus)
+    }
+
+    pub fn grow<const N: usize>(self, cpus: u32) -> [Self; N] {
+        let mut hosts = vec![self];
         for name in ('b'..).take(N - 1) {
             let next = hosts[0].add(&[&format!("--name={name}"), &format!("--cpus={cpus}")]);
             hosts.push(next);

@@ -2,16 +2,20 @@
 
 mod accuracy;
 mod ailments;
+mod api;
+mod api_access;
 mod cgroups;
 mod cluster;
 mod commands;
 mod corrections;
 mod daemon;
+mod dashboard;
 mod examples;
 mod failover;
 mod files;
 mod gpus;
 mod harness;
+mod http;
 mod isolation;
 mod job_files;
 mod losses;

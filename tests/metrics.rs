@@ -1,18 +1,15 @@
 //! `/metrics`, and the daemon's log as JSON.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
-
 use serde_json::Value;
 
-use crate::harness::{Host, text};
+use crate::harness::{Host, run, skip, text};
+use crate::http::{Api, served};
 
 fn scrape(host: &Host) -> String {
-    let (mut stream, mut answer) = (TcpStream::connect(text(&host.greeting["http"])).unwrap(), String::new());
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
-    stream.read_to_string(&mut answer).unwrap();
-    assert!(answer.starts_with("HTTP/1.0 200"), "{answer}");
-    answer
+    let answer =
+        Api { origin: format!("http://{}", text(&host.greeting["http"])), token: String::new() }.get("/metrics");
+    assert_eq!(answer.status, 200);
+    String::from_utf8(answer.bytes).unwrap()
 }
 
 #[track_caller]
@@ -48,6 +45,17 @@ fn the_metrics_of_all_hosts_add_up_to_what_accuracy_says() {
         [r#"corrections_total{kind="preempted"}"#, "ledger_is_leader", r#"hosts{state="up"}"#].map(sum),
         [1.0, 1.0, 4.0]
     );
+}
+
+#[test]
+fn promtool_finds_no_fault() {
+    let ([host], _) = served(1);
+    if run(host.program("sh").args(["-c", "command -v promtool"])).code != 0 {
+        return skip("there is no promtool").unwrap_or(());
+    }
+    host.ok(&["run", "--", "true"]);
+    host.write("scraped", scrape(&host));
+    assert_eq!(run(host.program("sh").args(["-c", "promtool check metrics < scraped"])).exits(0).stderr, "");
 }
 
 #[test]

@@ -7,6 +7,7 @@ use apollo_bench::binary::build;
 use apollo_bench::cluster::Cluster;
 use apollo_bench::floor::spawn_loop;
 use apollo_bench::peers::{self, Peer};
+use apollo_bench::spread::spread;
 use apollo_bench::wfformat::Workflow;
 use apollo_bench::workload::{TRUE, Workload};
 use apollo_bench::{replay, sim};
@@ -172,10 +173,4 @@ impl Bench<'_> {
         }
         Ok(())
     }
-}
-
-/// The least, the median and the most.
-fn spread(mut values: Vec<f64>) -> [f64; 3] {
-    values.sort_by(f64::total_cmp);
-    [values[0], values[values.len() / 2], values[values.len() - 1]]
 }

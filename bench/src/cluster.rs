@@ -20,7 +20,7 @@ pub struct Cluster {
 impl Cluster {
     pub fn start(binary: &Path, home: &Path, hosts: u32, cpus: u32) -> Result<Self> {
         let mut up = Command::new(binary);
-        up.args(["up", "--tethered", "--http=off", &format!("--local={hosts}"), &format!("--cpus={cpus}")]);
+        up.args(["up", "--tethered", "--http=127.0.0.1:0", &format!("--local={hosts}"), &format!("--cpus={cpus}")]);
         up.env("APOLLO_HOME", home).env("APOLLO_LOG", "warn,openraft=off").stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut first = up.spawn().with_context(|| format!("cannot run {}", binary.display()))?;
         let greeting = first.stdout.take().and_then(|out| io::BufRead::lines(io::BufReader::new(out)).next());

@@ -3,11 +3,13 @@
 //! This crate is a part of the `apollo` project and has no stable Rust interface.
 
 pub mod binary;
+pub mod browser;
 pub mod cluster;
 pub mod cores;
 pub mod floor;
 pub mod peers;
 pub mod replay;
 pub mod sim;
+pub mod spread;
 pub mod wfformat;
 pub mod workload;

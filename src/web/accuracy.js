@@ -30,11 +30,11 @@ const BUCKETS = [
 ];
 /** @type {[keyof Corrections, string][]} */
 const CORRECTIONS = [
-  ["bounced", "The host's wait was worse than its report had said"],
+  ["bounced", "Refused: the wait had grown"],
   ["requeued", "Moved ahead in a host's queue"],
   ["recalled", "Taken back for a better host"],
   ["duplicated", "A second copy of a straggler"],
-  ["preempted", "Frozen or killed for a regular task"],
+  ["preempted", "Gave way to a regular task"],
   ["upgraded", "Became regular while it ran"],
 ];
 
@@ -89,11 +89,11 @@ function Trend({ survey: { trend, all }, figure }) {
 
 /** @param {{ survey: Survey }} props */
 function CorrectionRates({ survey: { all, attempts } }) {
-  const most = Math.max(attempts / 10, ...Object.values(all.corrections));
+  const most = Math.max(attempts, ...Object.values(all.corrections));
   const rows = CORRECTIONS.map(([kind, meaning]) => {
     const times = all.corrections[kind];
     return html`<tr>
-      <td>${kind}</td><td class="quiet name" title=${meaning}>${meaning}</td>
+      <td>${kind}</td><td class="quiet wraps">${meaning}</td>
       <td class="number">${number(times)}</td><td class="number">${number((100 * times) / attempts)}</td>
       <td class="use short"><${Meter} parts=${[["regular", times]]} total=${most} label=${count(times, "time")} /></td>
     </tr>`;

@@ -10,6 +10,8 @@ const RESTRAINT = 25;
 const LONGEST_REST = 30 * SECOND;
 const SLOW = 4 * SECOND;
 const PATIENCE = 120 * SECOND;
+/** For what should not change. */
+export const SELDOM = 3600 * SECOND;
 
 export class Refusal extends Error {
   /**

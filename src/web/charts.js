@@ -155,7 +155,7 @@ export function Chart(props) {
               label: one.label,
               ...(one.isArea ? { fill: colour(one.colour), width: 0 } : { width: 2 }),
               stroke: colour(one.colour),
-              points: { show: () => !one.isArea && latest.current.xs.length < 12 },
+              points: { show: () => !one.isArea && !props.x.isTime && latest.current.xs.length < 12 },
               value: (_, _value, _series, index) => shown(latest.current.series[own]?.values, index, props.format),
             }),
           ),

@@ -22,7 +22,8 @@ const GROUPS_SHOWN = 6;
 function UseTile({ label, of: { capacity, regular, opportunistic }, format }) {
   const text = `${format(regular + opportunistic)} of ${format(capacity)}`;
   return html`<${Tile} label=${label} value=${percent((regular + opportunistic) / (capacity || 1))}>
-    <${Meter} parts=${Object.entries({ regular, opportunistic })} total=${Math.max(capacity, regular + opportunistic)} label=${text} />${text}
+    <${Meter} parts=${Object.entries({ regular, opportunistic })} total=${Math.max(capacity, regular + opportunistic)} label=${text} />
+    ${text}${regular + opportunistic > capacity && ", some reclaimed"}
   <//>`;
 }
 
@@ -65,6 +66,7 @@ function Charts({ cluster, seconds, ofMemory }) {
     { label: "Opportunistic", colour: "opportunistic", values: of((all) => all.opportunistic), heights: of(used) },
     { label: "Regular", colour: "regular", values: of((all) => all.regular) },
   ];
+  const capacity = { label: "Capacity", colour: "cancelled", values: of((all) => all.capacity) };
   const tasks = [
     { label: "Running", colour: "running", values: points.map((point) => point.running) },
     { label: "Queued", colour: "wait", values: points.map((point) => point.queued) },
@@ -72,7 +74,7 @@ function Charts({ cluster, seconds, ofMemory }) {
   const resources = html`<${Switch} label="Resource" name="of" value=${ofMemory ? "memory" : ""} choices=${Object.entries({ "": "CPUs", memory: "Memory" })} />`;
   return html`<div class="columns">
     <${Card} title="Use" note="as tasks asked for it" tools=${resources}>
-      <${Chart} ...${axis} label=${ofMemory ? "Memory in use" : "CPUs in use"} series=${use.map((one) => ({ ...one, isArea: true }))}
+      <${Chart} ...${axis} label=${ofMemory ? "Memory in use" : "CPUs in use"} series=${[...use.map((one) => ({ ...one, isArea: true })), capacity]}
         format=${ofMemory ? bytes : number} steps=${wholeSteps(ofMemory ? 2 : 10)} />
     <//>
     <${Card} title="Tasks on hosts" note="the rest wait with their jobs">
@@ -99,7 +101,7 @@ function ActiveJobs() {
 function GroupUse({ group, part, capacity, format }) {
   const [regular, opportunistic] = [group.regular[part], group.opportunistic[part]];
   const quota = group[part] === null ? null : (group.limit[part] ?? group[part]);
-  const text = `${format(regular)}${opportunistic ? ` + ${format(opportunistic)}` : ""}${quota === null ? "" : ` of ${format(quota)}`}`;
+  const text = `${format(regular)}${quota === null ? "" : ` of ${format(quota)}`}${opportunistic ? `, +${format(opportunistic)}` : ""}`;
   const total = Math.max(capacity, regular + opportunistic, quota ?? 0);
   return html`<td class="use"><${Meter} parts=${Object.entries({ regular, opportunistic })} total=${total} mark=${quota} label=${text} />${text}</td>`;
 }

@@ -8,7 +8,7 @@ import { link } from "./route.js";
 /** @import { Live } from "./api.js" */
 /** @import { GraphNode } from "api" */
 
-const [WIDTH, HEIGHT, GAP_X, GAP_Y, MARGIN] = [196, 74, 48, 14, 4];
+const [WIDTH, HEIGHT, GAP_X, GAP_Y, MARGIN] = [196, 74, 48, 14, 10];
 
 /** @param {GraphNode} node */
 export function nodeName({ name, steps }) {
@@ -47,8 +47,8 @@ function edge(from, to) {
   const [x1, y1, x2, y2] = [from.x + WIDTH, from.y + HEIGHT / 2, to.x - 2, to.y + HEIGHT / 2];
   const [bend, head] = [GAP_X / 2, `M${x2 - 5} ${y2 - 4}l5 4l-5 4`];
   if (x2 - x1 <= GAP_X) return `M${x1} ${y1}C${x1 + bend} ${y1} ${x2 - bend} ${y2} ${x2} ${y2}${head}`;
-  // One that skips a column passes below the nodes of its row.
-  const y = Math.max(y1, y2) + (HEIGHT + GAP_Y) / 2;
+  // One that skips a column passes beside the nodes of its row.
+  const y = y1 + ((y1 < y2 ? -1 : 1) * (HEIGHT + GAP_Y)) / 2;
   const out = `M${x1} ${y1}C${x1 + bend} ${y1} ${x1 + bend / 2} ${y} ${x1 + GAP_X} ${y}`;
   return `${out}H${x2 - GAP_X}C${x2 - bend / 2} ${y} ${x2 - bend - 6} ${y2} ${x2} ${y2}${head}`;
 }

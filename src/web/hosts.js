@@ -78,7 +78,7 @@ export function Hosts({ params }) {
     <${Search} label="Name or label" value=${params.search} />
     <${Select} label="State" name="state" value=${state} choices=${STATES} />
     <${Select} label="Order" name="order" value=${order} choices=${ORDERS} />`;
-  return html`<${Card} title="Hosts" id="hosts" note="how long a new task would wait, by CPUs and memory" tools=${tools}>
+  return html`<${Card} title="Hosts" id="hosts" note="how long a new regular task would wait" tools=${tools}>
     ${
       !live.data
         ? html`<${Pending} live=${live} />`

@@ -1,6 +1,6 @@
 // One task: why it waits or went where it did, its attempts, and its log.
 
-import { ask, useLive } from "./api.js";
+import { ask, SELDOM, useLive } from "./api.js";
 import { bytes, duration, sentence, visible } from "./format.js";
 import { html, useLayoutEffect, useRef, useState } from "./lib.js";
 import { Card, Pending, State, Switch, Table } from "./parts.js";
@@ -52,11 +52,10 @@ function Download({ path, name }) {
   </button>`;
 }
 
-/** @param {{ path: string, attempt: Attempt }} props */
-function Log({ path, attempt }) {
-  const isRunning = attempt.outcome === null;
+/** @param {{ path: string, isRunning: boolean, written: number | null }} props */
+function Log({ path, isRunning, written }) {
   /** @type {Live<string>} */
-  const { data, error } = useLive(`${path}&tail=${TAIL_BYTES}`, { every: isRunning ? 1000 : 3_600_000, isLog: true });
+  const { data, error } = useLive(`${path}&tail=${TAIL_BYTES}`, { every: isRunning ? 1000 : SELDOM, isLog: true });
   const [box, isAtEnd] = [useRef(/** @type {HTMLElement | null} */ (null)), useRef(true)];
   useLayoutEffect(() => {
     if (box.current && isAtEnd.current) box.current.scrollTop = box.current.scrollHeight;
@@ -68,7 +67,13 @@ function Log({ path, attempt }) {
   const text = data?.replace(/\r\n?/g, "\n").replace(/[^\n\t]+/g, visible);
   const isCut = new Blob([data ?? ""]).size >= TAIL_BYTES;
   const stand =
-    data === undefined ? "" : isRunning ? "Nothing yet." : "Nothing was written, or the log is no longer kept.";
+    data === undefined
+      ? ""
+      : isRunning
+        ? "Nothing yet."
+        : written
+          ? "The log is no longer kept."
+          : "Nothing was written.";
   return html`
     ${error && html`<p class="notice">${sentence(error.message)}</p>`}
     <pre class="log" ref=${box} tabindex="0" role="group" aria-label="Log" onScroll=${onScroll}>${text || html`<span class="quiet">${stand}</span>`}</pre>
@@ -102,7 +107,7 @@ function Attempts({ job, task, params }) {
       <${Switch} label="Stream" name="stream" value=${stream} choices=${streams.map(([name, size]) => [name, size ? `${name} ${bytes(size)}` : name])} />
       <${Download} path=${path} name="job-${job}-task-${task.index}-${stream}.txt" />
     </div>
-    <${Log} key=${path} path=${path} attempt=${attempt} />
+    <${Log} key=${path} path=${path} isRunning=${attempt.outcome === null} written=${attempt[`${stream}_bytes`]} />
     <${Table} titles=${["Attempt", "Outcome", "Class", ">Run", ">Peak memory"]}>${rows}<//>`;
 }
 

@@ -1,6 +1,6 @@
 // A job's table of tasks.
 
-import { useLive } from "./api.js";
+import { SELDOM, useLive } from "./api.js";
 import { duration, number } from "./format.js";
 import { nodeName } from "./graph.js";
 import { html } from "./lib.js";
@@ -49,9 +49,20 @@ export function Tasks({ job, nodes, params, pace }) {
     pace,
   );
   const tasks = live.data;
-  const first =
-    ["failed", "running"].map((wanted) => tasks?.find((task) => task.state === wanted)).find(Boolean) ?? tasks?.[0];
-  const chosen = whole(params.task) ?? first?.index;
+  // Until one is picked: a failed one, else one that runs. It stays, so that its log can be read.
+  const telling = state || (job.tasks.failed ? "failed" : "");
+  const hint = {
+    state: telling,
+    order: order || (job.state === "running" && !telling ? "latest" : ""),
+    node,
+    search,
+    host,
+  };
+  /** @type {Live<Task[]>} */
+  const suggested = useLive(params.task ? null : `/jobs/${job.id}/tasks${query({ ...hint, limit: 1 })}`, {
+    every: SELDOM,
+  });
+  const chosen = whole(params.task) ?? (suggested.data && (suggested.data[0] ?? tasks?.[0])?.index);
   const step = nodes[node ?? -1];
   const tools = html`
     ${step && html`<a class="chip" href=${link({ node: null, offset: null })} title="Show all steps">${nodeName(step)} ×</a>`}

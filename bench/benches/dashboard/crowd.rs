@@ -1,0 +1,116 @@
+//! Stand-ins for a thousand hosts, which would not fit on one machine as daemons. Each joins a real daemon over QUIC,
+//! renews a lease and sends a made-up report every second. It runs nothing, and talks to no other.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, bail};
+use apollo_shared::ids::{Boot, HostKey};
+use apollo_shared::lease::Renewal;
+use apollo_shared::matrix::{Load, Report, Spare, WaitMatrix};
+use apollo_shared::message::Packet;
+use apollo_shared::record::{Command, HostProfile, Verdict};
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::rpc::{Hello, LedgerRequest, Reply, Request};
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::timeline::Timeline;
+use apollo_shared::transport::{Channel, Endpoint, Token, frame};
+use fastrand::Rng;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+const CAPACITY: Resources = Resources::new(MilliCpus::whole(128), Bytes::mib(512 << 10));
+const BOOT: Boot = Boot(1);
+
+/// They fall silent when it is dropped.
+pub struct Crowd {
+    _stop: oneshot::Sender<()>,
+}
+
+impl Crowd {
+    pub fn join(daemon: SocketAddr, token: Token, count: u32) -> Result<Self> {
+        let ((stop, stopped), runtime) =
+            (oneshot::channel(), tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+        let all = async move {
+            let (endpoint, mut hosts) = (Endpoint::bind(([127, 0, 0, 1], 0).into(), &token)?, JoinSet::new());
+            for number in 1..=count {
+                hosts.spawn(stand_in(endpoint.clone(), daemon, number));
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            tokio::select! {
+                _ = stopped => Ok(()),
+                Some(ended) = hosts.join_next() => ended?,
+            }
+        };
+        std::thread::spawn(move || {
+            runtime.block_on(all).inspect_err(|error: &anyhow::Error| eprintln!("A stand-in failed: {error:#}"))
+        });
+        Ok(Self { _stop: stop })
+    }
+}
+
+fn report(sequence: u64, rng: &mut Rng) -> Report {
+    let (mut timeline, mut load) = (Timeline::idle(CAPACITY), Load::default());
+    for _ in 0..rng.u32(4..=8) {
+        let need = Resources::new(MilliCpus::whole(16), Bytes::mib(rng.u64(1..64) << 10));
+        timeline.book(need, Micros::ZERO, Micros::from_secs(1 << rng.u32(0..12)));
+        (load.used.regular, load.running) = (load.used.regular + need, load.running + 1);
+    }
+    let (matrix, spare) = (WaitMatrix::new(CAPACITY, &timeline), Spare { timeline: timeline.clone(), claim: None });
+    Report { sequence: (BOOT, sequence), matrix, timeline, doubt: Micros::ZERO, claim: None, spare, load }
+}
+
+async fn stand_in(endpoint: Endpoint, daemon: SocketAddr, number: u32) -> Result<()> {
+    let connection = endpoint.dial(daemon).await?;
+    let (writer, reader) = connection.open_bi().await?;
+    let mut requests = Channel::new(reader, writer);
+    let profile =
+        HostProfile::plain(HostKey(number.into()), format!("node-{number:04}"), endpoint.address()?, CAPACITY);
+    let join = Request::Ledger(LedgerRequest::Propose(Command::Join { profile, id: None, boot: BOOT, rename: false }));
+    let (Reply::Identity(other), Reply::Verdict(Verdict::Joined(own))) =
+        (requests.call(&Request::Identify).await?, requests.call(&join).await?)
+    else {
+        bail!("the daemon did not take it in");
+    };
+    let (mut packets, mut bytes, mut rng) = (connection.open_uni().await?, Vec::new(), Rng::with_seed(number.into()));
+    frame(&Hello { from: own.id, boot: BOOT, to: other.host.id, era: Default::default() }, &mut bytes)?;
+    tokio::spawn(async move {
+        while let Ok(mut heard) = connection.accept_uni().await {
+            let _ = tokio::io::copy(&mut heard, &mut tokio::io::sink()).await;
+        }
+    });
+    let (mut second, mut tenure) = (tokio::time::interval(Duration::from_secs(1)), None);
+    for sequence in 1.. {
+        second.tick().await;
+        let report = Some(Arc::new(report(sequence, &mut rng)));
+        let packet = Packet {
+            from: own.id,
+            session: (BOOT, 0),
+            echo: None,
+            ack: 0,
+            offset: 0,
+            messages: Vec::new(),
+            report,
+            leaving: false,
+        };
+        frame(&packet, &mut bytes)?;
+        packets.write_all(&std::mem::take(&mut bytes)).await?;
+        let asked = Moment(0) + Micros::from(SystemTime::UNIX_EPOCH.elapsed()?);
+        let renewal = Renewal {
+            host: own.id,
+            boot: BOOT,
+            seat: None,
+            tenure,
+            asked,
+            managers: 0,
+            jobs: Vec::new(),
+            demands: Vec::new(),
+            allowed: asked,
+        };
+        if let Reply::Grant(Some(grant)) = requests.call(&Request::Ledger(LedgerRequest::Renew(renewal))).await? {
+            tenure = grant.tenure;
+        }
+    }
+    Ok(())
+}
