@@ -149,6 +149,21 @@ fn a_silent_hosts_job_moves_soon_and_the_host_is_lost_only_after_its_lease() {
 }
 
 #[test]
+fn a_host_that_joins_or_restarts_has_a_whole_lease_in_which_to_be_heard() {
+    let (mut records, mut warden, mut losses) = (after([join(1, 1)]), Warden::new(Moment(0)), Vec::new());
+    for millis in (0..60_000).step_by(200) {
+        if millis == 30_000 {
+            [join(1, 2), join(2, 1)].into_iter().for_each(|command| _ = run(&mut records, command));
+        }
+        for command in warden.tick(Moment(0) + Micros::from_millis(millis), Reader(&records)).unwrap() {
+            losses.push(millis);
+            run(&mut records, command);
+        }
+    }
+    assert_eq!(losses, [12_000, 42_000, 42_000]);
+}
+
+#[test]
 fn a_leader_that_stood_still_condemns_nobody() {
     assert_eq!(watch([0, 200, 60_000, 60_200].into_iter()), []);
 }

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use apollo_shared::ids::{Epoch, HostId, JobId, Seat, Tenure};
+use apollo_shared::ids::{Boot, Epoch, HostId, JobId, Seat, Tenure};
 use apollo_shared::lease::{Fate, Grant, LEASE, MANDATE, Renewal};
 use apollo_shared::record::{Command, HostRecord, Presence};
 use apollo_shared::sharing::Roll;
@@ -44,6 +44,8 @@ pub struct Warden {
     lender: Lender,
     hosts: BTreeMap<HostId, HostRecord>,
     heard: BTreeMap<HostId, Heard>,
+    /// When each was first listed. It cannot have asked for a lease before.
+    listed: BTreeMap<HostId, (Boot, Moment)>,
     /// These get no more leases, though the ledger may not say so yet.
     condemned: BTreeSet<(HostId, Tenure)>,
     skew: Skew,
@@ -69,6 +71,7 @@ impl Warden {
             lender: Lender::default(),
             hosts: BTreeMap::new(),
             heard: BTreeMap::new(),
+            listed: BTreeMap::new(),
             condemned: BTreeSet::new(),
             skew: Skew::default(),
             cautious_skew: Skew::default(),
@@ -83,6 +86,8 @@ impl Warden {
         let has_new_terms = (version, groups_version) != (self.roster_version, self.groups_version);
         if version != self.roster_version {
             self.hosts = ledger.hosts()?.into_iter().map(|host| (host.id, host)).collect();
+            let since = |host: &HostRecord| self.listed.get(&host.id).copied().filter(|&(boot, _)| boot == host.boot);
+            self.listed = self.hosts.values().map(|host| (host.id, since(host).unwrap_or((host.boot, now)))).collect();
             self.condemned.retain(|(id, tenure)| self.hosts.get(id).is_some_and(|host| !host.has_outlived(*tenure)));
             (self.roster_version, self.sweep) = (version, (JobId(0), now + REPAIR_DELAY));
             self.repaired.clear();
@@ -173,7 +178,8 @@ impl Warden {
         let (mut commands, mut unfit) = (Vec::new(), Vec::new());
         for host in self.hosts.values() {
             let (silence, tenure) = (self.silence(now, host.id), host.tenure);
-            if silence >= LOST_AFTER && !host.is_gone() {
+            let is_new = self.listed.get(&host.id).is_some_and(|&(_, since)| now - since < LOST_AFTER);
+            if silence >= LOST_AFTER && !host.is_gone() && !is_new {
                 self.condemned.insert((host.id, tenure));
             }
             let is_back =
