@@ -9,6 +9,7 @@ const SECOND = 1000;
 const RESTRAINT = 25;
 const LONGEST_REST = 30 * SECOND;
 const SLOW = 4 * SECOND;
+const LONGEST_HOLD = 400;
 const PATIENCE = 120 * SECOND;
 /** For what should not change. */
 export const SELDOM = 3600 * SECOND;
@@ -65,6 +66,21 @@ function parse(text) {
   return JSON.parse(text, isPlain ? undefined : (_, value) => (typeof value === "string" ? visible(value) : value));
 }
 
+/** @type {(() => void)[]} */
+const held = [];
+let [polling, holdTimer] = [0, 0];
+
+/** Answers to polls are shown together, as painting the page costs more than all the rest. */
+function release() {
+  clearTimeout(holdTimer);
+  for (const show of held.splice(0)) show();
+}
+
+/** @param {() => void} show */
+function hold(show) {
+  if (held.push(show) === 1) holdTimer = setTimeout(release, LONGEST_HOLD);
+}
+
 /**
  * @template T
  * @typedef {{ data?: T, total?: number, hasNext?: boolean, error?: Refusal }} Live
@@ -96,7 +112,8 @@ export function useLive(path, { every = SECOND, version, isLog = false } = {}) {
       const hasNext = response.headers.has("link");
       if (!stop.signal.aborted && lastText !== `${count}${hasNext}${text}`) {
         lastText = `${count}${hasNext}${text}`;
-        setLive({ data: isLog ? text : parse(text), total: Number(count), hasNext });
+        const data = isLog ? text : parse(text);
+        hold(() => stop.signal.aborted || setLive({ data, total: Number(count), hasNext }));
       }
     }
 
@@ -104,6 +121,7 @@ export function useLive(path, { every = SECOND, version, isLog = false } = {}) {
       clearTimeout(timer);
       if (isAsking || document.hidden) return;
       isAsking = true;
+      polling += 1;
       const start = performance.now();
       const slow = setTimeout(() => report(troubles.get(stop) ?? "The cluster is slow to answer"), SLOW);
       let rest = SECOND;
@@ -122,8 +140,11 @@ export function useLive(path, { every = SECOND, version, isLog = false } = {}) {
       }
       clearTimeout(slow);
       isAsking = false;
-      // On whole seconds, so that the parts of a page change together and it is painted once.
-      const wait = Math.ceil(rest / SECOND) * SECOND - (Date.now() % SECOND);
+      polling -= 1;
+      if (polling === 0) release();
+      // On whole seconds, so that the parts of a page ask together.
+      const period = Math.ceil(rest / SECOND) * SECOND;
+      const wait = period - (Date.now() % (period === 2 * SECOND ? period : SECOND));
       if (!stop.signal.aborted) timer = setTimeout(() => paused.value || poll(), wait);
     }
 

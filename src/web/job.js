@@ -14,6 +14,9 @@ import { TimelineCard } from "./timeline.js";
 /** @import { GraphNode, Job, Timeline } from "api" */
 /** @typedef {{ every: number, version: string }} Pace */
 
+/** Of more, the drawings hardly change in a second, and each costs the cluster and the browser more. */
+const MANY_TASKS = 1000;
+
 /** @param {{ job: Job }} props */
 function Actions({ job }) {
   const dialog = useRef(/** @type {HTMLDialogElement | null} */ (null));
@@ -90,7 +93,7 @@ function Tiles({ job }) {
 /** @param {Pick<Route, "params"> & { job: Job }} props */
 function Details({ job, params }) {
   /** @type {Pace} */
-  const pace = { every: job.ended_at === null ? 1000 : 5000, version: job.state };
+  const pace = { every: job.ended_at !== null ? 5000 : job.tasks.total > MANY_TASKS ? 2000 : 1000, version: job.state };
   const [from, to] = [whole(params.from) ?? 0, whole(params.to)];
   const view = { offset: whole(params.hosts), ...(to && to > from && { from_ms: from, to_ms: to }) };
   /** @type {Live<GraphNode[]>} */

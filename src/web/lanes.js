@@ -19,24 +19,17 @@ function end(bar) {
   return bar.arrived_ms + bar.wait_ms + bar.transfer_ms + bar.runtime_ms;
 }
 
-/**
- * Rows are shared out by run time. A wait overlaps the run that it waits for, and is drawn as a line on top of that.
- * @param {Bar[]} bars
- */
+/** @param {Bar[]} bars In the order of their arrivals. */
 function pack(bars) {
   /** @type {number[]} */
   const busyUntil = [];
-  const rows = bars.map(() => 0);
-  const byStart = [...bars.entries()].sort(([, a], [, b]) => end(a) - a.runtime_ms - (end(b) - b.runtime_ms));
-  for (const [index, bar] of byStart) {
-    // Starts are by the manager's clock, so one may seem a little earlier than the end that let it start.
-    const start = end(bar) - bar.runtime_ms + Math.min(bar.runtime_ms / 10, 20);
-    const clear = busyUntil.findIndex((until) => until <= bar.arrived_ms);
-    const free = clear >= 0 ? clear : busyUntil.findIndex((until) => until <= start);
+  return bars.map((bar) => {
+    // Times are by the manager's clock, so an attempt may seem to come a little before the end that made room for it.
+    const free = busyUntil.findIndex((until) => until <= bar.arrived_ms + Math.min(bar.runtime_ms / 10, 20));
     const row = free >= 0 ? free : busyUntil.length;
-    [rows[index], busyUntil[row]] = [row, end(bar)];
-  }
-  return rows;
+    busyUntil[row] = end(bar);
+    return row;
+  });
 }
 
 /**
@@ -171,7 +164,7 @@ export function describe(scene, x, y) {
   const near = lane.bars.filter(
     (bar, index) => rows[index] === row && time >= bar.arrived_ms - slack && time <= end(bar) + slack,
   );
-  const bar = near.find((one) => time <= end(one) && time >= end(one) - one.runtime_ms) ?? near[0];
+  const bar = near.find((one) => time >= one.arrived_ms && time <= end(one)) ?? near[0];
   if (bar) {
     const state = `${bar.outcome?.replaceAll("_", " ") ?? "running"}${bar.attempt > 1 ? `, attempt ${bar.attempt}` : ""}`;
     const times = `wait ${duration(bar.wait_ms)}, transfer ${duration(bar.transfer_ms)}, run ${duration(bar.runtime_ms)}`;

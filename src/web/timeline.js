@@ -21,7 +21,7 @@ const KINDS = {
   wait: "Wait",
   transfer: "Transfer",
   runtime: "Run",
-  failed: "Failed",
+  failed: "Failed or lost",
   cancelled: "Stopped",
   outline: "Critical path",
 };
