@@ -105,7 +105,7 @@ pub enum Command {
     Why {
         /// A job's id, or `last`
         job: JobRef,
-        /// A task, such as 'map[book=emma]', or a step [default: a task of each step that waits, else the last to start]
+        /// A task, such as 'map[book=emma]', or a step [default: a task of each step that waits, else one that failed or the last]
         task: Option<String>,
     },
     /// Print a job's attempts as trace events, which Perfetto opens as a timeline

@@ -12,11 +12,11 @@ use crate::site::Site;
 use crate::{show, usage};
 
 pub async fn dashboard(site: &Site, args: &DashboardArgs, json: bool) -> Result<()> {
-    let mut client = Client::connect(site).await?;
     if args.revoke {
         Secret::revoke(&site.home)?;
         show::note("Earlier links and tokens of this home no longer work.");
     }
+    let mut client = Client::connect(site).await?;
     let page = match args.job {
         Some(job) => format!("jobs/{}", client.job(job).await?.id),
         None => String::new(),
@@ -57,7 +57,7 @@ pub async fn dashboard(site: &Site, args: &DashboardArgs, json: bool) -> Result<
             interrupts.next().await;
         }
         None if client.identity.private => {
-            show::note("This private daemon leaves after a minute with no job and no page open.")
+            show::note("Open it within a minute: this private daemon leaves when it has no job and no page open.")
         }
         None => {}
     }

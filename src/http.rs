@@ -47,11 +47,15 @@ const IDLE: Duration = Duration::from_secs(10);
 /// For going through large jobs, and for reading the inputs of new ones.
 const WORK_THREADS: usize = 8;
 const TIDY_EVERY: Duration = Duration::from_secs(30);
+/// A private daemon is kept from leaving for this long after a request. A hidden page may ask only once a minute.
+const LINGER: Duration = Duration::from_secs(120);
 
 struct Server {
     site: Site,
     guard: Guard,
     digests: Digests,
+    /// Scoring is heavy work for the ledger's leader, so one at a time.
+    scoring: tokio::sync::Mutex<()>,
     /// Each holds a thread for as long as its inputs take to read.
     submits: Arc<Semaphore>,
     /// They are so few that they never take all the connections.
@@ -94,8 +98,9 @@ pub fn serve<'a>(
     metrics: Option<Metrics>,
 ) -> Result<()> {
     let server = Arc::new(Server {
-        guard: Guard::new(site.home.clone(), names),
+        guard: Guard::new(site.home.clone(), names)?,
         site,
+        scoring: Default::default(),
         digests: Digests::default(),
         submits: Arc::new(Semaphore::new(WORK_THREADS / 2)),
         streams: Arc::new(Semaphore::new(MOST_CONNECTIONS / 2)),
@@ -156,5 +161,8 @@ async fn tidy(server: Arc<Server>) {
         server.digests.drop_unused(TIDY_EVERY);
         // A host may come back under another name.
         server.site.names.lock().clear();
+        if server.guard.last_used.lock().is_some_and(|at| at.elapsed() < LINGER) {
+            let _ = server.client().await;
+        }
     }
 }

@@ -7,13 +7,13 @@ use apollo_job_manager::plan::Plan;
 use apollo_shared::ids::{JobId, TaskId};
 use apollo_shared::record::{AttemptRecord, JobRecord, TaskRecord};
 use apollo_shared::rpc::LedgerRequest;
-use apollo_shared::time::{Micros, Timing};
+use apollo_shared::time::{Micros, Moment, Timing};
 
 use crate::client::{Client, take_reply};
 use crate::clock::now;
 
 pub fn elapsed(job: &JobRecord) -> Micros {
-    job.ended.unwrap_or_else(now) - job.submitted
+    present(job) - job.submitted
 }
 
 /// The manager's last guess, less the time since. `None` once that has run out.
@@ -21,9 +21,14 @@ pub fn time_left(job: &JobRecord) -> Option<Micros> {
     job.progress.expected_end.map(|end| end - now()).filter(|&left| left > Micros::ZERO)
 }
 
+/// Up to when an attempt with no ending counts. It may never get one, if its host was lost as its job was cancelled.
+pub fn present(job: &JobRecord) -> Moment {
+    job.ended.unwrap_or_else(now)
+}
+
 /// While an attempt runs, its run time is the time so far.
-pub fn actual(attempt: &AttemptRecord) -> Timing {
-    let so_far = || attempt.frozen_since.unwrap_or_else(now) - attempt.started - attempt.usage.frozen;
+pub fn actual(attempt: &AttemptRecord, now: Moment) -> Timing {
+    let so_far = || attempt.frozen_since.unwrap_or(now) - attempt.started - attempt.usage.frozen;
     if attempt.ending.is_some() { attempt.actual } else { Timing { runtime: so_far(), ..attempt.actual } }
 }
 
@@ -39,7 +44,10 @@ pub async fn records_of(client: &mut Client, job: JobId, tasks: &[TaskId]) -> Re
 
 pub async fn plan_of(client: &mut Client, job: JobId) -> Result<Plan> {
     let submission = take_reply!(client.ledger(LedgerRequest::Submission(job)).await?, Submission);
-    Plan::new(submission.spec).map_err(|_| anyhow!("job {job} is stored in a form that makes no sense"))
+    // With exclusions it goes through every task.
+    tokio::task::spawn_blocking(|| Plan::new(submission.spec))
+        .await?
+        .map_err(|_| anyhow!("job {job} is stored in a form that makes no sense"))
 }
 
 /// The tasks that have a record, in order.

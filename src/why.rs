@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use apollo_job_manager::plan::Plan;
-use apollo_shared::ids::TaskId;
+
+use apollo_shared::overview::LARGEST_PAGE;
 use apollo_shared::record::{AttemptRecord, Candidate, Ending, JobRecord, Placing, TaskRecord, TaskState};
 use apollo_shared::rpc::{Obstacle, Refusal, Request, Why};
 use apollo_shared::spec::JobSpec;
 use apollo_shared::time::Micros;
 
 use crate::client::{Client, take_reply};
+use crate::job::records_of;
 use crate::json::{self, Millis, WaitsFor};
 use crate::show::{cause, count};
 
@@ -29,14 +31,16 @@ impl Account {
     }
 }
 
-async fn waiting(client: &mut Client, job: &JobRecord, plan: &Plan, task: TaskId, why: Why) -> Result<Account> {
-    let step = plan.step(plan.step_of(task));
+async fn waiting(client: &mut Client, job: &JobRecord, plan: &Plan, record: &TaskRecord, why: Why) -> Result<Account> {
+    let step = plan.step(plan.step_of(record.task));
     let (name, reason) = match why.obstacle {
         Obstacle::Upstream { tasks, count: all, steps } => {
             let mut named: Vec<_> =
                 tasks.iter().filter(|&&task| plan.contains(task)).map(|&task| plan.task_name(task)).collect();
             named.extend((all as usize > tasks.len()).then(|| format!("{} more", all as usize - tasks.len())));
-            let inputs = (all > 0).then(|| format!("for its inputs from {}", named.join(", ")));
+            let inputs = (all > 0).then(|| {
+                format!("for {}{}", if step.after.is_empty() { "its inputs from " } else { "" }, named.join(", "))
+            });
             let steps = steps.iter().filter_map(|step| plan.spec().steps.get(step.index()));
             let all: Vec<_> = inputs.into_iter().chain(steps.map(|step| format!("for step {}", step.name))).collect();
             (WaitsFor::Input, format!("It waits {}.", all.join(", and ")))
@@ -52,7 +56,8 @@ async fn waiting(client: &mut Client, job: &JobRecord, plan: &Plan, task: TaskId
             let alone = Arc::new(JobSpec { steps: vec![step.clone()], ..JobSpec::default() });
             let found = match client.call(&Request::Admit(alone)).await {
                 Err(Refusal::Invalid(reason)) => reason,
-                _ => "no host that is up has the memory that it has moved up to".into(),
+                Err(refusal) => return Err(refusal.into()),
+                Ok(_) => "no host that is up has the memory that it has moved up to".into(),
             };
             // The advice is for a submit.
             let found = [" Ask for less", " Pass --wait"]
@@ -61,11 +66,12 @@ async fn waiting(client: &mut Client, job: &JobRecord, plan: &Plan, task: TaskId
             (WaitsFor::Host, format!("It waits for a host: {}.", found.trim_end_matches('.')))
         }
         Obstacle::Room(0) => {
-            (WaitsFor::Room, format!("It waits for {}, and is next in its job.", step.first_needs().amount))
+            (WaitsFor::Room, format!("It waits for {}, and is next in its job.", step.needs(record.rung).amount))
         }
-        Obstacle::Room(ahead) => {
-            (WaitsFor::Room, format!("It waits for {}, behind {ahead} more of its job.", step.first_needs().amount))
-        }
+        Obstacle::Room(ahead) => (
+            WaitsFor::Room,
+            format!("It waits for {}, behind {ahead} more of its job.", step.needs(record.rung).amount),
+        ),
         Obstacle::Queue(host) => (
             WaitsFor::Queue,
             format!(
@@ -93,7 +99,8 @@ async fn placed(client: &mut Client, plan: &Plan, record: &TaskRecord, attempt: 
         let step = plan.step(plan.step_of(record.task));
         let end =
             other.ending.as_ref().map_or("it still runs".into(), |ending: &Ending| cause(ending, other.usage, step));
-        corrections.push(format!("another attempt on {}: {end}", client.host_name(other.host).await?));
+        let order = if other.started <= attempt.started { "an earlier" } else { "a later" };
+        corrections.push(format!("{order} attempt on {}: {end}", client.host_name(other.host).await?));
     }
     let own = [
         (bounced > 0, format!("bounced {} before", count(bounced, "time"))),
@@ -112,13 +119,27 @@ async fn placed(client: &mut Client, plan: &Plan, record: &TaskRecord, attempt: 
     Ok(Account { reason, candidates, corrections, ..Account::default() })
 }
 
+async fn skipped(client: &mut Client, job: &JobRecord, plan: &Plan, record: &TaskRecord) -> Result<String> {
+    let mut needed = Vec::new();
+    plan.visit_needed(record.task, |task| {
+        needed.extend((needed.len() < LARGEST_PAGE && plan.contains(task)).then_some(task))
+    });
+    let named = |other: TaskRecord| match other.state {
+        TaskState::Failed => Some(format!("It needs {}, which failed.", plan.task_name(other.task))),
+        TaskState::Skipped => Some(format!("It needs {}, which was skipped.", plan.task_name(other.task))),
+        _ => None,
+    };
+    let found = records_of(client, job.id, &needed).await?.into_iter().find_map(named);
+    Ok(found.unwrap_or_else(|| "A task that it needs did not succeed.".into()))
+}
+
 async fn account(client: &mut Client, job: &JobRecord, plan: &Plan, record: &TaskRecord) -> Result<Account> {
     let said = |reason: &str| Account { reason: reason.into(), ..Account::default() };
     if json::TaskState::of(job, record.state) != json::TaskState::Waiting {
         return match (record.deciding(), &record.cause) {
             (Some(attempt), _) => placed(client, plan, record, attempt).await,
             (None, Some(cause)) => Ok(said(&format!("It never started: {cause}."))),
-            (None, None) if record.state == TaskState::Skipped => Ok(said("A task that it needs did not succeed.")),
+            (None, None) if record.state == TaskState::Skipped => Ok(said(&skipped(client, job, plan, record).await?)),
             (None, None) => Ok(said("Its job ended before it started.")),
         };
     }
@@ -126,7 +147,7 @@ async fn account(client: &mut Client, job: &JobRecord, plan: &Plan, record: &Tas
         return Ok(Account::waiting(WaitsFor::Job, format!("It waits for job {other} to succeed.")));
     }
     match take_reply!(client.call(&Request::Why { manager: job.manager, job: job.id, task: record.task }).await?, Why) {
-        Some(why) => waiting(client, job, plan, record.task, why).await,
+        Some(why) => waiting(client, job, plan, record, why).await,
         None => Ok(Account::waiting(
             WaitsFor::Manager,
             "It has only just stopped waiting, or its job is between managers. Ask again.".into(),

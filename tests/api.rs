@@ -31,6 +31,8 @@ fn a_submitted_job_file_runs_with_its_inputs_and_reads_as_the_commands_show_it()
         (&b"\xff<b>"[..], &b"text/plain; charset=utf-8"[..])
     );
     a.apollo(&["status", "last"]).exits(2);
+    let headers = [("Content-Type", "application/json"), ("Idempotency-Key", "once")];
+    assert_eq!(api.send("POST", "jobs", &headers, r#"{"command": ["true"]}"#).json["id"], 2);
 }
 
 #[test]
@@ -43,6 +45,7 @@ fn mistakes_get_a_fitting_status_and_a_message() {
         (api.post("jobs", &json!({ "command": ["true"], "dir": "work" })), 422, "absolute"),
         (api.post("jobs", &json!({ "command": ["true"], "after": [9] })), 422, "no job 9"),
         (api.post("jobs", &json!({ "comand": ["true"] })), 422, "comand"),
+        (api.post("jobs", &json!({ "command": ["true"], "after": Vec::from_iter(0..10_001) })), 422, "10000"),
         (api.post("jobs", &json!({})), 422, "either"),
         (api.send("POST", "jobs", &[], "{}"), 415, "application/json"),
         (api.post("jobs/1/retry", &json!(null)), 409, "nothing to retry"),
@@ -109,7 +112,8 @@ fn streams_tell_of_jobs_tasks_logs_and_hosts_as_they_change() {
     assert!(all.any(|(_, data)| data["id"] == 2 && data["state"] == "failed"));
     b.down();
     assert!(all.any(|(kind, data)| kind == "host" && data["name"] == "b" && data["state"] == "down"));
-    assert_eq!(api.get("jobs/1/tasks/0/logs").status, 503);
+    let lost = api.get("jobs/1/tasks/0/logs");
+    assert!(lost.status == 503 && text(&lost.json["error"]).contains("`b` is down"), "{}", lost.json);
 }
 
 #[test]

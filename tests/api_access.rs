@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Host, begin, finish, signal, text};
+use crate::harness::{Host, begin, finish, run, signal, text};
 use crate::http::{Api, ON_LOOPBACK, served};
 
 #[test]
@@ -65,9 +65,12 @@ fn other_names_and_other_origins_are_refused_even_with_the_token() {
 #[test]
 fn a_token_outlives_a_restart_but_not_its_revoking() {
     let ([mut host], before) = served(1);
+    let browsers = Api { token: text(&before.json("session")["token"]), ..before.clone() };
+    assert_eq!(browsers.json("session")["read_only"], false);
     host.down();
     host.up(&[ON_LOOPBACK]);
     let api = Api::of(&host);
+    assert_eq!(Api { token: browsers.token, ..api.clone() }.get("jobs").status, 401);
     assert_eq!(api.token, before.token);
     let mut events = api.events("events");
     assert_eq!(events.next().unwrap().0, "host");
@@ -76,8 +79,11 @@ fn a_token_outlives_a_restart_but_not_its_revoking() {
     assert!(events.all(|(kind, _)| kind == "host"));
 
     std::fs::write(host.home.join("http-secret"), "").unwrap();
-    assert_eq!(renewed.get("jobs").status, 401);
+    assert_eq!(renewed.get("jobs").status, 503);
     host.apollo(&["dashboard"]).exits(1).says("--revoke");
+    host.down();
+    host.apollo(&["dashboard", "--revoke"]).exits(3).says("no longer work");
+    assert!(!host.home.join("http-secret").exists());
 }
 
 #[test]
@@ -88,6 +94,11 @@ fn with_no_set_up_the_link_leads_to_the_private_daemon() {
     assert_eq!(host.ok(&["dashboard", "last"]), format!("{}/#/jobs/1?token={}\n", api.origin, api.token));
     assert_eq!(api.json("jobs")[0]["name"], "first");
     host.apollo(&["dashboard", "2"]).exits(2).says("no job 2");
+
+    run(host.command(&["run", "-c", "test $APOLLO_ATTEMPT = 2 && echo $LENT"]).env("LENT", "kept")).exits(1);
+    assert_eq!(api.post("jobs/2/retry", &json!(null)).status, 200);
+    host.ok(&["wait", "2"]);
+    assert_eq!(host.ok(&["logs", "2"]), "kept\n");
 }
 
 #[test]

@@ -37,6 +37,7 @@ fn log_in(browser: &mut Browser, host: &Host, api: &Api) -> Result<()> {
     browser.open(host.ok(&["dashboard"]).trim())?;
     browser.wait_for("document.querySelectorAll('.host.up .matrix').length === 3")?;
     assert_eq!(browser.eval("location.hash")?, "#/");
+    browser.wait_for(&format!("localStorage['apollo.token'] === {}", api.json("session")["token"]))?;
     browser.wait_for_text(".empty", "Nothing is running")?;
     tab_to_and_enter(browser, "nav a", "Jobs")?;
     browser.wait_for_text(".empty", "No jobs yet")?;
@@ -77,7 +78,11 @@ fn watch_and_cancel_a_job(browser: &mut Browser, host: &Host) -> Result<()> {
     assert_no_markup(browser)?;
     for table in [&["jobs"][..], &["status", &job], &["tasks", &job], &["why", &job, &format!("run[v={NASTY}]")]] {
         let shown = host.ok(table);
-        assert!(shown.contains(&NASTY_IN_A_TABLE[..30]) && !shown.contains(['\u{1b}', '\u{202e}']), "{shown}");
+        assert!(
+            shown.contains(if table == ["jobs"] { &NASTY_IN_A_TABLE[..30] } else { NASTY_IN_A_TABLE })
+                && !shown.contains(['\u{1b}', '\u{202e}']),
+            "{shown}"
+        );
     }
 
     ["/", "f", "o"].into_iter().try_for_each(|key| browser.press(key))?;

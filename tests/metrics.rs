@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::harness::{Host, run, skip, text};
-use crate::http::{Api, served};
+use crate::harness::{Host, run, skip, text, wait_until};
+use crate::http::{Api, ON_LOOPBACK, served};
 
 fn scrape(host: &Host) -> String {
     let answer =
@@ -45,6 +45,17 @@ fn the_metrics_of_all_hosts_add_up_to_what_accuracy_says() {
         [r#"corrections_total{kind="preempted"}"#, "ledger_is_leader", r#"hosts{state="up"}"#].map(sum),
         [1.0, 1.0, 4.0]
     );
+}
+
+#[test]
+fn a_leader_that_has_lost_its_majority_does_not_count_as_one() {
+    let mut first = Host::new();
+    first.up(&["--name=a", ON_LOOPBACK]);
+    let mut hosts: [Host; 3] = first.grow(1);
+    wait_until("there is a leader", || value(&scrape(&hosts[0]), "ledger_has_leader") == 1.0);
+    hosts[1..].iter_mut().for_each(Host::kill);
+    wait_until("there is none", || value(&scrape(&hosts[0]), "ledger_has_leader") == 0.0);
+    assert_eq!(Api::of(&hosts[0]).json("cluster")["ledger_leader"], Value::Null);
 }
 
 #[test]

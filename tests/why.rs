@@ -81,5 +81,20 @@ fn a_placed_task_shows_the_hosts_that_it_was_weighed_on_and_what_has_happened_si
     assert_eq!([&said["state"], &chosen["host"], &other["host"]], ["succeeded", "b", "a"]);
     assert_eq!(chosen["runtime_ms"], host.attempts("last")[1]["predicted"]["runtime_ms"]);
     assert!(other["wait_ms"].as_u64() > Some(3_000_000), "{said}");
-    assert!(host.ok(&["why", "last"]).contains("Correction: another attempt on b: exit status 1."));
+    assert!(host.ok(&["why", "last"]).contains("Correction: an earlier attempt on b: exit status 1."));
+}
+
+#[test]
+fn a_task_names_the_one_that_it_comes_after_while_it_waits_and_once_that_has_failed() {
+    let host = Host::alone(2);
+    let steps =
+        format!("step.a.run = \"{}; test $i = 1\"\nstep.b = {{ after = ['a'], run = 'true' }}", host.gate("go"));
+    host.write("job.toml", format!("axes.i = [1, 2]\ndefaults.each = ['i']\n{steps}"));
+    let job = host.submit(&["job.toml"]);
+    host.wait_for_tasks(&job, "running", 2);
+    assert_eq!(host.json(&["why", &job, "b[i=2]"])[0]["reason"], "It waits for a[i=2].");
+    host.open("go");
+    host.apollo(&["wait", &job]).exits(1);
+    assert_eq!(host.json(&["why", &job, "b[i=2]"])[0]["reason"], "It needs a[i=2], which failed.");
+    assert_eq!(host.json(&["why", &job])[0]["task"], "a[i=2]");
 }

@@ -243,11 +243,16 @@ impl Plan {
     /// Visits the tasks that `task` waits for, some perhaps more than once.
     pub fn visit_needed(&self, task: TaskId, mut visit: impl FnMut(TaskId)) {
         self.input_files(task).into_iter().filter_map(FileId::producer).for_each(&mut visit);
-        let (step, point) = self.locate(task);
-        for &before in &self.step(step).after {
-            let free = self.layout(before).space.without(&self.layout(step).space);
-            free.visit(&point, |point| visit(self.task_at(before, point)));
+        for &before in &self.step(self.step_of(task)).after {
+            self.visit_awaited(task, before, &mut visit);
         }
+    }
+
+    /// Visits those tasks of `before` that agree with `task` on the axes that they share.
+    pub(crate) fn visit_awaited(&self, task: TaskId, before: StepId, mut visit: impl FnMut(TaskId)) {
+        let (step, point) = self.locate(task);
+        let free = self.layout(before).space.without(&self.layout(step).space);
+        free.visit(&point, |point| visit(self.task_at(before, point)));
     }
 
     pub fn upstream_of(&self, step: StepId) -> &[StepId] {

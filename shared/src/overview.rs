@@ -63,10 +63,10 @@ pub struct JobQuery {
 pub struct Use {
     pub at: Moment,
     /// The capacity, and what regular and opportunistic tasks asked for.
-    pub cpus: [f32; 3],
-    pub mem: [f32; 3],
+    pub cpus: [f64; 3],
+    pub mem: [f64; 3],
     /// Running, and queued on hosts.
-    pub tasks: [f32; 2],
+    pub tasks: [f64; 2],
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -121,7 +121,7 @@ pub enum LedgerRequest {
     SomeJobs(JobQuery),
     /// The jobs that have a manager, and those that have ended since this time.
     Active(Moment),
-    /// Those of them that have a record.
+    /// Those of them that have a record, without their outputs.
     SomeTasks(JobId, Vec<TaskId>),
     Survey(Option<JobId>),
 }

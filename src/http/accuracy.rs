@@ -16,7 +16,7 @@ use crate::json::{Accuracy, By, Part, Time, Times, Timing};
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub(super) struct Scope {
-    /// By default, the newest jobs, up to some 100,000 attempts.
+    /// By default, the newest jobs, back to some 100,000 attempts. A very large job is sampled.
     job: Option<u64>,
 }
 
@@ -34,6 +34,7 @@ pub(super) async fn get_accuracy(
     Query(scope): Query<Scope>,
     Query(Apart { by }): Query<Apart>,
 ) -> Result<Json<Accuracy>> {
+    let _turn = server.scoring.lock().await;
     let request = LedgerRequest::Accuracy(scope.job.map(JobId), by.map(Into::into));
     let (all, apart) = *take_reply!(server.client().await?.ledger(request).await?, Accuracy);
     Ok(Json(Accuracy::new(&all, by.map(|_| &apart[..]))))
@@ -73,6 +74,7 @@ struct Pair {
 /// Show the scores with their trend, a sample, and the worst jobs, steps and hosts.
 #[utoipa::path(get, path = "/accuracy/survey", params(Scope), responses((status = 200, description = "The survey.", body = Survey)))]
 pub(super) async fn get_survey(State(server): App, Query(scope): Query<Scope>) -> Result<Json<Survey>> {
+    let _turn = server.scoring.lock().await;
     let reply = server.client().await?.ledger(LedgerRequest::Survey(scope.job.map(JobId))).await?;
     let overview::Survey { all, attempts, worst, trend, sample } = *take_reply!(reply, Survey);
     let [worst_jobs, worst_steps, worst_hosts] = worst.map(|parts| parts.iter().map(Part::from).collect());

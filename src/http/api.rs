@@ -75,6 +75,7 @@ fn document() -> Value {
         ("401", "The token is missing or wrong."),
         ("403", "The Host or the Origin is not this server's, or the token can only look."),
         ("404", "There is no such job, task or attempt."),
+        ("500", "A disk or a host failed at its part."),
         ("503", "The ledger or a host is out of reach. Asking again may help."),
     ];
     let body = json!({ "application/json": { "schema": { "$ref": "#/components/schemas/Error" } } });
@@ -86,6 +87,9 @@ fn document() -> Value {
             operation["responses"][status] = json!({ "$ref": format!("#/components/responses/{status}") });
         }
     }
+    let new_job = &mut document["components"]["schemas"]["NewJob"];
+    new_job["oneOf"] = json!([{ "required": ["toml"] }, { "required": ["command"] }]);
+    new_job["examples"] = json!([{ "command": ["echo", "hello"] }, { "toml": "[step.greet]\nrun = 'echo hello'" }]);
     members(&mut document["components"]["schemas"]).for_each(require_nullable);
     document
 }

@@ -105,23 +105,23 @@ struct Use {
     at: Time,
     cpus: Shares,
     mem_bytes: Shares,
-    running: f32,
+    running: f64,
     /// On hosts.
-    queued: f32,
+    queued: f64,
 }
 
 /// What there is, and what tasks asked for. Opportunistic tasks may have what regular ones leave unused, so the two may
 /// come to more than the capacity.
 #[derive(Serialize, ToSchema)]
 struct Shares {
-    capacity: f32,
-    regular: f32,
-    opportunistic: f32,
+    capacity: f64,
+    regular: f64,
+    opportunistic: f64,
 }
 
 impl From<overview::Use> for Use {
     fn from(overview::Use { at, cpus, mem, tasks: [running, queued] }: overview::Use) -> Self {
-        let shares = |[capacity, regular, opportunistic]: [f32; 3]| Shares { capacity, regular, opportunistic };
+        let shares = |[capacity, regular, opportunistic]: [f64; 3]| Shares { capacity, regular, opportunistic };
         Self { at: Time(at), cpus: shares(cpus), mem_bytes: shares(mem), running, queued }
     }
 }
@@ -165,11 +165,18 @@ pub(super) struct Session {
     host: String,
     version: &'static str,
     read_only: bool,
+    /// It can do the same. Unless that is only to look, it ends when this server stops, so it is safer to keep.
+    token: String,
 }
 
 /// Say who answers, and what the token may do.
 #[utoipa::path(get, path = "/session", responses((status = 200, description = "The token is good.", body = Session)))]
 pub(super) async fn get_session(State(server): App, Extension(access): Extension<Access>) -> Result<Json<Session>> {
     let host = server.client().await?.identity.host.profile.name;
-    Ok(Json(Session { host, version: env!("CARGO_PKG_VERSION"), read_only: access == Access::Look }))
+    Ok(Json(Session {
+        host,
+        version: env!("CARGO_PKG_VERSION"),
+        read_only: access == Access::Look,
+        token: server.guard.session_token(access)?,
+    }))
 }

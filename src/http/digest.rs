@@ -15,13 +15,13 @@ use tokio::sync::{Mutex, OnceCell};
 
 use super::graph::Layout;
 use crate::client::{Client, take_reply};
-use crate::clock;
-use crate::job::{Records, plan_of};
+
+use crate::job::{Records, plan_of, present};
 use crate::json::{self, Outcome};
 
-const MOST_JOBS: usize = 16;
-/// For all those jobs together, some 100 MB; and half as many for any one.
-const MOST_SPANS: usize = 1_000_000;
+const MOST_JOBS: usize = 8;
+/// Of one job: some 50 MB.
+const MOST_SPANS: usize = 500_000;
 
 #[derive(Default)]
 pub(super) struct Digests(parking_lot::Mutex<BTreeMap<JobKey, (Arc<Entry>, Instant)>>);
@@ -36,10 +36,7 @@ impl Digests {
     fn entry(&self, job: &JobRecord) -> Arc<Entry> {
         let mut all = self.0.lock();
         let entry = all.remove(&job.key).map_or_else(Arc::default, |(entry, _)| entry);
-        let size = |entry: &Entry| {
-            entry.digest.try_lock().map_or(0, |held| held.as_ref().map_or(0, |digest| digest.spans.len()))
-        };
-        while all.len() >= MOST_JOBS || all.values().map(|(other, _)| size(other)).sum::<usize>() > MOST_SPANS / 2 {
+        if all.len() >= MOST_JOBS {
             let oldest = all.iter().min_by_key(|(_, (_, used))| *used).map(|(&key, _)| key);
             all.retain(|&key, _| Some(key) != oldest);
         }
@@ -66,11 +63,18 @@ impl Digests {
         let mut held = entry.digest.clone().lock_owned().await;
         // A retry changes tasks without a batch, but starts an epoch.
         held.take_if(|digest| digest.epoch_read != job.epoch);
-        let digest = match &mut *held {
-            Some(digest) => digest,
-            empty => empty.insert(Digest::load(client, job, plan).await?),
-        };
-        digest.catch_up(client, job).await?;
+        if held.is_none() {
+            // It may take seconds, and is worth finishing even if this request is given up.
+            let (mut client, job) = (Client::at_once(&client.site).await?, job.clone());
+            let loading = tokio::spawn(async move {
+                *held = Some(Digest::load(&mut client, &job, plan).await?);
+                anyhow::Ok((held, entry))
+            });
+            held = loading.await??.0;
+        }
+        if let Some(digest) = &mut *held {
+            digest.catch_up(client, job).await?;
+        }
         let found = tokio::task::spawn_blocking(move || held.as_mut().map(read)).await?;
         self.entry(job);
         found.ok_or_else(|| anyhow::anyhow!("the job's digest is gone"))
@@ -163,7 +167,7 @@ impl Digest {
                 break;
             }
         }
-        (self.job, self.now) = (job.clone(), job.ended.unwrap_or_else(clock::now));
+        (self.job, self.now) = (job.clone(), present(job));
         Ok(())
     }
 
@@ -176,7 +180,7 @@ impl Digest {
         counter(counts, before).into_iter().for_each(|count| *count -= 1);
         counter(counts, record.state).into_iter().for_each(|count| *count += 1);
         for (number, attempt) in (1..).zip(&record.attempts) {
-            if self.spans.len() >= MOST_SPANS / 2 && !self.spans.contains_key(&(record.task, number)) {
+            if self.spans.len() >= MOST_SPANS && !self.spans.contains_key(&(record.task, number)) {
                 self.is_partial = true;
                 continue;
             }

@@ -33,7 +33,7 @@ impl Error {
                 _ if error.is::<Problems>() => status,
                 _ => StatusCode::INTERNAL_SERVER_ERROR,
             };
-            Self::new(status, format!("{error:#}"))
+            Self::new(status, format!("{error:#}").replace("ass --wait-for-hosts", "ass `wait_for_hosts`"))
         }
     }
 }
@@ -59,7 +59,10 @@ pub(super) async fn as_json(response: Response) -> Response {
     }
     let (mut head, body) = response.into_parts();
     let text = match axum::body::to_bytes(body, 16 << 10).await {
-        Ok(bytes) if !bytes.is_empty() => String::from_utf8_lossy(&bytes).into_owned(),
+        Ok(bytes) if !bytes.is_empty() => String::from_utf8_lossy(&bytes)
+            .replace("Failed to deserialize the JSON body into the target type", "the body is not as expected")
+            .replace("Failed to deserialize query string", "a parameter is not as expected")
+            .replace("to a `u64`", "as a whole number"),
         _ => head.status.canonical_reason().unwrap_or_default().to_lowercase(),
     };
     [CONTENT_TYPE, CONTENT_LENGTH].into_iter().for_each(|name| _ = head.headers.remove(name));

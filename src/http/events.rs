@@ -125,24 +125,25 @@ impl Told {
 ///
 /// A `host` event has a Host, and a `job` event a Job. First come all hosts and the unfinished jobs. Then, twice a second
 /// at most, come each host whose state has changed and each job that has moved on. A `trouble` event has an Error, and
-/// says that events are held up.
+/// says that events are held up until a `clear` one.
 #[utoipa::path(get, path = "/events", responses((status = 200, description = "Events without end.", body = String, content_type = "text/event-stream")))]
 pub(super) async fn follow_cluster(State(server): App, headers: HeaderMap) -> Result<Response> {
     server.client().await?;
     let (own, mut told) = (server.clone(), Told { jobs_since: clock::now(), ..Told::default() });
     let events = server.stream(|events| async move {
         let mut was_troubled = false;
-        while own.guard.access(&headers).is_some() {
+        while !matches!(own.guard.access(&headers), Ok(None)) {
             let update = async {
                 let mut client = own.client().await?;
                 told.update_hosts(&mut client, &events).await?;
                 told.update_jobs(&mut client, &events).await
             };
             let trouble = update.await.err();
-            let is_news = !std::mem::replace(&mut was_troubled, trouble.is_some());
-            if let Some(trouble) = trouble.filter(|_| is_news) {
-                let _ = tell(&events, "trouble", Error::from(trouble)).await;
-            }
+            let _ = match (std::mem::replace(&mut was_troubled, trouble.is_some()), trouble) {
+                (false, Some(trouble)) => tell(&events, "trouble", Error::from(trouble)).await,
+                (true, None) => tell(&events, "clear", serde_json::json!({})).await,
+                _ => Ok(()),
+            };
             tokio::time::sleep(EVERY).await;
         }
     });
@@ -163,7 +164,7 @@ pub(super) async fn follow_job(State(server): App, headers: HeaderMap, Path(path
             tell(&events, "job", Job::new(&mut client, &job).await?).await?;
             let (mut watch, mut told) = (Watch::new(job.clone(), Some(job.batches)), job);
             while let Some(changed) = watch.next(&mut client, &plan).await? {
-                anyhow::ensure!(own.guard.access(&headers).is_some(), "the token has been revoked");
+                anyhow::ensure!(own.guard.access(&headers)?.is_some(), "the token has been revoked");
                 for record in &changed {
                     tell(&events, "task", Task::new(&mut client, &watch.job, &plan, record).await?).await?;
                 }

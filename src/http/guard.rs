@@ -1,14 +1,18 @@
 //! Who may ask: the token, and the checks that keep other sites from using a browser to reach this one.
 
+use std::io;
 use std::net::IpAddr;
+use std::time::Instant;
 
 use apollo_process_node::daemon::Home;
+use apollo_shared::transport::random_u64;
 use axum::extract::{Request, State};
 use axum::http::header::{self, HeaderMap, HeaderValue};
 use axum::http::uri::Authority;
 use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use parking_lot::Mutex;
 
 use super::error::{Error, Result};
 use super::{Access, App, Secret};
@@ -20,6 +24,10 @@ pub(super) struct Guard {
     home: Home,
     /// In lower case, and without ports: a tunnel may have any.
     names: Vec<String>,
+    /// Differs at each start.
+    nonce: u64,
+    /// When a good token last came.
+    pub last_used: Mutex<Option<Instant>>,
 }
 
 fn name_in(authority: &str) -> Option<String> {
@@ -28,10 +36,11 @@ fn name_in(authority: &str) -> Option<String> {
 }
 
 impl Guard {
-    pub fn new<'a>(home: Home, names: impl IntoIterator<Item = &'a String>) -> Self {
+    pub fn new<'a>(home: Home, names: impl IntoIterator<Item = &'a String>) -> io::Result<Self> {
         let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let names = names.into_iter().filter_map(|name| name_in(name));
-        Self { home, names: names.chain(name_in(&machine)).chain(["localhost".into()]).collect() }
+        let names = names.chain(name_in(&machine)).chain(["localhost".into()]).collect();
+        Ok(Self { home, names, nonce: random_u64()?, last_used: Mutex::default() })
     }
 
     /// Another site can point a name of its own at this machine, but not an address.
@@ -40,10 +49,16 @@ impl Guard {
     }
 
     /// The secret is read each time, so that a token stops working the moment that it is revoked.
-    pub fn access(&self, headers: &HeaderMap) -> Option<Access> {
-        let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-        scheme.eq_ignore_ascii_case("bearer").then_some(())?;
-        Secret::read(&self.home).ok()??.access(token.trim())
+    pub fn access(&self, headers: &HeaderMap) -> anyhow::Result<Option<Access>> {
+        let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        let Some((_, token)) = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) else {
+            return Ok(None);
+        };
+        Ok(Secret::read(&self.home)?.and_then(|secret| secret.access(token.trim(), self.nonce)))
+    }
+
+    pub fn session_token(&self, access: Access) -> anyhow::Result<String> {
+        Ok(Secret::open(&self.home)?.session_token(access, self.nonce))
     }
 }
 
@@ -76,15 +91,18 @@ pub(super) async fn check_site(State(server): App, request: Request, next: Next)
 
 pub(super) async fn check_token(State(server): App, mut request: Request, next: Next) -> Response {
     match server.guard.access(request.headers()) {
-        None => {
+        Err(_) => Error::new(StatusCode::SERVICE_UNAVAILABLE, "cannot check the token; `apollo dashboard` says why")
+            .into_response(),
+        Ok(None) => {
             let advice =
                 "send `Authorization: Bearer TOKEN`, with the token that `apollo dashboard --json` prints on this host";
             ([(header::WWW_AUTHENTICATE, "Bearer")], Error::new(StatusCode::UNAUTHORIZED, advice)).into_response()
         }
-        Some(Access::Look) if !matches!(*request.method(), Method::GET | Method::HEAD) => {
+        Ok(Some(Access::Look)) if !matches!(*request.method(), Method::GET | Method::HEAD) => {
             Error::new(StatusCode::FORBIDDEN, "this token can only look").into_response()
         }
-        Some(access) => {
+        Ok(Some(access)) => {
+            *server.guard.last_used.lock() = Some(Instant::now());
             request.extensions_mut().insert(access);
             next.run(request).await
         }

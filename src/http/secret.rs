@@ -53,13 +53,25 @@ impl Secret {
     }
 
     pub fn token(&self, access: Access) -> String {
-        let prefix = if access == Access::Look { "ro" } else { "rw" };
-        format!("{prefix}_{}", &blake3::Hash::from(self.0.derive("http", prefix.as_bytes())).to_hex()[..40])
+        self.derive(access, &[])
     }
 
-    pub(super) fn access(&self, token: &str) -> Option<Access> {
+    /// For a browser to keep. A page goes on asking after its server has stopped, and whoever takes the port then must
+    /// not get a token that would still let them run commands.
+    pub(super) fn session_token(&self, access: Access, server: u64) -> String {
+        if access == Access::Look { self.token(access) } else { self.derive(access, &server.to_le_bytes()) }
+    }
+
+    fn derive(&self, access: Access, detail: &[u8]) -> String {
+        let prefix = if access == Access::Look { "ro" } else { "rw" };
+        format!("{prefix}_{}", &blake3::Hash::from(self.0.derive(prefix, detail)).to_hex()[..40])
+    }
+
+    pub(super) fn access(&self, token: &str, server: u64) -> Option<Access> {
         // Hashes compare in constant time.
-        let given = blake3::hash(token.as_bytes());
-        [Access::Change, Access::Look].into_iter().find(|&access| blake3::hash(self.token(access).as_bytes()) == given)
+        let is_given = |own: String| blake3::hash(own.as_bytes()) == blake3::hash(token.as_bytes());
+        [Access::Change, Access::Look]
+            .into_iter()
+            .find(|&access| is_given(self.token(access)) || is_given(self.session_token(access, server)))
     }
 }

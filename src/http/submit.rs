@@ -26,14 +26,11 @@ pub(super) const LARGEST_BODY: usize = 2 * MAX_FILE.0 as usize;
 const BODY_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
 
 /// It has either `toml` or `command`.
-#[derive(Deserialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct NewJob {
     /// The text of a job file.
-    #[schema(
-        nullable = false,
-        example = "[axes]\ni = { range = '1-3' }\n[step.square]\neach = ['i']\nrun = 'echo $((i * i))'"
-    )]
+    #[schema(nullable = false)]
     toml: Option<String>,
     /// A program and its arguments, to run once with no shell.
     #[schema(nullable = false, min_items = 1)]
@@ -44,6 +41,7 @@ pub(super) struct NewJob {
     dir: Option<PathBuf>,
     /// Start only once these jobs have succeeded.
     #[serde(default)]
+    #[schema(max_items = 10000)]
     after: Vec<u64>,
     /// Queue the job even if no present host could run it.
     #[serde(default)]
@@ -69,6 +67,9 @@ impl NewJob {
             (Some(text), None) => {
                 jobfile::compile(text.trim_start_matches('\u{feff}'), &dir, Origin::File(Path::new("job.toml")))?
             }
+            (None, Some(argv)) if argv.first().is_none_or(String::is_empty) => {
+                bail!(usage("`command` must start with a program"))
+            }
             (None, Some(argv)) => jobfile::compile(&flags::of_command(argv), &dir, Origin::Flags)?,
             _ => bail!(usage("give either `toml` or `command`")),
         })
@@ -78,7 +79,8 @@ impl NewJob {
         let (mut client, mut warnings) = (server.client().await?, Vec::new());
         let key = match &repeatable {
             Some(text) => {
-                let [a, b, c, d, e, f, g, h, ..] = *blake3::hash(text.as_bytes()).as_bytes();
+                let [a, b, c, d, e, f, g, h, ..] =
+                    *blake3::hash(&serde_json::to_vec(&(text.as_bytes(), &self))?).as_bytes();
                 JobKey(u64::from_le_bytes([a, b, c, d, e, f, g, h]))
             }
             None => JobKey(random_u64()?),
@@ -102,7 +104,7 @@ impl NewJob {
 ///
 /// It answers once the job and its inputs are safe in the cluster.
 #[utoipa::path(post, path = "/jobs", request_body = NewJob,
-    params(("Idempotency-Key" = Option<String>, Header, nullable = false, description = "Any text that is unique to this job. A repeat of it, on any host, gives the same job.")),
+    params(("Idempotency-Key" = Option<String>, Header, nullable = false, description = "Any text. A repeat of it with the same body, on any host, gives the same job for as long as that is retained.")),
     responses(
         (status = 201, description = "The new job.", body = Submitted),
         (status = 200, description = "The job that has this Idempotency-Key.", body = Submitted),

@@ -139,7 +139,11 @@ pub(super) async fn list_tasks(
     let (mut client, job) = server.job(path.job).await?;
     let plan = server.digests.plan(&mut client, &job).await?;
     let (wanted, total) = if filter == Filter::default() {
-        (plan.tasks().skip(offset).take(limit).collect(), plan.task_count() as usize)
+        let plan = plan.clone();
+        tokio::task::spawn_blocking(move || {
+            (plan.tasks().skip(offset).take(limit).collect(), plan.task_count() as usize)
+        })
+        .await?
     } else {
         let mut hosts = Vec::new();
         if let Some(name) = &filter.host {

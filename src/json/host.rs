@@ -39,6 +39,8 @@ pub struct Host {
     labels: BTreeMap<String, String>,
     ledger_voter: bool,
     ledger_leader: bool,
+    /// Without one, its in-place and `once` tasks stand still.
+    has_lease: bool,
     disk_budget_bytes: Option<u64>,
     disk_used_bytes: u64,
     /// `cgroup` or `watch`.
@@ -135,6 +137,7 @@ impl From<&HostStatus> for Host {
             labels: host.labels.clone(),
             ledger_voter: status.voter,
             ledger_leader: status.leader,
+            has_lease: load.tenure.is_some(),
             disk_budget_bytes: Some(load.disk.budget.0).filter(|&budget| budget < u64::MAX),
             disk_used_bytes: load.disk.used.0,
             isolation: if host.isolation == Isolation::Cgroup { "cgroup" } else { "watch" },

@@ -5,15 +5,14 @@ use apollo_job_manager::plan::Plan;
 use apollo_shared::record::{self, AttemptRecord, Ending, JobRecord, TaskRecord};
 use apollo_shared::sharing;
 use apollo_shared::spec::Step;
-use apollo_shared::time::{self, Micros};
+use apollo_shared::time::{self, Micros, Moment};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Cpus, Millis, Time};
 use crate::client::Client;
-use crate::clock::now;
-use crate::job::actual;
+use crate::job::{actual, present};
 use crate::show::{cause, exit_code};
 
 #[derive(Serialize, ToSchema)]
@@ -36,7 +35,7 @@ impl Task {
     pub async fn new(client: &mut Client, job: &JobRecord, plan: &Plan, record: &TaskRecord) -> Result<Self> {
         let (step, mut attempts, mut holders) = (plan.step(plan.step_of(record.task)), Vec::new(), Vec::new());
         for attempt in &record.attempts {
-            attempts.push(Attempt::new(attempt, client.host_name(attempt.host).await?, step));
+            attempts.push(Attempt::new(attempt, client.host_name(attempt.host).await?, step, present(job)));
         }
         for &host in &record.holders {
             holders.push(client.host_name(host).await?);
@@ -109,7 +108,7 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub fn new(attempt: &AttemptRecord, host: String, step: &Step) -> Self {
+    pub fn new(attempt: &AttemptRecord, host: String, step: &Step, now: Moment) -> Self {
         let (ending, terms, usage) = (attempt.ending.as_ref(), attempt.terms, attempt.usage);
         Self {
             host,
@@ -119,7 +118,7 @@ impl Attempt {
             exit_code: ending.and_then(exit_code),
             cause: ending.filter(|ending| !ending.is_success()).map(|ending| cause(ending, usage, step)),
             predicted: terms.predicted.into(),
-            actual: actual(attempt).into(),
+            actual: actual(attempt, now).into(),
             backlog_ms: Millis(terms.backlog),
             started_at: Time(attempt.started),
             fetched_bytes: usage.fetched.0,
@@ -131,7 +130,7 @@ impl Attempt {
             stdout_bytes: ending.map(|_| usage.logged[0].0),
             stderr_bytes: ending.map(|_| usage.logged[1].0),
             frozen: attempt.frozen_since.is_some(),
-            frozen_ms: Millis(usage.frozen + attempt.frozen_since.map_or(Micros::ZERO, |since| now() - since)),
+            frozen_ms: Millis(usage.frozen + attempt.frozen_since.map_or(Micros::ZERO, |since| now - since)),
         }
     }
 }

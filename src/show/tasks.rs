@@ -9,7 +9,7 @@ use super::failure::cause;
 use super::{JsonArray, coloured, hide_if_empty, note, print_table, safe, table};
 use crate::args::JobRef;
 use crate::client::Client;
-use crate::job::{Records, actual, plan_of};
+use crate::job::{Records, actual, plan_of, present};
 use crate::json::{Task, TaskState};
 use crate::site::Site;
 
@@ -57,7 +57,7 @@ pub async fn tasks(site: &Site, job: JobRef, filter: Option<TaskState>, json: bo
         }
         let mut row = vec![safe(&name), coloured(state)];
         if let Some(last) = record.deciding() {
-            let (actual, predicted) = (actual(last), last.terms.predicted);
+            let (actual, predicted) = (actual(last, present(&job)), last.terms.predicted);
             let both = |actual: Micros, predicted: Micros| {
                 format!("{actual} {}", console::style(format!("{:>7}", format!("({predicted})"))).dim())
             };

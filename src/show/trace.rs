@@ -12,8 +12,8 @@ use serde_json::json;
 
 use crate::args::JobRef;
 use crate::client::Client;
-use crate::clock::now;
-use crate::job::{Records, actual, plan_of};
+
+use crate::job::{Records, plan_of, present};
 use crate::json::Attempt;
 use crate::site::Site;
 
@@ -37,11 +37,11 @@ impl Rows {
     }
 }
 
-fn end(attempt: &AttemptRecord) -> Moment {
+fn end(attempt: &AttemptRecord, now: Moment) -> Moment {
     if attempt.ending.is_some() {
-        attempt.started + actual(attempt).runtime + attempt.usage.frozen
+        attempt.started + attempt.actual.runtime + attempt.usage.frozen
     } else {
-        now().max(attempt.started)
+        now.max(attempt.started)
     }
 }
 
@@ -62,7 +62,8 @@ pub async fn trace(site: &Site, job: JobRef) -> Result<()> {
     let about = json!({ "job": job.id.0, "name": job.name });
     write!(out, r#"{{"displayTimeUnit":"ms","otherData":{about},"traceEvents":["#)?;
     for (position, (task, number, attempt)) in attempts.iter().enumerate() {
-        let (host, step, end) = (client.host_name(attempt.host).await?, plan.step(plan.step_of(*task)), end(attempt));
+        let (host, step, end) =
+            (client.host_name(attempt.host).await?, plan.step(plan.step_of(*task)), end(attempt, present(&job)));
         writeln!(out, "{}", if position == 0 { "" } else { "," })?;
         if !hosts.contains_key(&attempt.host) {
             writeln!(
@@ -75,7 +76,7 @@ pub async fn trace(site: &Site, job: JobRef) -> Result<()> {
         // Viewers take no two threads to have one number, nor a thread to have that of another process.
         let next = u64::from(last_host) + 1 + threads.len() as u64;
         let thread = *threads.entry((attempt.host, row)).or_insert(next);
-        let mut args = serde_json::to_value(Attempt::new(attempt, host, step))?;
+        let mut args = serde_json::to_value(Attempt::new(attempt, host, step, present(&job)))?;
         args["attempt"] = u32::into(*number);
         let event = json!({
             "ph": "X",

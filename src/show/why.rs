@@ -16,7 +16,7 @@ use crate::site::Site;
 
 const MOST_STEPS: usize = 10;
 
-/// The first waiting task of each step, or else the one that started last.
+/// The first waiting task of each step, or else the last to start of those that failed, or of all.
 async fn pick(client: &mut Client, job: &JobRecord, plan: &Plan, only: Option<&str>) -> Result<Vec<TaskRecord>> {
     let mut records = Records::new(job.id, plan);
     let (mut next, mut waiting, mut steps, mut last) =
@@ -27,12 +27,17 @@ async fn pick(client: &mut Client, job: &JobRecord, plan: &Plan, only: Option<&s
             next = records.next(client).await?;
         }
         let (record, step) = (record.unwrap_or(TaskRecord { task, ..TaskRecord::default() }), plan.step_of(task));
-        let started = |record: &TaskRecord| record.attempts.last().map(|attempt| attempt.started);
+        let interest = |record: &TaskRecord| {
+            (
+                TaskState::of(job, record.state) == TaskState::Failed,
+                record.attempts.last().map(|attempt| attempt.started),
+            )
+        };
         if only.is_some_and(|name| name != plan.step(step).name) {
             continue;
         } else if TaskState::of(job, record.state) == TaskState::Waiting {
             waiting.extend(steps.insert(step).then_some(record));
-        } else if last.as_ref().is_none_or(|last| started(last) < started(&record)) {
+        } else if last.as_ref().is_none_or(|last| interest(last) < interest(&record)) {
             last = Some(record);
         }
         if waiting.len() == MOST_STEPS {

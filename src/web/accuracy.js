@@ -49,7 +49,7 @@ function Histogram({ errors: { histogram, count: all }, component }) {
     <div class="histogram" role="img" aria-label=${label}>
       ${histogram.map((bucket, index) => html`<span title=${texts[index]}>${bucket.count > 0 && html`<i class=${component} style=${{ height: `${(100 * bucket.count) / most}%` }} />`}</span>`)}
     </div>
-    <div class="ticks quiet" aria-hidden="true">${["100s", "10s", "1s", ".1s", "±10ms", ".1s", "1s", "10s", "100s"].map((text) => html`<span>${text}</span>`)}</div>
+    <div class="ticks quiet" aria-hidden="true">${["", "10s", "1s", ".1s", "±10ms", ".1s", "1s", "10s", ""].map((text) => html`<span>${text}</span>`)}</div>
     <div class="spread quiet small" aria-hidden="true"><span>← took longer</span><span>took less →</span></div>`;
 }
 
@@ -57,7 +57,7 @@ function Histogram({ errors: { histogram, count: all }, component }) {
 function ComponentCard({ survey, of: [component, title, meaning] }) {
   const errors = survey.all[component];
   const figures = {
-    "median error": duration(errors.p50_error_ms),
+    median: duration(errors.p50_error_ms),
     p95: duration(errors.p95_error_ms),
     bias: signed(errors.bias_ms),
     "within 25%": percent(errors.within_25_percent),
@@ -82,7 +82,7 @@ function Trend({ survey: { trend, all }, figure }) {
     ${
       trend.length < 2
         ? html`<${Empty} title="Too few for a trend">It takes ten attempts.<//>`
-        : html`<${Chart} label="Trend of the error ${figure}" xs=${xs} range=${[xs[0], xs.at(-1)]} x=${x} series=${series} format=${duration} isLog height=${200} />`
+        : html`<${Chart} label="Trend of the error ${figure}" xs=${xs} range=${[xs[0], xs.at(-1)]} x=${x} series=${series} format=${(/** @type {number} */ ms) => (ms <= 1 ? "≤1ms" : duration(ms))} isLog height=${200} />`
     }
   <//>`;
 }
@@ -126,7 +126,7 @@ function Scores({ survey, isOfAll, params }) {
     <div class="columns narrow">${COMPONENTS.map((of) => html`<${ComponentCard} survey=${survey} of=${of} />`)}</div>
     <p class="quiet">
       ${finish.count > survey.sample.length ? `The dots are ${survey.sample.length} attempts picked at random` : "Each dot is an attempt"},
-      and those in the green band are within 25%. Bias is predicted less actual. Before being sent to a host, tasks spent a
+      and those in the green band are within 25%. The median and p95 are of the error, and bias is predicted less actual. Before being sent to a host, tasks spent a
       median of ${duration(backlog.p50_ms)} with their managers (p95 ${duration(backlog.p95_ms)}), which no wait includes.
     </p>
     <div class="columns"><${Trend} survey=${survey} figure=${oneOf(params.trend, TRENDS)} /><${CorrectionRates} survey=${survey} /></div>

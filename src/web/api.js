@@ -37,7 +37,8 @@ const nudge = new Store({});
 export function refresh() {
   nudge.set({});
 }
-document.addEventListener("visibilitychange", refresh);
+document.addEventListener("visibilitychange", () => paused.value || refresh());
+token.listen(() => refusedToken.set(""));
 paused.listen(() => paused.value || refresh());
 
 /**
@@ -83,21 +84,22 @@ function hold(show) {
 
 /**
  * @template T
- * @typedef {{ data?: T, total?: number, hasNext?: boolean, error?: Refusal }} Live
+ * @typedef {{ path?: string | null, data?: T, total?: number, hasNext?: boolean, error?: Refusal }} Live
  */
 
 /**
  * Keeps asking while the page is seen. The last answer stays until there is another.
  * @param {string | null} path
- * @param {{ every?: number, version?: unknown, isLog?: boolean }} options A new `version` asks at once.
+ * @param {{ every?: number, version?: unknown, isLog?: boolean, always?: boolean }} options A new `version` asks at
+ *   once. With `always` it asks even while the page is hidden or paused.
  * @returns {Live<any>}
  */
-export function useLive(path, { every = SECOND, version, isLog = false } = {}) {
+export function useLive(path, { every = SECOND, version, isLog = false, always = false } = {}) {
   const [live, setLive] = useState(/** @type {Live<unknown>} */ ({}));
   useEffect(() => {
     if (path === null) return;
     const stop = new AbortController();
-    let [timer, isAsking, lastText, lastTook] = [0, false, /** @type {string | null} */ (null), 0];
+    let [timer, isAsking, lastText, lastTook, failures] = [0, false, /** @type {string | null} */ (null), 0, 0];
 
     /** @param {string} [message] */
     function report(message) {
@@ -113,28 +115,29 @@ export function useLive(path, { every = SECOND, version, isLog = false } = {}) {
       if (!stop.signal.aborted && lastText !== `${count}${hasNext}${text}`) {
         lastText = `${count}${hasNext}${text}`;
         const data = isLog ? text : parse(text);
-        hold(() => stop.signal.aborted || setLive({ data, total: Number(count), hasNext }));
+        hold(() => stop.signal.aborted || setLive({ path, data, total: Number(count), hasNext }));
       }
     }
 
     async function poll() {
       clearTimeout(timer);
-      if (isAsking || document.hidden) return;
+      if (isAsking || (document.hidden && !always)) return;
       isAsking = true;
       polling += 1;
       const start = performance.now();
       const slow = setTimeout(() => report(troubles.get(stop) ?? "The cluster is slow to answer"), SLOW);
-      let rest = SECOND;
+      let rest = every;
       try {
         await take();
         report();
         const took = performance.now() - start;
         // One slow answer may only be the first.
         rest = Math.max(every, Math.min(RESTRAINT * Math.min(took, lastTook), LONGEST_REST));
-        lastTook = took;
+        [lastTook, failures] = [took, 0];
       } catch (thrown) {
         const error = thrown instanceof Refusal ? thrown : new Refusal(0, "The answer was cut short");
-        lastText = null;
+        [lastText, failures] = [null, failures + 1];
+        rest = Math.min(Math.ceil(failures / 3) * SECOND + performance.now() - start - SECOND / 2, LONGEST_REST / 3);
         if (!stop.signal.aborted) setLive((before) => ({ ...before, error }));
         report(error.status === 404 ? undefined : error.message);
       }
@@ -145,17 +148,19 @@ export function useLive(path, { every = SECOND, version, isLog = false } = {}) {
       // On whole seconds, so that the parts of a page ask together.
       const period = Math.ceil(rest / SECOND) * SECOND;
       const wait = period - (Date.now() % (period === 2 * SECOND ? period : SECOND));
-      if (!stop.signal.aborted) timer = setTimeout(() => paused.value || poll(), wait);
+      if (!stop.signal.aborted) timer = setTimeout(() => (paused.value && !always) || poll(), wait);
     }
 
+    // What troubled the last page is likely to trouble this one.
+    report(trouble.value);
     poll();
     const unlisten = nudge.listen(poll);
     return () => {
       stop.abort();
       clearTimeout(timer);
       unlisten();
-      report();
+      setTimeout(report, 200);
     };
-  }, [path, every, version, isLog]);
+  }, [path, every, version, isLog, always]);
   return live;
 }

@@ -24,12 +24,13 @@ function Login({ wasRefused }) {
   const onSubmit = (event) => {
     event.preventDefault();
     const typed = String(new FormData(event.currentTarget).get("token")).trim();
+    refusedToken.set("");
     token.set(/token=(\w+)/.exec(typed)?.[1] ?? typed);
   };
   return html`<main class="login">
     <img src="icon.svg" alt="" width="44" height="44" />
     <h1>Log in to Apollo</h1>
-    ${wasRefused && html`<p class="notice bad" role="alert">That token is not good here. It may have been revoked, or be another host's.</p>`}
+    ${wasRefused && html`<p class="notice bad" role="alert">That token is not good here. The daemon may have restarted, or the link may have been revoked or be another host's.</p>`}
     <p>Run this on the host that serves this page, and open the link that it prints:</p>
     <code>apollo dashboard</code>
     <form onSubmit=${onSubmit}>
@@ -67,7 +68,8 @@ function Trouble() {
 function Frame() {
   const { path, params } = useStore(route);
   /** @type {Live<Session>} */
-  const { data: session } = useLive("/session", { every: 20_000 });
+  const { data: session } = useLive("/session", { every: 20_000, always: true, version: useStore(token) });
+  useLayoutEffect(() => session && token.set(session.token), [session]);
   const [main, shownPath] = [useRef(/** @type {HTMLElement | null} */ (null)), useRef(path)];
   useLayoutEffect(() => {
     if (shownPath.current === path) return;
@@ -98,7 +100,7 @@ function Frame() {
 
 function App() {
   const [given, refused] = [useStore(token), useStore(refusedToken)];
-  return given && given !== refused ? html`<${Frame} key=${given} />` : html`<${Login} wasRefused=${given !== ""} />`;
+  return given && given !== refused ? html`<${Frame} />` : html`<${Login} wasRefused=${given !== ""} />`;
 }
 
 addEventListener("keydown", (event) => {

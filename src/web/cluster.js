@@ -37,9 +37,9 @@ function Tiles({ cluster }) {
     <${Tile} label="Hosts up" value=${number(cluster.hosts_up)} kind=${down ? "bad" : ""}>${others.join(", ") || "none down"}<//>
     <${UseTile} label="CPUs" of=${now.cpus} format=${number} />
     <${UseTile} label="Memory" of=${now.mem_bytes} format=${bytes} />
-    <${Tile} label="Tasks running" value=${number(now.running)}>${left && `in ${count(left.jobs, "job")}`}<//>
+    <${Tile} label="Tasks running" value=${number(now.running)}>${left && count(left.jobs, "unfinished job")}<//>
     <${Tile} label="Tasks waiting" value=${left && number(left.waiting_tasks)}>${number(now.queued)} queued on hosts<//>
-    <${Tile} label="Ledger's leader" value=${leader ?? "none"} kind=${leader ? "" : "bad"}>${count(cluster.ledger_voters, "voter")}<//>
+    <${Tile} label="Ledger's leader" value=${leader ?? "none"} kind=${leader ? "" : "bad"}>${leader ? count(cluster.ledger_voters, "voter") : "bring back most of its voters"}<//>
   </div>`;
 }
 

@@ -1,7 +1,7 @@
 // A job's steps, from left to right.
 
 import { count, duration, number } from "./format.js";
-import { html } from "./lib.js";
+import { html, useLayoutEffect, useRef } from "./lib.js";
 import { Card, Pending, Progress } from "./parts.js";
 import { link } from "./route.js";
 
@@ -67,6 +67,13 @@ function outlook({ tasks, time_left_ms: left, mean_runtime_ms: mean }) {
 /** @param {{ nodes: GraphNode[], critical: number[], chosen?: number }} props */
 function Drawing({ nodes, critical, chosen }) {
   const { places, width, height } = layOut(nodes);
+  const frame = useRef(/** @type {HTMLElement | null} */ (null));
+  const failed = nodes.findIndex((node) => node.tasks.failed);
+  useLayoutEffect(() => {
+    const { x = 0, y = 0 } =
+      places[chosen ?? (failed >= 0 ? failed : nodes.findIndex((node) => node.tasks.running))] ?? {};
+    frame.current?.scrollTo(x + (WIDTH - frame.current.clientWidth) / 2, y + (HEIGHT - frame.current.clientHeight) / 2);
+  }, [failed]);
   const edges = nodes.flatMap((node, to) =>
     node.needs.map((from) => {
       const [start, end] = [places[from], places[to]];
@@ -89,7 +96,7 @@ function Drawing({ nodes, critical, chosen }) {
       <span class="quiet spread"><span>${number(node.tasks.succeeded)} / ${number(node.tasks.total)}</span><span>${outlook(node)}</span></span>
     </a>`;
   });
-  return html`<div class="scroll tall"><div class="graph" style=${{ width: `${width}px`, height: `${height}px` }}>
+  return html`<div class="scroll tall" ref=${frame}><div class="graph" style=${{ width: `${width}px`, height: `${height}px` }}>
     <svg width=${width} height=${height} aria-hidden="true">${edges}</svg>${boxes}
   </div></div>`;
 }

@@ -63,6 +63,7 @@ function HostCard({ host }) {
         <span class=${(age ?? 0) > OVERDUE_MS ? "overdue" : ""}>${((age ?? 0) / 1000).toFixed(1)}s old</span>
       </p>`
     }
+    ${!isDown && !host.has_lease && html`<p class="notice bad">No lease from the ledger, so its in-place tasks stand still.</p>`}
     ${host.blamed && html`<p class="notice">Avoided for ${duration(host.blamed.left_ms)}: tasks of <a href="#/jobs/${host.blamed.job}">job ${host.blamed.job}</a> fail only here.</p>`}
     <p class="tags">${remarks.map((remark) => remark && html`<span>${remark}</span>`)}</p>
   </article>`;

@@ -110,7 +110,7 @@ export function Search({ label, value = "" }) {
     clearTimeout(timer.current);
     timer.current = setTimeout(() => {
       timer.current = 0;
-      change({ search: input.current?.value, offset: null });
+      change({ search: input.current?.value, offset: null }, value !== "");
     }, 200);
   };
   return html`<input type="search" ref=${input} aria-label=${label} aria-keyshortcuts="/" placeholder="${label}  /" onInput=${onInput} />`;

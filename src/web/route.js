@@ -38,11 +38,12 @@ export function link(changes) {
 }
 
 /**
- * It adds nothing to the browser's history.
  * @param {Changes} changes
+ * @param {boolean} isSlight It is one of a run, such as typing, and so no step for the Back button.
  */
-export function change(changes) {
-  history.replaceState(null, "", link(changes));
+export function change(changes, isSlight = false) {
+  if (link(changes) === location.hash) return;
+  history[isSlight ? "replaceState" : "pushState"](null, "", link(changes));
   route.set(read());
 }
 

@@ -44,21 +44,32 @@ export function useStore(store) {
 /**
  * One that outlives the tab, if the browser allows, and that other tabs share.
  * @param {string} key
+ * @param {(value: string, shared: string) => boolean} isForThisTab
  * @returns {Store<string>}
  */
-function remembered(key) {
+function remembered(key, isForThisTab = () => false) {
   const store = new Store("");
   try {
-    store.set(localStorage.getItem(key) ?? "");
-    store.listen(() => localStorage.setItem(key, store.value));
-    addEventListener("storage", (event) => event.key === key && store.set(event.newValue ?? ""));
+    store.set(sessionStorage.getItem(key) ?? localStorage.getItem(key) ?? "");
+    store.listen(() => {
+      sessionStorage.removeItem(key);
+      (isForThisTab(store.value, localStorage.getItem(key) ?? "") ? sessionStorage : localStorage).setItem(
+        key,
+        store.value,
+      );
+    });
+    addEventListener(
+      "storage",
+      (event) => event.key === key && !sessionStorage.getItem(key) && store.set(event.newValue ?? ""),
+    );
   } catch {
-    // It then lasts as long as the tab.
+    // It then lasts as long as the page.
   }
   return store;
 }
 
-export const token = remembered("apollo.token");
+/** Trying a read-only link must not cost its owner the full login. */
+export const token = remembered("apollo.token", (value, shared) => value.startsWith("ro_") && shared.startsWith("rw_"));
 export const paused = new Store(false);
 
 const chosenTheme = remembered("apollo.theme");

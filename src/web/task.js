@@ -18,9 +18,10 @@ export function decidingAttempt(task) {
   return task.attempts[(task.deciding_attempt ?? 0) - 1];
 }
 
-/** Brings the panel into view, once the address has changed. */
+/** Brings the panel into view, once the address has changed, and again once it has filled. */
 export function showTask() {
-  setTimeout(() => document.getElementById("task")?.scrollIntoView({ block: "nearest" }), 50);
+  for (const wait of [50, 500])
+    setTimeout(() => document.getElementById("task")?.scrollIntoView({ block: "nearest" }), wait);
 }
 
 /** @param {{ why: Why }} props */
@@ -55,15 +56,19 @@ function Download({ path, name }) {
 /** @param {{ path: string, isRunning: boolean, written: number | null }} props */
 function Log({ path, isRunning, written }) {
   /** @type {Live<string>} */
-  const { data, error } = useLive(`${path}&tail=${TAIL_BYTES}`, { every: isRunning ? 1000 : SELDOM, isLog: true });
-  const [box, isAtEnd] = [useRef(/** @type {HTMLElement | null} */ (null)), useRef(true)];
+  const live = useLive(`${path}&tail=${TAIL_BYTES}`, { every: isRunning ? 1000 : SELDOM, isLog: true });
+  // While it is scrolled up, it holds still.
+  const [box, [held, setHeld]] = [
+    useRef(/** @type {HTMLElement | null} */ (null)),
+    useState(/** @type {string | undefined} */ (undefined)),
+  ];
+  const [data, error] = [held ?? live.data, live.error];
   useLayoutEffect(() => {
-    if (box.current && isAtEnd.current) box.current.scrollTop = box.current.scrollHeight;
+    if (box.current && held === undefined) box.current.scrollTop = box.current.scrollHeight;
   }, [data]);
   /** @param {{ currentTarget: HTMLElement }} event */
-  const onScroll = ({ currentTarget: { scrollTop, clientHeight, scrollHeight } }) => {
-    isAtEnd.current = scrollTop + clientHeight > scrollHeight - 8;
-  };
+  const onScroll = ({ currentTarget: { scrollTop, clientHeight, scrollHeight } }) =>
+    setHeld(scrollTop + clientHeight > scrollHeight - 8 ? undefined : data);
   const text = data?.replace(/\r\n?/g, "\n").replace(/[^\n\t]+/g, visible);
   const isCut = new Blob([data ?? ""]).size >= TAIL_BYTES;
   const stand =
@@ -77,6 +82,7 @@ function Log({ path, isRunning, written }) {
   return html`
     ${error && html`<p class="notice">${sentence(error.message)}</p>`}
     <pre class="log" ref=${box} tabindex="0" role="group" aria-label="Log" onScroll=${onScroll}>${text || html`<span class="quiet">${stand}</span>`}</pre>
+    ${held !== undefined && held !== live.data && html`<p class="quiet">There is more. Scroll to the end to follow it.</p>`}
     ${isCut && html`<p class="quiet">This is the last ${bytes(TAIL_BYTES)}. Download has it all.</p>`}`;
 }
 
@@ -97,7 +103,7 @@ function Attempts({ job, task, params }) {
       <td><${State} state=${one.outcome ?? (one.frozen ? "frozen" : "running")} /></td>
       <td>${one.class}</td>
       <td class="number">${duration(one.actual.runtime_ms)}</td>
-      <td class="number">${one.peak_mem_bytes === null ? "" : bytes(one.peak_mem_bytes)}</td>
+      <td class="number">${one.peak_mem_bytes ? bytes(one.peak_mem_bytes) : ""}</td>
     </tr>`,
   );
   const cause = task.cause ?? attempt.cause;

@@ -3,7 +3,7 @@
 import { SELDOM, useLive } from "./api.js";
 import { duration, number } from "./format.js";
 import { nodeName } from "./graph.js";
-import { html } from "./lib.js";
+import { html, useRef } from "./lib.js";
 import { Card, Empty, Pager, Pending, Search, Select, State, TASK_STATES, Table } from "./parts.js";
 import { link, oneOf, query, whole } from "./route.js";
 import { decidingAttempt, showTask, TaskPanel } from "./task.js";
@@ -24,7 +24,7 @@ function time(attempt, part) {
 
 /** @param {{ task: Task, isChosen: boolean }} props */
 function Row({ task, isChosen }) {
-  const attempt = decidingAttempt(task);
+  const attempt = task.state === "waiting" ? undefined : decidingAttempt(task);
   return html`<tr class=${isChosen ? "chosen" : ""}>
     <td class="name">
       <a href=${link({ task: task.index, attempt: null, stream: null })} title=${task.name} aria-current=${isChosen} onClick=${showTask}>${task.name}</a>
@@ -58,11 +58,17 @@ export function Tasks({ job, nodes, params, pace }) {
     search,
     host,
   };
+  const [latched, filters] = [
+    useRef({ filters: "", index: -1 }),
+    query({ state, order, node, search, host, failed: telling }),
+  ];
+  const isLatched = latched.current.filters === filters && latched.current.index >= 0;
+  const path = params.task || isLatched ? null : `/jobs/${job.id}/tasks${query({ ...hint, limit: 1 })}`;
   /** @type {Live<Task[]>} */
-  const suggested = useLive(params.task ? null : `/jobs/${job.id}/tasks${query({ ...hint, limit: 1 })}`, {
-    every: SELDOM,
-  });
-  const chosen = whole(params.task) ?? (suggested.data && (suggested.data[0] ?? tasks?.[0])?.index);
+  const suggested = useLive(path, { every: SELDOM });
+  if (path && suggested.path === path)
+    latched.current = { filters, index: (suggested.data?.[0] ?? tasks?.[0])?.index ?? -1 };
+  const chosen = whole(params.task) ?? (latched.current.index < 0 ? undefined : latched.current.index);
   const step = nodes[node ?? -1];
   const tools = html`
     ${step && html`<a class="chip" href=${link({ node: null, offset: null })} title="Show all steps">${nodeName(step)} ×</a>`}

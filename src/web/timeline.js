@@ -21,6 +21,7 @@ const KINDS = {
   wait: "Wait",
   transfer: "Transfer",
   runtime: "Run",
+  pale: "Running",
   failed: "Failed or lost",
   cancelled: "Stopped",
   outline: "Critical path",
@@ -112,12 +113,12 @@ function Path({ path, isOver }) {
     .slice(0, NAMES_SHOWN)
     .map(
       (task, position) =>
-        html`${position > 0 && " → "}<a href=${link({ task: task.index, attempt: null, stream: null })} onClick=${showTask}>${task.name}</a>`,
+        html`${position > 0 && " → "}<a href=${link({ task: task.index, attempt: null, stream: null })} onClick=${showTask}>${task.index === path.tasks[position - 1]?.index ? "again" : task.name}</a>`,
     );
   return html`<p class="aside" id="critical-path">
     <strong>Critical path${isOver ? "" : " so far"}:</strong> ${names}${path.attempts > NAMES_SHOWN && ` → ${number(path.attempts - NAMES_SHOWN)} more`}
     <br /><span class="quiet">
-      ${duration(path.runtime_ms)} running, ${duration(path.transfer_ms)} in transfer, ${duration(path.wait_ms)} queued on hosts, ${duration(path.between_ms)} before being sent
+      ${duration(path.runtime_ms)} running, ${duration(path.transfer_ms)} in transfer, ${duration(path.wait_ms)} queued on hosts, ${duration(path.between_ms)} on no host
     </span>
   </p>`;
 }

@@ -21,6 +21,8 @@ const PAGE: usize = 1 << 20;
 const SMALL_PAGE: usize = 2 << 10;
 /// Of ids, for the lists of active jobs: some hundred thousand.
 const LONGEST_LIST: usize = 256 << 10;
+/// In job ids.
+const LONGEST_SCAN: u64 = 10_000;
 
 #[derive(Clone, Copy)]
 pub struct Reader<'a>(pub &'a dyn Records);
@@ -73,8 +75,8 @@ impl Reader<'_> {
         while found.len() < count && end > 0 {
             let start = end.saturating_sub(span);
             let jobs: Vec<JobRecord> = self.values(&keys::job(JobId(start + 1)), &keys::job(JobId(end)), usize::MAX)?;
+            (end, span) = (start, span.saturating_mul(2).min(LONGEST_SCAN));
             found.extend(jobs.into_iter().rev().filter(&wanted).take(count - found.len()));
-            (end, span) = (start, span.saturating_mul(2));
         }
         Ok(found)
     }
@@ -172,13 +174,26 @@ impl Reader<'_> {
         self.values(&keys::task(job, from), &keys::task(job, TaskId(u32::MAX)), PAGE)
     }
 
+    /// Without their outputs, of which each may have a great many.
     pub fn some_tasks(self, job: JobId, tasks: &[TaskId]) -> Result<Vec<TaskRecord>> {
-        tasks.iter().take(LARGEST_PAGE).filter_map(|&task| self.value(&keys::task(job, task)).transpose()).collect()
+        let records =
+            tasks.iter().take(LARGEST_PAGE).filter_map(|&task| self.value(&keys::task(job, task)).transpose());
+        records.map(|record| Ok(TaskRecord { outputs: Vec::new(), ..record? })).collect()
     }
 
-    pub fn visit_tasks(self, job: JobId, mut visit: impl FnMut(TaskRecord)) -> Result<()> {
+    pub fn visit_tasks(self, job: JobId, visit: impl FnMut(TaskRecord)) -> Result<()> {
+        self.visit_one_task_in(1, job, visit)
+    }
+
+    /// A sample, by a sequence that no axis's length keeps step with.
+    pub fn visit_one_task_in(self, so_many: u32, job: JobId, mut visit: impl FnMut(TaskRecord)) -> Result<()> {
+        const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+        let mut lot = 0u32;
         self.0.scan(&keys::task(job, TaskId(0)), &keys::task(job, TaskId(u32::MAX)), &mut |bytes| {
-            visit(STORED.decode(bytes)?);
+            lot = lot.wrapping_add(GOLDEN_RATIO);
+            if lot <= u32::MAX / so_many.max(1) {
+                visit(STORED.decode(bytes)?);
+            }
             Ok(ControlFlow::Continue(()))
         })
     }

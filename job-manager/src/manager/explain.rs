@@ -15,6 +15,7 @@ use super::{Context, Manager, Offers};
 use crate::agenda::Ready;
 
 const MOST_NAMED: usize = 5;
+const MOST_COUNTED: u64 = 10_000;
 const POOL: usize = 16;
 
 fn why(obstacle: Obstacle, start_in: Option<Micros>) -> Why {
@@ -47,19 +48,18 @@ impl Manager {
     }
 
     fn explain_upstream(&self, cx: &Context, Ready { task, step, .. }: Ready) -> Option<Why> {
-        let producers = self.plan.input_files(task).into_iter().filter_map(|file| file.producer());
-        let producers: BTreeSet<_> =
-            producers.filter(|&producer| self.plan.contains(producer) && !self.agenda.is_done(producer)).collect();
+        // A step that it waits for as a whole, or a large part of it, is named as one.
+        let (few, whole): (Vec<_>, Vec<_>) = self.plan.step(step).after.iter().partition(|&&before| {
+            let (theirs, own) = (&self.plan.layout(before).space, &self.plan.layout(step).space);
+            theirs.shared_with(own).has_axes() && theirs.without(own).size() <= MOST_COUNTED
+        });
+        let mut producers: BTreeSet<_> =
+            self.plan.input_files(task).into_iter().filter_map(|file| file.producer()).collect();
+        few.into_iter().for_each(|before| self.plan.visit_awaited(task, before, |other| _ = producers.insert(other)));
+        producers.retain(|&producer| self.plan.contains(producer) && !self.agenda.is_done(producer));
         let is_ready = self.agenda.is_ready(task);
         (!is_ready || !producers.is_empty()).then_some(())?;
-        let steps: Vec<_> = self
-            .plan
-            .step(step)
-            .after
-            .iter()
-            .copied()
-            .filter(|&before| !is_ready && !self.agenda.has_ended(before))
-            .collect();
+        let steps: Vec<_> = whole.into_iter().filter(|&before| !is_ready && !self.agenda.has_ended(before)).collect();
         let placed = self.live.values().filter(|live| live.twin.is_none() && producers.contains(&live.ready.task));
         let ends: Vec<_> = placed.map(|live| self.remaining(cx.now, live, cx.view)).collect();
         let start_in = match steps.is_empty() && ends.len() == producers.len() {

@@ -94,7 +94,7 @@ Effect::Unpin(pins) => {
                 spawn_blocking(move || store.unpin(pins));
             }
             Effect::Close { key, purge } => {
-                host.executor.forget(key);
+                host.executor.forget(key, !purge);
                 let store = host.store.clone();
                 spawn_blocking(move || store.close(key, purge));
             }

@@ -1,6 +1,6 @@
 //! Carries an attempt from the queue's "start" to its exit: sandbox, reaper, outputs.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::ffi::OsString;
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -34,6 +34,7 @@ use crate::node::{Footing, Input};
 use crate::reaper::{self, Event, Launch, Order, Settings};
 
 const ORDER_QUEUE: usize = 1_024;
+const MOST_RETRIABLE: usize = 256;
 /// Secrets and settings of the daemon that tasks must not inherit.
 const WITHHELD: [&str; 2] = ["APOLLO_TOKEN", "APOLLO_LOG"];
 
@@ -70,6 +71,8 @@ pub(super) struct Executor {
     have_dir: Mutex<HashSet<JobKey>>,
     /// A private daemon stands in for whoever submits. This is never stored, as it may hold secrets.
     environments: Mutex<HashMap<JobKey, Environment>>,
+    /// The jobs that have ended and keep theirs for a retry, the oldest first.
+    retriable: Mutex<VecDeque<JobKey>>,
 }
 
 /// What an attempt has on disk.
@@ -138,6 +141,7 @@ impl Executor {
             active,
             have_dir,
             environments,
+            retriable: Mutex::default(),
         });
         (executor.clone(), tokio::spawn(executor.read_events(events, reaper.process)))
     }
@@ -203,9 +207,14 @@ impl Executor {
         }
     }
 
-    pub fn forget(&self, job: JobKey) {
+    pub fn forget(&self, job: JobKey, may_be_retried: bool) {
         self.have_dir.lock().remove(&job);
-        self.environments.lock().remove(&job);
+        let (mut environments, mut retriable) = (self.environments.lock(), self.retriable.lock());
+        retriable.retain(|&other| other != job);
+        retriable.extend((may_be_retried && environments.contains_key(&job)).then_some(job));
+        let dropped =
+            if retriable.len() > MOST_RETRIABLE { retriable.pop_front() } else { (!may_be_retried).then_some(job) };
+        dropped.map(|job| environments.remove(&job));
     }
 
     pub fn set_environment(&self, job: JobKey, variables: Vec<(String, OsString)>) {
@@ -220,6 +229,7 @@ impl Executor {
                 None => unset.push(name),
             }
         }
+        self.retriable.lock().retain(|&other| other != job);
         self.environments.lock().insert(job, Environment { set: set.into_iter().collect(), unset });
     }
 

@@ -14,6 +14,7 @@ use prometheus::{
 };
 
 use super::Host;
+use super::overview::working_leader;
 use crate::node::Node;
 
 const BUCKETS: [f64; 12] = [0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 1_000.0, 10_000.0];
@@ -94,7 +95,7 @@ struct Snapshot {
     hosts: [usize; 2],
     view_age: Micros,
     has_lease: bool,
-    is_led: bool,
+    leader: Option<HostId>,
 }
 
 impl Snapshot {
@@ -107,7 +108,7 @@ impl Snapshot {
             hosts: [up.len(), down.len()],
             view_age: up.iter().filter_map(|host| Some(now - view.report(host.id)?.1)).max().unwrap_or_default(),
             has_lease: node.has_lease(now),
-            is_led: leader.is_some_and(|leader| view.is_heard(now, leader)),
+            leader,
         }
     }
 }
@@ -121,9 +122,9 @@ impl Metrics {
     pub async fn text(&self) -> Result<String> {
         let host = &self.0;
         let (here, capacity, leader) =
-            (host.identity.host.id, host.identity.host.profile.capacity, host.ledger.leader());
-        let Snapshot { load, hosts, view_age, has_lease, is_led } =
-            host.node.ask(move |node, now| Snapshot::of(node, now, here, leader)).await?;
+            (host.identity.host.id, host.identity.host.profile.capacity, working_leader(host));
+        let Snapshot { load, hosts, view_age, has_lease, leader } =
+            host.node.ask(move |node, now| Snapshot::of(node, now, here, leader(node, now))).await?;
         let registry = Registry::new();
         let labelled = |name: &str, help: &str, label: &[&str], values: &[(&str, f64)]| {
             let gauges = GaugeVec::new(Opts::new(format!("apollo_{name}"), help), label)?;
@@ -162,8 +163,8 @@ impl Metrics {
             ("bandwidth_bytes_per_second", "How fast this host expects to fetch files.", load.bandwidth.0 as f64),
             ("disk_used_bytes", "What the store and the logs take.", load.disk.used.0 as f64),
             ("ledger_voters", "The hosts that vote in the ledger.", voters as f64),
-            ("ledger_has_leader", "1 if this host knows of a leader, and hears from it.", is_led.into()),
-            ("ledger_is_leader", "1 if this host leads the ledger.", (is_led && leader == Some(here)).into()),
+            ("ledger_has_leader", "1 if this host hears from a leader, and from most voters.", leader.is_some().into()),
+            ("ledger_is_leader", "1 if this host leads the ledger.", (leader == Some(here)).into()),
             ("ledger_has_lease", "1 if this host may run tasks in place.", has_lease.into()),
         ] {
             labelled(name, help, &[], &[("", value)])?;

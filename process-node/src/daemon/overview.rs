@@ -64,10 +64,20 @@ impl Seen<'_> {
     }
 }
 
+/// The ledger's leader, if it and a majority of the voters are heard here. One that has lost them does not know it.
+pub(super) fn working_leader(host: &Host) -> impl Fn(&Node, Moment) -> Option<HostId> + use<> {
+    let (voters, leader) = (host.ledger.voters().borrow().clone(), host.ledger.leader());
+    move |node, now| {
+        let is_heard = |host: &HostId| node.view().is_heard(now, *host);
+        leader.filter(|leader| is_heard(leader) && 2 * voters.iter().copied().filter(is_heard).count() > voters.len())
+    }
+}
+
 /// A page, and how many hosts match in all.
 pub(super) async fn hosts(host: &Host, query: HostQuery) -> Result<(Vec<HostStatus>, usize), Refusal> {
-    let (voters, leader) = (host.ledger.voters().borrow().clone(), host.ledger.leader());
+    let (voters, leader) = (host.ledger.voters().borrow().clone(), working_leader(host));
     let listed = host.node.ask(move |node, now| {
+        let leader = leader(node, now);
         let mut found: Vec<_> = Seen::all(node, now).filter(|seen| seen.matches(&query)).collect();
         found.sort_by_cached_key(|seen| seen.place(query.order));
         let page =
@@ -75,7 +85,7 @@ pub(super) async fn hosts(host: &Host, query: HostQuery) -> Result<(Vec<HostStat
                 host: record.clone(),
                 up: is_up,
                 voter: voters.contains(&record.id),
-                leader: leader == Some(record.id) && node.view().is_heard(now, record.id),
+                leader: leader == Some(record.id),
                 report: report.map(|(report, age)| (report.clone(), age)),
             });
         (page.collect(), found.len())
@@ -90,17 +100,17 @@ fn present(node: &Node, now: Moment) -> ([u32; 3], Use) {
         if let Some((Report { load, .. }, _)) = seen.report.filter(|_| seen.is_up) {
             let own = [seen.record.profile.capacity, load.used.regular, load.used.opportunistic];
             amounts = std::array::from_fn(|index| amounts[index] + own[index]);
-            tasks = [tasks[0] + load.running as f32, tasks[1] + load.queued as f32];
+            tasks = [tasks[0] + f64::from(load.running), tasks[1] + f64::from(load.queued)];
         }
     }
-    let (cpus, mem) = (amounts.map(|amount| amount.cpus.as_f64() as f32), amounts.map(|amount| amount.mem.0 as f32));
+    let (cpus, mem) = (amounts.map(|amount| amount.cpus.as_f64()), amounts.map(|amount| amount.mem.0 as f64));
     (hosts, Use { at: node.skew().to_cluster(now), cpus, mem, tasks })
 }
 
 pub(super) async fn overview(host: &Host, span: Micros) -> Result<Overview, Refusal> {
-    let (voters, leader) = (host.ledger.voters().borrow().len() as u32, host.ledger.leader());
+    let (voters, leader) = (host.ledger.voters().borrow().len() as u32, working_leader(host));
     let look = move |node: &mut Node, now| {
-        let leader = leader.filter(|&leader| node.view().is_heard(now, leader)).and_then(|id| node.view().record(id));
+        let leader = leader(node, now).and_then(|id| node.view().record(id));
         (present(node, now), leader.map(|leader| leader.profile.name.clone()))
     };
     let ((hosts, now), leader) = host.node.ask(look).await?;
@@ -150,8 +160,8 @@ impl History {
 
 /// One for each whole multiple of `step` that has any, from `start` on, with the time of its last.
 fn means(kept: &VecDeque<Use>, start: Moment, step: Micros) -> Vec<Use> {
-    fn mean<const N: usize>(all: &[Use], part: impl Fn(&Use) -> [f32; N]) -> [f32; N] {
-        std::array::from_fn(|index| all.iter().map(|one| part(one)[index]).sum::<f32>() / all.len() as f32)
+    fn mean<const N: usize>(all: &[Use], part: impl Fn(&Use) -> [f64; N]) -> [f64; N] {
+        std::array::from_fn(|index| all.iter().map(|one| part(one)[index]).sum::<f64>() / all.len() as f64)
     }
     let wanted: Vec<_> = kept.range(kept.partition_point(|one| one.at < start)..).copied().collect();
     let runs = wanted.chunk_by(|a, b| a.at.0 / step.0 == b.at.0 / step.0);
@@ -169,7 +179,7 @@ mod tests {
     use super::*;
 
     fn second(number: u64) -> Use {
-        Use { at: Moment(0) + SECOND * number, tasks: [(number % 2 * 10) as f32, 1.0], ..Use::default() }
+        Use { at: Moment(0) + SECOND * number, tasks: [(number % 2 * 10) as f64, 1.0], ..Use::default() }
     }
 
     #[test]

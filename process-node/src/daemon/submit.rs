@@ -16,6 +16,7 @@ use super::Host;
 use super::transfer::blocking;
 
 const MOST_PARTNERS: usize = 3;
+const MOST_AWAITED: usize = 10_000;
 const FILES_IN_A_REQUEST: usize = 8_192;
 
 pub(super) async fn submit(
@@ -23,8 +24,13 @@ pub(super) async fn submit(
     key: JobKey,
     spec: Arc<JobSpec>,
     blobs: Vec<Blob>,
-    after: Vec<JobId>,
+    mut after: Vec<JobId>,
 ) -> Result<Verdict, Refusal> {
+    after.sort_unstable();
+    after.dedup();
+    if after.len() > MOST_AWAITED {
+        return Err(Refusal::Invalid(format!("a job can run after {MOST_AWAITED} others at most")));
+    }
     let (here, checked, inputs) = (host.identity.host.id, spec.clone(), blobs.len());
     let tasks = blocking(move || {
         Ok(Plan::new(checked).ok().filter(|plan| plan.spec().files.len() == inputs).map(|plan| plan.task_count()))

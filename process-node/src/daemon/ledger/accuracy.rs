@@ -14,6 +14,8 @@ use apollo_shared::rpc::{Accuracy, Split};
 
 /// It goes back through the jobs until it has this many attempts or has read this many jobs.
 const MOST_ATTEMPTS: usize = 100_000;
+/// A job with more tasks than that is sampled, or with more than this if it is scored by itself.
+const MOST_ALONE: usize = 1_000_000;
 const MOST_JOBS: usize = 10_000;
 const MOST_PARTS: usize = 1_000;
 const WORST_SURVEYED: usize = 8;
@@ -30,26 +32,27 @@ pub(super) fn newest(reader: Reader) -> Result<Vec<JobRecord>> {
 }
 
 pub(super) fn score(reader: Reader, jobs: Vec<JobRecord>, split: Option<Split>) -> Result<Box<(Accuracy, Parts)>> {
-    let (all, parts) = tally(reader, jobs, split.as_slice(), |_, _, _| {})?;
+    let most = if jobs.len() == 1 { MOST_ALONE } else { MOST_ATTEMPTS };
+    let (all, parts, _) = tally(reader, jobs, most, split.as_slice(), |_, _, _| {})?;
     Ok(Box::new((all, parts.into_iter().flatten().take(MOST_PARTS).collect())))
 }
 
 pub(super) fn survey(reader: Reader, jobs: Vec<JobRecord>) -> Result<Box<Survey>> {
     // Chosen by a hash, so that the sample stays much the same from one survey to the next.
     let lot = |scored: &Scored| BuildHasherDefault::<DefaultHasher>::new().hash_one((scored.job, scored.task));
-    let (mut attempts, mut kept, mut highest_lot) = (0, Vec::new(), u64::MAX);
-    let (all, mut worst) = tally(reader, jobs, &[Split::Job, Split::Step, Split::Host], |job, task, attempt| {
-        attempts += 1;
-        let (predicted, actual) = (attempt.terms.predicted, attempt.actual);
-        let scored = Scored { job, task, ended: attempt.started + actual.runtime, predicted, actual };
-        if attempt.ending.as_ref().is_some_and(Ending::is_success) && lot(&scored) <= highest_lot {
-            kept.push(scored);
-        }
-        if kept.len() > MOST_IN_TREND {
-            highest_lot /= 2;
-            kept.retain(|scored| lot(scored) <= highest_lot);
-        }
-    })?;
+    let (mut kept, mut highest_lot) = (Vec::new(), u64::MAX);
+    let (all, mut worst, attempts) =
+        tally(reader, jobs, MOST_ATTEMPTS, &[Split::Job, Split::Step, Split::Host], |job, task, attempt| {
+            let (predicted, actual) = (attempt.terms.predicted, attempt.actual);
+            let scored = Scored { job, task, ended: attempt.started + actual.runtime, predicted, actual };
+            if attempt.ending.as_ref().is_some_and(Ending::is_success) && lot(&scored) <= highest_lot {
+                kept.push(scored);
+            }
+            if kept.len() > MOST_IN_TREND {
+                highest_lot /= 2;
+                kept.retain(|scored| lot(scored) <= highest_lot);
+            }
+        })?;
     worst.iter_mut().for_each(|parts| parts.truncate(WORST_SURVEYED));
 
     kept.sort_unstable_by_key(|scored| scored.ended);
@@ -67,25 +70,29 @@ pub(super) fn survey(reader: Reader, jobs: Vec<JobRecord>) -> Result<Box<Survey>
 }
 
 /// Steps of one name count as one, in whatever job. For each of `splits` it gives the parts, with the largest errors
-/// of finish first.
+/// of finish first. Last comes the number of attempts of any outcome that the scores stand for.
 fn tally(
     reader: Reader,
     jobs: Vec<JobRecord>,
+    most_of_a_job: usize,
     splits: &[Split],
     mut visit: impl FnMut(JobId, TaskId, &AttemptRecord),
-) -> Result<(Accuracy, Vec<Parts>)> {
+) -> Result<(Accuracy, Vec<Parts>, u64)> {
+    let mut attempts = 0;
     let (mut all, mut cards) =
         (Scorecard::default(), Vec::from_iter(splits.iter().map(|_| BTreeMap::<String, Scorecard>::new())));
     let hosts = if splits.contains(&Split::Host) { reader.hosts()? } else { Vec::new() };
     let hosts: BTreeMap<_, _> = hosts.into_iter().map(|host| (host.id, host.profile.name)).collect();
     for job in jobs {
-        if all.count() >= MOST_ATTEMPTS {
+        if attempts >= MOST_ATTEMPTS as u64 {
             break;
         }
         all.add_corrections(job.progress.corrections);
         let submission = if splits.contains(&Split::Step) { reader.submission(job.id)? } else { None };
         let (plan, id) = (submission.and_then(|submission| Plan::new(submission.spec).ok()), job.id.to_string());
-        reader.visit_tasks(job.id, |task| {
+        let so_many = job.progress.tasks.ended().div_ceil(most_of_a_job as u32).max(1);
+        reader.visit_one_task_in(so_many, job.id, |task| {
+            attempts += u64::from(so_many) * task.attempts.len() as u64;
             let step =
                 plan.as_ref().filter(|plan| plan.contains(task.task)).map(|plan| plan.step(plan.step_of(task.task)));
             for attempt in &task.attempts {
@@ -112,5 +119,5 @@ fn tally(
         parts.sort_by_cached_key(|(_, part)| Reverse(part.finish.p95_ms));
         parts
     };
-    Ok((all.summary(), cards.into_iter().map(rank).collect()))
+    Ok((all.summary(), cards.into_iter().map(rank).collect(), attempts))
 }
