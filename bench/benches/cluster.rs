@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use apollo_bench::binary::build;
 use apollo_bench::cluster::Cluster;
-use apollo_bench::floor::spawn_loop;
+use apollo_bench::floor::{spawn_loop, xargs_sleep};
 use apollo_bench::peers::{self, Peer};
 use apollo_bench::spread::spread;
 use apollo_bench::wfformat::Workflow;
@@ -14,12 +14,17 @@ use apollo_bench::{replay, sim};
 use clap::{Parser, ValueEnum};
 
 const ARRAY: usize = 10_000;
-const CHAIN: usize = 200;
+const CHAIN: usize = 1_000;
+const NAPS: usize = 1_600;
+const SUBMITS: u32 = 15;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Kind {
     Array,
+    OneHost,
     Chain,
+    Submit,
+    Naps,
     HiddenChain,
     Widths,
     Replay,
@@ -77,30 +82,40 @@ fn main() -> Result<()> {
         found.into_iter().filter_map(|peer| peer.inspect_err(|error| println!("Left out: {error:#}")).ok()).collect();
     let scratch = tempfile::tempdir()?;
     let bench = Bench { args: &args, binary, scratch: scratch.path(), peers };
-    let (cores, slots) = (std::thread::available_parallelism()?.get(), args.hosts * args.cpus);
+    let (cores, usual) = (std::thread::available_parallelism()?.get(), (args.hosts, args.cpus));
     println!(
-        "{} hosts × {} CPUs on {cores} cores. Medians of {} rounds, with the range of the ratio.",
+        "{} hosts × {} CPUs on {cores} cores, unless it says otherwise. Medians of {} rounds, with the range of the ratio.",
         args.hosts, args.cpus, args.rounds
     );
 
     let wanted = |kind| args.only.is_empty() || args.only.contains(&kind);
-    if wanted(Kind::Array) {
-        println!("\n{ARRAY} × {TRUE}, logs kept");
-        let floor = || {
-            Ok(spawn_loop(TRUE, ARRAY, cores.min(slots as usize))?
-                .min(spawn_loop(TRUE, ARRAY, slots as usize)?)
-                .as_secs_f64())
-        };
-        bench.compare(&Workload::array(&bench.scratch.join("array"), ARRAY)?, "spawn loop", floor, (1.0, "s"))?;
+    for (_, size @ (hosts, cpus)) in
+        [(Kind::Array, usual), (Kind::OneHost, (1, 2))].into_iter().filter(|&(kind, _)| wanted(kind))
+    {
+        println!("\n{ARRAY} × {TRUE} on {hosts} × {cpus} CPUs, logs kept");
+        let slots = (hosts * cpus) as usize;
+        let floor =
+            || Ok(spawn_loop(TRUE, ARRAY, cores.min(slots))?.min(spawn_loop(TRUE, ARRAY, slots)?).as_secs_f64());
+        bench.compare(&Workload::array(&bench.scratch.join("array"), ARRAY)?, size, "spawn loop", floor, (1.0, "s"))?;
     }
     if wanted(Kind::Chain) {
-        println!("\nOne hop of a chain of {CHAIN} × {TRUE}");
-        let floor = || Ok(spawn_loop(TRUE, 5 * CHAIN, 1)?.as_secs_f64() / 5.0);
+        println!("\nOne hop of a chain of {CHAIN} × {TRUE} on 3 hosts");
+        let (chain, floor) =
+            (Workload::chain(&bench.scratch.join("chain"), CHAIN)?, || Ok(spawn_loop(TRUE, CHAIN, 1)?.as_secs_f64()));
+        bench.compare(&chain, (3, args.cpus), "serial spawn", floor, (1e3 / CHAIN as f64, "ms"))?;
+    }
+    if wanted(Kind::Submit) {
+        bench.one_command()?;
+    }
+    if wanted(Kind::Naps) {
+        println!("\n{NAPS} × sleep 0.1");
+        let floor = || Ok(xargs_sleep(NAPS, "0.1", args.hosts * args.cpus)?.as_secs_f64());
         bench.compare(
-            &Workload::chain(&bench.scratch.join("chain"), CHAIN)?,
-            "serial spawn",
+            &Workload::naps(&bench.scratch.join("naps"), NAPS, "0.1")?,
+            usual,
+            "xargs -P",
             floor,
-            (1e3 / CHAIN as f64, "ms"),
+            (1.0, "s"),
         )?;
     }
     if wanted(Kind::HiddenChain) {
@@ -137,11 +152,30 @@ impl Bench<'_> {
         self.against_lower_bound(&workload)
     }
 
+    fn one_command(&self) -> Result<()> {
+        println!("\nSubmitting {TRUE} and waiting for it, the median of {SUBMITS}");
+        let (one, Args { hosts, cpus, .. }) = (Workload::array(&self.scratch.join("one"), 1)?, self.args);
+        for hosts in [1, *hosts] {
+            let cluster = Cluster::start(&self.binary, &self.scratch.join("home"), hosts, *cpus)?;
+            let times =
+                (0..SUBMITS).map(|_| cluster.time(&["run", "--json", "--", TRUE], &one.dir)).collect::<Result<_>>()?;
+            let own = spread(times)[1];
+            drop(cluster);
+            println!("  {:<24}{:>8.2} ms", format!("Apollo, {hosts} × {cpus} CPUs"), own * 1e3);
+            for peer in &self.peers {
+                if let Some(time) = peer.latency(&one, hosts, *cpus, SUBMITS)?.map(|time| time.as_secs_f64()) {
+                    println!("  {:<24}{:>8.2} ms, of which Apollo takes {:.2}", peer.name, time * 1e3, own / time);
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn against_lower_bound(&self, workload: &Workload) -> Result<()> {
         let outcome =
             sim::simulate(&sim::Setup::new(self.args.hosts, self.args.cpus), workload.simulated.as_slice(), None)?;
         let (time, bound) = (outcome.makespan.secs_f64(), outcome.lower_bound.secs_f64());
-        self.compare(workload, "lower bound", || Ok(bound), (1.0, "s"))?;
+        self.compare(workload, (self.args.hosts, self.args.cpus), "lower bound", || Ok(bound), (1.0, "s"))?;
         println!("  {:<24}{time:>8.2} s  {:>8.3} ×", "Apollo, simulated", time / bound);
         Ok(())
     }
@@ -150,14 +184,14 @@ impl Bench<'_> {
     fn compare(
         &self,
         workload: &Workload,
+        (hosts, cpus): (u32, u32),
         floor_name: &str,
         floor: impl Fn() -> Result<f64>,
         (factor, unit): (f64, &str),
     ) -> Result<()> {
-        let Args { hosts, cpus, rounds, .. } = *self.args;
         let names = [floor_name, "Apollo"].into_iter().chain(self.peers.iter().map(|peer| peer.name.as_str()));
         let mut rows: Vec<_> = names.map(|name| (name, Vec::new())).collect();
-        for _ in 0..rounds {
+        for _ in 0..self.args.rounds {
             rows[0].1.push(floor()?);
             let cluster = Cluster::start(&self.binary, &self.scratch.join("home"), hosts, cpus)?;
             rows[1].1.push(cluster.run(workload)?.as_secs_f64());

@@ -1,12 +1,13 @@
-"""Runs ./tasks.json on HyperQueue or Dask, and writes the time it took to SCRATCH/seconds.
+"""Runs ./tasks.json on HyperQueue or Dask, REPEATS times, and writes the median time to SCRATCH/seconds.
 
 Neither writes a file for each task: on some disks that would cost more than the task.
 
-Usage: drive.py hyperqueue|distributed WORKERS CPUS SCRATCH
+Usage: drive.py hyperqueue|distributed WORKERS CPUS REPEATS SCRATCH
 """
 
 import json
 import multiprocessing
+import statistics
 import subprocess
 import sys
 import time
@@ -30,7 +31,7 @@ def read_tasks() -> list[Task]:
     return tasks
 
 
-def on_hyperqueue(workers: int, cpus: int, scratch: Path) -> float:
+def on_hyperqueue(workers: int, cpus: int, repeats: int, scratch: Path) -> float:
     from hyperqueue import LocalCluster
     from hyperqueue.cluster import WorkerConfig
 
@@ -39,15 +40,19 @@ def on_hyperqueue(workers: int, cpus: int, scratch: Path) -> float:
             cluster.start_worker(WorkerConfig(cores=cpus))
         # The workers fork this process for each task, so the job is built in another to keep it small.
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            return pool.apply(submit_to_hyperqueue, (workers, cpus, scratch))
+            return pool.apply(submit_to_hyperqueue, (workers, cpus, repeats, scratch))
 
 
-def submit_to_hyperqueue(workers: int, cpus: int, scratch: Path) -> float:
+def submit_to_hyperqueue(workers: int, cpus: int, repeats: int, scratch: Path) -> float:
     from hyperqueue import Client, Job
     from hyperqueue.ffi.protocol import ResourceRequest
 
     def build(tasks: list[Task], end_log: Path) -> Any:
         job = Job()
+        if len(tasks) == 1:
+            # Its log is made as it starts, so this leaves out the task itself and the way back.
+            job.program(tasks[0]["argv"], stdout=str(end_log), stderr=None)
+            return job
         added: list[Any] = []
         for task in tasks:
             deps = [added[parent] for parent in task["after"]]
@@ -61,24 +66,33 @@ def submit_to_hyperqueue(workers: int, cpus: int, scratch: Path) -> float:
     warm_up = [Task(argv=["sleep", "0.5"], cpus=cpus, after=[])] * workers
     client.wait_for_jobs([client.submit(build(warm_up, scratch / "warm"))])
 
-    job = build(read_tasks(), scratch / "end")
-    start = time.time()
-    client.wait_for_jobs([client.submit(job)])
-    return (scratch / "end").stat().st_mtime - start
+    def once(end_log: Path) -> float:
+        job = build(read_tasks(), end_log)
+        start = time.time()
+        client.wait_for_jobs([client.submit(job)])
+        return end_log.stat().st_mtime - start
+
+    return statistics.median(once(scratch / f"end-{repeat}") for repeat in range(repeats))
 
 
 def run_captured(argv: list[str], *_parents: None) -> None:
     subprocess.run(argv, capture_output=True, check=True)
 
 
-def on_dask(workers: int, cpus: int, scratch: Path) -> float:
+def on_dask(workers: int, cpus: int, repeats: int, scratch: Path) -> float:
     from distributed import Client, LocalCluster
 
     tasks = read_tasks()
-    graph = {
-        f"task-{number}": (run_captured, task["argv"], *(f"task-{parent}" for parent in task["after"]))
-        for number, task in enumerate(tasks)
-    }
+
+    def once(client: Any, prefix: str) -> float:
+        graph = {
+            f"{prefix}-{number}": (run_captured, task["argv"], *(f"{prefix}-{parent}" for parent in task["after"]))
+            for number, task in enumerate(tasks)
+        }
+        start = time.monotonic()
+        client.get(graph, [f"{prefix}-{number}" for number in ends(tasks)])
+        return time.monotonic() - start
+
     cluster = LocalCluster(
         n_workers=workers,
         threads_per_worker=cpus,
@@ -88,15 +102,13 @@ def on_dask(workers: int, cpus: int, scratch: Path) -> float:
     )
     with cluster, Client(cluster) as client:
         client.run(run_captured, ["true"])
-        start = time.monotonic()
-        client.get(graph, [f"task-{number}" for number in ends(tasks)])
-        return time.monotonic() - start
+        return statistics.median(once(client, f"task{repeat}") for repeat in range(repeats))
 
 
 def main() -> None:
-    package, workers, cpus, scratch = sys.argv[1:]
+    package, workers, cpus, repeats, scratch = sys.argv[1:]
     run = {"hyperqueue": on_hyperqueue, "distributed": on_dask}[package]
-    seconds = run(int(workers), int(cpus), Path(scratch))
+    seconds = run(int(workers), int(cpus), int(repeats), Path(scratch))
     Path(scratch, "seconds").write_text(str(seconds))
 
 

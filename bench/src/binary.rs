@@ -5,8 +5,11 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-/// Cargo builds no other package's binary for a benchmark, so this asks it to.
+/// Cargo builds no other package's binary for a benchmark, so this asks it to, unless `APOLLO_BENCH_BINARY` names one.
 pub fn build() -> Result<PathBuf> {
+    if let Some(given) = std::env::var_os("APOLLO_BENCH_BINARY") {
+        return Ok(given.into());
+    }
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--release", "--bin=apollo", "--message-format=json-render-diagnostics"]);
     // Build scripts watch these, and would take this package's values for a reason to build everything again.

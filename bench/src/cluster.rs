@@ -8,6 +8,7 @@ use std::{fs, io};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use crate::usage;
 use crate::workload::Workload;
 
 pub struct Cluster {
@@ -27,6 +28,24 @@ impl Cluster {
         let cluster = Self { binary: binary.into(), home: home.into(), first };
         greeting.context("the daemons did not start")??;
         Ok(cluster)
+    }
+
+    /// Their process ids.
+    pub fn daemons(&self) -> Vec<u32> {
+        let is_daemon =
+            |pid: &u32| fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.contains("\0up\0"));
+        [self.first.id()].into_iter().chain(usage::children(self.first.id()).into_iter().filter(is_daemon)).collect()
+    }
+
+    /// The most that any daemon has held.
+    pub fn peak_mebibytes(&self) -> f64 {
+        self.daemons().into_iter().map(|pid| usage::mebibytes(pid, "VmHWM")).fold(0.0, f64::max)
+    }
+
+    /// How long a command takes, in seconds.
+    pub fn time(&self, args: &[&str], dir: &Path) -> Result<f64> {
+        let start = Instant::now();
+        self.apollo(args, dir).map(|_| start.elapsed().as_secs_f64())
     }
 
     /// `args` must ask for JSON.

@@ -1,7 +1,9 @@
 //! The floor under every scheduler: starting a process and waiting for it, and nothing else.
 
 use std::ffi::{CStr, CString};
+use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
@@ -25,6 +27,15 @@ pub fn spawn_loop(program: &str, count: usize, threads: usize) -> Result<Duratio
         let workers: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
         workers.into_iter().try_for_each(|worker| worker.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked"))))
     })?;
+    Ok(start.elapsed())
+}
+
+pub fn xargs_sleep(count: usize, seconds: &str, at_once: u32) -> Result<Duration> {
+    let start = Instant::now();
+    let mut xargs =
+        Command::new("xargs").args(["-n1", &format!("-P{at_once}"), "sleep"]).stdin(Stdio::piped()).spawn()?;
+    xargs.stdin.take().map(|mut input| input.write_all(format!("{seconds}\n").repeat(count).as_bytes())).transpose()?;
+    ensure!(xargs.wait()?.success(), "xargs failed");
     Ok(start.elapsed())
 }
 

@@ -11,5 +11,6 @@ pub mod peers;
 pub mod replay;
 pub mod sim;
 pub mod spread;
+pub mod usage;
 pub mod wfformat;
 pub mod workload;

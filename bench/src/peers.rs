@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::workload::Workload;
 
@@ -62,23 +62,38 @@ impl Peer {
     /// From submitting to the last task, not counting start-up. `None` if this peer cannot express the workload.
     pub fn run(&self, workload: &Workload, hosts: u32, cpus: u32) -> Result<Option<Duration>> {
         let scratch = tempfile::tempdir_in(&workload.dir)?;
-        let Kind::Python { interpreter, package } = &self.kind else {
+        let Kind::Python { package, .. } = &self.kind else {
             return run_parallel(workload, hosts * cpus, scratch.path());
         };
         if *package == "distributed" && workload.tasks.iter().any(|task| task.cpus > 1) {
             return Ok(None);
         }
-        let driver = scratch.path().join("drive.py");
+        self.drive(workload, [hosts, cpus, 1], scratch.path()).map(Some)
+    }
+
+    /// The median of `repeats` runs on one cluster. Each is from submitting to the last task.
+    pub fn latency(&self, workload: &Workload, hosts: u32, cpus: u32, repeats: u32) -> Result<Option<Duration>> {
+        match self.kind {
+            Kind::Parallel => self.run(workload, hosts, cpus),
+            Kind::Python { .. } => {
+                self.drive(workload, [hosts, cpus, repeats], tempfile::tempdir_in(&workload.dir)?.path()).map(Some)
+            }
+        }
+    }
+
+    fn drive(&self, workload: &Workload, numbers: [u32; 3], scratch: &Path) -> Result<Duration> {
+        let Kind::Python { interpreter, package } = &self.kind else { bail!("{} has no driver", self.name) };
+        let (driver, mut command) = (scratch.join("drive.py"), Command::new("unshare"));
         fs::write(&driver, DRIVER)?;
-        let mut command = Command::new("unshare");
         command
             .args(ISOLATE)
             .arg(interpreter)
             .arg(driver)
-            .args([*package, &hosts.to_string(), &cpus.to_string()])
-            .arg(scratch.path());
+            .arg(package)
+            .args(numbers.map(|number| number.to_string()))
+            .arg(scratch);
         first_line(command.current_dir(&workload.dir)).with_context(|| format!("{} failed", self.name))?;
-        Ok(Some(Duration::from_secs_f64(fs::read_to_string(scratch.path().join("seconds"))?.parse()?)))
+        Ok(Duration::from_secs_f64(fs::read_to_string(scratch.join("seconds"))?.parse()?))
     }
 }
 
@@ -88,12 +103,12 @@ fn run_parallel(workload: &Workload, slots: u32, scratch: &Path) -> Result<Optio
     let is_array = tasks.iter().all(|task| task.after.is_empty());
     let is_chain =
         tasks.iter().enumerate().all(|(position, task)| task.after.last().copied() == position.checked_sub(1));
-    if !(is_array || is_chain) || tasks.iter().any(|task| task.argv.len() > 1) {
+    if !(is_array || is_chain) || tasks.iter().any(|task| task.cpus > 1) {
         return Ok(None);
     }
     let slots = if is_array { slots } else { 1 };
     let commands = scratch.join("commands");
-    fs::write(&commands, workload.tasks.iter().map(|task| task.argv.concat() + "\n").collect::<String>())?;
+    fs::write(&commands, workload.tasks.iter().map(|task| task.argv.join(" ") + "\n").collect::<String>())?;
     let mut parallel = Command::new("parallel");
     parallel
         .args(["--plain", "--jobs", &slots.to_string()])

@@ -54,6 +54,16 @@ impl Workload {
         Self::write(dir, &job, (0..count).map(|link| nothing(link.checked_sub(1))).collect())
     }
 
+    /// An array of sleeps, with no hint of their length.
+    pub fn naps(dir: &Path, count: usize, seconds: &str) -> Result<Self> {
+        let job = format!("axes.i.range = '1-{count}'\n[step.nap]\neach = ['i']\nrun = ['sleep', '{seconds}']\n");
+        Self::write(
+            dir,
+            &job,
+            vec![PlainTask { argv: vec!["sleep".into(), seconds.into()], cpus: 1, after: Vec::new() }; count],
+        )
+    }
+
     /// A chain of 20 sleeps, listed after 300 independent ones.
     pub fn hidden_chain(dir: &Path) -> Result<Self> {
         let sleeps = (0..320).map(|task| (Micros::from_millis(250), 1, (task > 300).then(|| task - 1)));
