@@ -12,6 +12,7 @@ mod daemon;
 mod dashboard;
 mod examples;
 mod failover;
+mod fanout;
 mod files;
 mod gpus;
 mod harness;

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::harness::{Host, run, skip, text, wait_until};
 use crate::http::{Api, ON_LOOPBACK, served};
 
-fn scrape(host: &Host) -> String {
+pub fn scrape(host: &Host) -> String {
     let answer =
         Api { origin: format!("http://{}", text(&host.greeting["http"])), token: String::new() }.get("/metrics");
     assert_eq!(answer.status, 200);
@@ -13,7 +13,7 @@ fn scrape(host: &Host) -> String {
 }
 
 #[track_caller]
-fn value(metrics: &str, series: &str) -> f64 {
+pub fn value(metrics: &str, series: &str) -> f64 {
     metrics.lines().find_map(|line| line.strip_prefix(&format!("apollo_{series} "))).expect(series).parse().unwrap()
 }
 

@@ -8,6 +8,7 @@ mod belonging;
 mod driver;
 mod equipment;
 mod executor;
+mod fanout;
 mod handle;
 mod home;
 mod janitor;

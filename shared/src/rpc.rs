@@ -91,6 +91,11 @@ pub enum Request {
         manager: HostId,
         job: JobId,
     },
+    /// For a large blob that this host has, or is fetching. Answered by [`Reply::Elsewhere`].
+    Spread {
+        blob: Blob,
+        to: HostId,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -186,6 +191,8 @@ pub enum Reply {
     /// Empty if the job has no manager there.
     Outlook(Outlook),
     Survey(Box<Survey>),
+    /// The host to ask in this one's place. With `None`, data follows.
+    Elsewhere(Option<HostId>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

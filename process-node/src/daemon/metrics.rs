@@ -1,6 +1,7 @@
 //! This host's metrics, in Prometheus's text format. No label holds a user's text or a job's id, so their number is fixed.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use anyhow::Result;
 use apollo_job_manager::manager::News;
@@ -169,6 +170,12 @@ impl Metrics {
         ] {
             labelled(name, help, &[], &[("", value)])?;
         }
+        let sent = IntCounter::new(
+            "apollo_sent_bytes_total",
+            "Files that this host has sent from its store, but for batches of small ones.",
+        )?;
+        sent.inc_by(host.transfers.sent.load(Ordering::Relaxed));
+        registry.register(Box::new(sent))?;
         Ok(TextEncoder::new().encode_to_string(&[host.counts.registry.gather(), registry.gather()].concat())?)
     }
 }

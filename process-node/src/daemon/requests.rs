@@ -137,6 +137,7 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
             channel.working(async { host.peers.channel(manager).await?.call(&request).await }).await?
         }
         Request::Download { blob, holder } if holder == here => host.transfers.serve(blob, channel).await,
+        Request::Spread { blob, to } => host.transfers.spread(blob, to, channel).await,
         Request::Gather(digests) => channel.working(host.transfers.serve_small(digests)).await?,
         Request::Log(log) if log.host == here => send_log(host, log, channel).await,
         Request::Download { holder: other, .. } | Request::Log(LogRequest { host: other, .. }) => {

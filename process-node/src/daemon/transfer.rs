@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
+use super::fanout::{self, Fanout};
 use super::peers::Peers;
 use crate::files::store::{Incoming, Store};
 
@@ -140,11 +142,23 @@ pub(super) struct Transfers {
     turns: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
     /// When each host last failed to answer.
     silent: Mutex<HashMap<HostId, Instant>>,
+    fanout: Mutex<Fanout>,
+    /// The bytes of the files that it has sent whole, but for the gathered ones.
+    pub sent: AtomicU64,
 }
 
 impl Transfers {
     pub fn new(here: HostId, store: Arc<Store>, peers: Arc<Peers>) -> Self {
-        Self { here, store, peers, slots: Semaphore::new(PER_HOST), turns: Mutex::default(), silent: Mutex::default() }
+        Self {
+            here,
+            store,
+            peers,
+            slots: Semaphore::new(PER_HOST),
+            turns: Mutex::default(),
+            silent: Mutex::default(),
+            fanout: Mutex::default(),
+            sent: AtomicU64::new(0),
+        }
     }
 
     /// Gives the bytes that had to be moved.
@@ -296,15 +310,30 @@ impl Transfers {
             is_local: false,
             absent: vec![absent(self.here)],
         };
+        let mut next =
+            input.holders.iter().copied().find(|&holder| holder != self.here && blob.size >= fanout::LEAST_SPREAD);
+        for _ in 0..fanout::MOST_REFERRALS {
+            let Some(other) = next.filter(|&other| other != self.here) else { break };
+            let transfers = self.clone();
+            let asking = async move |mut channel: Channel| match channel
+                .call(&Request::Spread { blob, to: transfers.here })
+                .await?
+            {
+                Reply::Elsewhere(None) => transfers.download(&mut channel, pin, blob).await.map(|()| None),
+                Reply::Elsewhere(referred) => Ok(referred),
+                _ => Err(Refusal::unexpected()),
+            };
+            match self.ask(other, asking).await {
+                Ok(None) => return Ok(blob.size),
+                // Only what the holders themselves answer, next, says anything of where the file is.
+                referred => next = referred.unwrap_or_default(),
+            }
+        }
         for &holder in input.holders.iter().filter(|&&holder| holder != self.here) {
             let transfers = self.clone();
             let download = async move |mut channel: Channel| {
                 channel.send(&Request::Download { blob, holder }).await?;
-                transfers
-                    .receive(&mut channel, blob.size)
-                    .await?
-                    .keep(move |store, incoming| keep_if_whole(store, incoming, pin, blob))
-                    .await
+                transfers.download(&mut channel, pin, blob).await
             };
             match self.ask(holder, download).await {
                 Ok(_) => return Ok(blob.size),
@@ -319,6 +348,25 @@ impl Transfers {
             }
         }
         Err(failure)
+    }
+
+    async fn download(&self, channel: &mut Channel, pin: Pin, blob: Blob) -> Result<(), Refusal> {
+        let received = self.receive(channel, blob.size).await?;
+        received.keep(move |store, incoming| keep_if_whole(store, incoming, pin, blob)).await.map(drop)
+    }
+
+    /// Sends a file once this host has it, or names another host that will.
+    pub async fn spread(&self, blob: Blob, to: HostId, channel: &mut Channel) -> Result<Reply, Refusal> {
+        if let referred @ Some(_) = self.fanout.lock().refer(Instant::now(), blob, to) {
+            return Ok(Reply::Elsewhere(referred));
+        }
+        let sending = async {
+            channel.answer(Reply::Elsewhere(None)).await?;
+            let fetched = tokio::time::timeout(fanout::patience(blob), self.turn(blob.digest).lock_owned());
+            drop(channel.working(fetched).await?);
+            self.serve(blob, channel).await
+        };
+        sending.await.inspect_err(|_| self.fanout.lock().on_failed(blob, to))
     }
 
     /// Fails with [`Refusal::Failed`] only if this host's disk does.
@@ -352,6 +400,10 @@ impl Transfers {
         let (first, file) = channel.working(opening).await???;
         let is_all = first.len() < CHUNK;
         channel.send_data(first).await?;
-        if is_all { Ok(Reply::End) } else { send_rest(file, channel).await.map(|_| Reply::End) }
+        if !is_all {
+            send_rest(file, channel).await?;
+        }
+        self.sent.fetch_add(blob.size.0, Ordering::Relaxed);
+        Ok(Reply::End)
     }
 }
