@@ -11,13 +11,13 @@ use apollo_bench::binary::build;
 use apollo_bench::browser::Browser;
 use apollo_bench::cluster::Cluster;
 use apollo_bench::spread::spread;
+use apollo_bench::usage;
 use apollo_bench::workload::Workload;
 use clap::{Parser, ValueEnum};
 
 use self::crowd::Crowd;
 
 const WATCHED: Duration = Duration::from_secs(10);
-const TICKS_A_SECOND: f64 = 100.0;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
@@ -70,13 +70,7 @@ fn open(browser: &mut Browser, cluster: &Cluster, page: &str, (selector, text): 
 
 /// Of a process and all under it.
 fn cpu_seconds(pid: u32) -> f64 {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let children: String =
-        threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok()).collect();
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    let ticks =
-        stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(2).flat_map(str::parse::<f64>);
-    ticks.sum::<f64>() / TICKS_A_SECOND + children.split_whitespace().flat_map(str::parse).map(cpu_seconds).sum::<f64>()
+    usage::cpu_seconds(pid) + usage::children(pid).into_iter().map(cpu_seconds).sum::<f64>()
 }
 
 fn cost(binary: &Path, scratch: &Path, rounds: usize) -> Result<()> {

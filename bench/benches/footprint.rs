@@ -3,8 +3,9 @@
 #[path = "footprint/stream.rs"]
 mod stream;
 
+use std::io::Write;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use apollo_bench::binary::build;
@@ -97,15 +98,25 @@ fn transfer(cluster: &Cluster, dir: &Path) -> Result<()> {
     );
     std::fs::write(dir.join("job.toml"), job)?;
     let (floor, before) = (stream::bytes_a_second(FILE_BYTES)?, cluster.peak_mebibytes());
+    let written = write_bytes_a_second(dir)?;
     cluster.apollo(&["run", "--json", "--quiet", "job.toml"], dir)?;
     let millis = cluster.apollo(&["tasks", "--json", "last"], dir)?[1]["attempts"][0]["actual"]["transfer_ms"].as_f64();
     let rate = FILE_BYTES as f64 / millis.context("the file was not moved")? * 1e3;
     println!(
-        "  {:.0} MB/s against a bare stream's {:.0}: {:.2} ×; the peak went from {before:.0} to {:.0} MiB",
+        "  {:.0} MB/s, against a bare stream's {:.0} ({:.2} ×) and a bare write's {:.0} ({:.2} ×); the peak went from {before:.0} to {:.0} MiB",
         rate / 1e6,
         floor / 1e6,
         rate / floor,
+        written / 1e6,
+        rate / written,
         cluster.peak_mebibytes()
     );
-    Ok(())
+    Ok(std::fs::remove_file(dir.join("bare"))?)
+}
+
+/// Into the page cache, as a transfer is. The file stays, or the transfer would get its pages warm.
+fn write_bytes_a_second(dir: &Path) -> Result<f64> {
+    let (start, mut file, chunk) = (Instant::now(), std::fs::File::create(dir.join("bare"))?, vec![7; 1_000_000]);
+    (0..FILE_BYTES / 1_000_000).try_for_each(|_| file.write_all(&chunk))?;
+    Ok(FILE_BYTES as f64 / start.elapsed().as_secs_f64())
 }

@@ -10,6 +10,7 @@ mod outside;
 mod probe;
 mod reputation;
 mod reservation;
+mod shortlist;
 mod view;
 
 pub use accuracy::Scorecard;

@@ -1,7 +1,8 @@
 //! What this host knows of all hosts: their last reports, how old those are, and what it has sent them since.
 //! All the managers on a host share one view.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use apollo_shared::ids::HostId;
@@ -20,11 +21,14 @@ use ndarray::{Array3, s};
 use rustc_hash::FxHashMap;
 
 use crate::broadcast::LEAST_GAP;
+use crate::shortlist::shortlist;
 
 /// After this many heartbeats of silence a host is doubted, and after that many it is down.
 const DOUBTED_AFTER: u64 = 2;
 const DOWN_AFTER: u64 = 10;
 const NEVER: Moment = Moment(u64::MAX);
+/// In a view of more hosts than this, only a shortlist from the cell is looked at more closely.
+const LOOKED_AT: usize = 1_024;
 
 struct Host {
     record: HostRecord,
@@ -37,8 +41,8 @@ struct Host {
     bookings: VecDeque<Booking>,
     /// It is listed in [`View::stale`].
     is_stale: bool,
-    /// Its part of [`View::cpus_up`].
-    counted: MilliCpus,
+    /// Its CPUs and memory, while they count in [`View::cpus_up`] and [`View::sizes_up`].
+    counted: Option<(MilliCpus, Bytes)>,
 }
 
 struct Booking {
@@ -59,6 +63,8 @@ pub struct View {
     /// When a task could start, by CPU size, memory size and host. One cell across all hosts is contiguous.
     free_at: Array3<Moment>,
     cpus_up: MilliCpus,
+    /// How many working hosts there are of each size.
+    sizes_up: BTreeMap<(MilliCpus, Bytes), u64>,
     /// The hosts that are near their disk budgets.
     pressed: BTreeSet<HostId>,
 }
@@ -73,6 +79,7 @@ impl View {
             stale: Vec::new(),
             free_at,
             cpus_up: MilliCpus(0),
+            sizes_up: BTreeMap::new(),
             pressed: BTreeSet::new(),
         }
     }
@@ -89,7 +96,7 @@ impl View {
                 report: None,
                 bookings: VecDeque::new(),
                 is_stale: false,
-                counted: MilliCpus(0),
+                counted: None,
             }),
             Some(known) if known.record.version >= record.version => return false,
             Some(known) => known.record = record,
@@ -184,8 +191,20 @@ impl View {
 
     fn on_membership(&mut self, position: usize) {
         let host = &mut self.hosts[position];
-        let cpus = if host.is_working() { host.record.profile.capacity.cpus } else { MilliCpus(0) };
-        self.cpus_up = self.cpus_up - std::mem::replace(&mut host.counted, cpus) + cpus;
+        let Resources { cpus, mem, .. } = host.record.profile.capacity;
+        let size = host.is_working().then_some((cpus, mem));
+        let before = std::mem::replace(&mut host.counted, size);
+        if before != size {
+            let cpus = |size: Option<(MilliCpus, Bytes)>| size.unwrap_or_default().0;
+            self.cpus_up = self.cpus_up - cpus(before) + cpus(size);
+            size.into_iter().for_each(|size| *self.sizes_up.entry(size).or_default() += 1);
+            if let Some(Entry::Occupied(mut count)) = before.map(|size| self.sizes_up.entry(size)) {
+                *count.get_mut() -= 1;
+                if *count.get() == 0 {
+                    count.remove();
+                }
+            }
+        }
         self.mark_stale(position);
     }
 
@@ -284,6 +303,11 @@ impl ClusterView for View {
     }
 
     fn slots(&self, needs: Needs) -> u64 {
+        if needs.on.is_empty() && needs.named.is_empty() && needs.amount.named == Named::NONE {
+            let of_size =
+                |(&(cpus, mem), count): (_, &u64)| Resources::new(cpus, mem).slots(needs.amount).saturating_mul(*count);
+            return self.sizes_up.iter().map(of_size).fold(0, u64::saturating_add);
+        }
         self.hosts.iter().filter_map(|host| Some(host.record.profile.capacity.slots(host.fit(needs)?))).sum()
     }
 
@@ -297,7 +321,8 @@ impl ClusterView for View {
         let row = CPU_SIZES.iter().rposition(|&cpus| cpus <= needs.amount.cpus).unwrap_or(0);
         let column = MEM_SIZES.iter().rposition(|&mem| mem <= needs.amount.mem).unwrap_or(0);
         let cell = self.free_at.slice(s![row, column, ..self.hosts.len()]);
-        let free_at = |(&cell, host): (&Moment, &Host)| {
+        let cell = cell.as_slice().unwrap_or_default();
+        let free_at = |cell: Moment, host: &Host| {
             let need = (cell != NEVER).then(|| host.fit(needs))??;
             if class == Class::Regular && need.named == Named::NONE {
                 return Some(cell);
@@ -305,15 +330,27 @@ impl ClusterView for View {
             let (report, at) = host.report.as_ref()?;
             Some(*at + report.timeline(class).earliest(need, Micros::ZERO, Micros::MAX)?)
         };
-        let mut found: Vec<_> = (cell.iter().zip(&self.hosts))
-            .filter_map(|both| Some((free_at(both)?, both.1)))
-            .map(|(free_at, host)| {
-                // Others may have acted on a report since it was made, though news would have come within a gap.
-                // Chance in that proportion keeps managers with the same reports from all picking the same hosts.
-                let unseen = (now - host.heard).min(LEAST_GAP) + LOOKAHEAD;
-                (free_at.max(now) + self.silence_of(now, host) + Micros(rng.u64(..unseen.0)), host.record.id)
-            })
-            .collect();
+        let weigh = |position: usize, rng: &mut Rng| {
+            let host = &self.hosts[position];
+            let free_at = free_at(cell[position], host)?;
+            // Others may have acted on a report since it was made, though news would have come within a gap.
+            // Chance in that proportion keeps managers with the same reports from all picking the same hosts.
+            let unseen = (now - host.heard).min(LEAST_GAP) + LOOKAHEAD;
+            Some((free_at.max(now) + self.silence_of(now, host) + Micros(rng.u64(..unseen.0)), host.record.id))
+        };
+        let mut found = Vec::new();
+        if cell.len() > LOOKED_AT
+            && class == Class::Regular
+            && needs.named.is_empty()
+            && needs.amount.named == Named::NONE
+        {
+            let listed = shortlist(cell, now, 2 * count, rng.usize(..cell.len()));
+            found.extend(listed.into_iter().filter_map(|position| weigh(position, rng)));
+        }
+        // Labels may rule out most of a shortlist.
+        if found.len() < count {
+            found = (0..cell.len()).filter_map(|position| weigh(position, rng)).collect();
+        }
         if found.len() > count {
             found.select_nth_unstable(count);
             found.truncate(count);

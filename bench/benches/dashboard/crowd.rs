@@ -6,22 +6,20 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
-use apollo_shared::ids::{Boot, HostKey};
+use apollo_bench::reports::{BOOT, CAPACITY, made_up};
+use apollo_shared::ids::HostKey;
 use apollo_shared::lease::Renewal;
-use apollo_shared::matrix::{Load, Report, Spare, WaitMatrix};
+
 use apollo_shared::message::Packet;
 use apollo_shared::record::{Command, HostProfile, Verdict};
-use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+
 use apollo_shared::rpc::{Hello, LedgerRequest, Reply, Request};
 use apollo_shared::time::{Micros, Moment};
-use apollo_shared::timeline::Timeline;
+
 use apollo_shared::transport::{Channel, Endpoint, Token, frame};
 use fastrand::Rng;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
-
-const CAPACITY: Resources = Resources::new(MilliCpus::whole(128), Bytes::mib(512 << 10));
-const BOOT: Boot = Boot(1);
 
 /// They fall silent when it is dropped.
 pub struct Crowd {
@@ -50,17 +48,6 @@ impl Crowd {
     }
 }
 
-fn report(sequence: u64, rng: &mut Rng) -> Report {
-    let (mut timeline, mut load) = (Timeline::idle(CAPACITY), Load::default());
-    for _ in 0..rng.u32(4..=8) {
-        let need = Resources::new(MilliCpus::whole(16), Bytes::mib(rng.u64(1..64) << 10));
-        timeline.book(need, Micros::ZERO, Micros::from_secs(1 << rng.u32(0..12)));
-        (load.used.regular, load.running) = (load.used.regular + need, load.running + 1);
-    }
-    let (matrix, spare) = (WaitMatrix::new(CAPACITY, &timeline), Spare { timeline: timeline.clone(), claim: None });
-    Report { sequence: (BOOT, sequence), matrix, timeline, doubt: Micros::ZERO, claim: None, spare, load }
-}
-
 async fn stand_in(endpoint: Endpoint, daemon: SocketAddr, number: u32) -> Result<()> {
     let connection = endpoint.dial(daemon).await?;
     let (writer, reader) = connection.open_bi().await?;
@@ -83,7 +70,7 @@ async fn stand_in(endpoint: Endpoint, daemon: SocketAddr, number: u32) -> Result
     let (mut second, mut tenure) = (tokio::time::interval(Duration::from_secs(1)), None);
     for sequence in 1.. {
         second.tick().await;
-        let report = Some(Arc::new(report(sequence, &mut rng)));
+        let report = Some(Arc::new(made_up(sequence, rng.u32(4..=8), &mut rng)));
         let packet = Packet {
             from: own.id,
             session: (BOOT, 0),

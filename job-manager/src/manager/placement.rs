@@ -165,6 +165,24 @@ struct Pool {
     turns: usize,
 }
 
+impl Pool {
+    /// A whole draw has found no less than this delay. The hosts that have not been tried come later by the matrix, so
+    /// they must not hide one that had room when it was last tried. True if they did, which they then do no longer.
+    fn doubt_the_untried(&mut self, delay: Micros) -> bool {
+        let count = self.hosts.len();
+        let is_untried = |&Reverse((thought, turn, _)): &Reverse<_>| thought == Micros::ZERO && turn < count;
+        let had_room = |&Reverse((thought, turn, _)): &Reverse<_>| thought <= LOOKAHEAD && turn > count;
+        let hide = delay > LOOKAHEAD && self.queue.peek().is_some_and(is_untried) && self.queue.iter().any(had_room);
+        if hide {
+            let doubted = |entry @ Reverse((_, turn, host))| {
+                if is_untried(&entry) { Reverse((delay, turn, host)) } else { entry }
+            };
+            self.queue = self.queue.drain().map(doubted).collect();
+        }
+        hide
+    }
+}
+
 pub(super) struct Pass<'a> {
     now: Moment,
     here: HostId,
@@ -260,8 +278,10 @@ impl<'a> Pass<'a> {
             pool.turns += 1;
             pool.queue.push(Reverse((choice.delay, pool.turns, choice.host)));
         }
+        let least = choices.iter().map(|choice| choice.delay).min().filter(|_| choices.len() == MOST_DRAWN);
+        let has_better = least.is_some_and(|least| pool.doubt_the_untried(least));
         self.pools.insert(want.ready.shape, pool);
-        choices
+        if has_better { self.draw(want, rng) } else { choices }
     }
 
     pub fn cost(&mut self, host: HostId, want: &Want) -> Micros {

@@ -1,0 +1,128 @@
+//! One manager placing batches against a large view. Both are the daemon's own; the reports are made up.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::reports;
+use anyhow::{Result, anyhow, bail, ensure};
+use apollo_job_manager::jobfile::{Origin, compile};
+use apollo_job_manager::ledger::{self, MemoryRecords};
+use apollo_job_manager::manager::{Assignment, Context, Manager};
+use apollo_resource_monitor::View;
+use apollo_shared::ids::{HostId, HostKey, JobKey};
+use apollo_shared::message::{Body, ToHost};
+use apollo_shared::record::{Command, HostProfile, HostRecord, JobRecord, Submit, Verdict};
+use apollo_shared::spec::Submission;
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::tuning::Tuning;
+use fastrand::Rng;
+
+pub const BATCH: u32 = 100;
+const NOW: Moment = Moment(1_000_000);
+
+fn job() -> Result<(JobRecord, Submission)> {
+    let text = format!(
+        "axes.i.range = '1-{BATCH}'\nstep.work = {{ each = ['i'], run = ['work', '{{i}}'], cpus = 4, estimate = '10s' }}"
+    );
+    let spec = compile(&text, Path::new("/"), Origin::Flags)?.plan.spec().clone();
+    let submission = Submission { spec, blobs: Vec::new(), history: Vec::new() };
+    let (after, input_holders) = Default::default();
+    let submit = Submit {
+        key: JobKey(1),
+        submission: submission.clone(),
+        tasks: BATCH,
+        after,
+        manager: HostId(1),
+        input_holders,
+        head_start: BATCH,
+        at: NOW,
+    };
+    let Verdict::Job(record) =
+        ledger::apply(&mut MemoryRecords::new(), Command::Submit(Box::new(submit)), &mut Vec::new())?
+    else {
+        bail!("the ledger refused the job");
+    };
+    Ok((record, submission))
+}
+
+pub struct Cluster {
+    view: View,
+    hosts: u32,
+    /// How many of them have room.
+    roomy: u32,
+    sequence: u64,
+    rng: Rng,
+}
+
+impl Cluster {
+    pub fn new(hosts: u32, roomy: u32) -> Self {
+        let mut cluster =
+            Self { view: View::new(Micros::from_secs(1)), hosts, roomy, sequence: 0, rng: Rng::with_seed(1) };
+        for id in (1..=hosts).map(HostId) {
+            let profile = HostProfile::plain(
+                HostKey(id.0.into()),
+                format!("h{id}"),
+                ([127, 0, 0, 1], 0).into(),
+                reports::CAPACITY,
+            );
+            cluster.view.on_host(NOW, HostRecord::unconfirmed(id, reports::BOOT, profile));
+            cluster.report(id);
+        }
+        cluster.view.refresh();
+        cluster
+    }
+
+    fn report(&mut self, host: HostId) {
+        self.sequence += 1;
+        let running = if host.0.is_multiple_of(self.hosts / self.roomy) { self.rng.u32(4..8) } else { 8 };
+        self.view.drop_bookings(host);
+        self.view.on_report(NOW, host, Arc::new(reports::made_up(self.sequence, running, &mut self.rng)), u64::MAX);
+    }
+
+    /// The time from ready tasks to their dispatches, with taking in the reports that answered the batch before. It fails
+    /// unless all are placed.
+    pub fn place(&mut self, batches: u32) -> Result<Duration> {
+        let (record, submission) = job()?;
+        (0..batches).map(|_| self.place_one(&record, &submission)).sum()
+    }
+
+    fn place_one(&mut self, record: &JobRecord, submission: &Submission) -> Result<Duration> {
+        let assignment = Assignment {
+            record: record.clone(),
+            submission: submission.clone(),
+            tasks: Vec::new(),
+            cleared: Vec::new(),
+        };
+        let (start, mut outbox) = (Instant::now(), Vec::new());
+        self.view.refresh();
+        let (view, rng) = (&mut self.view, &mut self.rng);
+        let cx = &mut Context {
+            now: NOW,
+            skew: Default::default(),
+            here: HostId(1),
+            tuning: Tuning::default(),
+            view,
+            rng,
+            outbox: &mut outbox,
+        };
+        Manager::new(cx, assignment, false).map_err(|_| anyhow!("the job was refused"))?.act(cx);
+        let took = start.elapsed();
+        outbox.retain(|(_, message)| matches!(message.body, Body::ToHost(ToHost::Dispatch(_))));
+        ensure!(outbox.len() == BATCH as usize, "only {} tasks were placed", outbox.len());
+        outbox.into_iter().for_each(|(host, _)| self.report(host));
+        Ok(took)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_whole_batch_is_placed_at_once_however_many_full_hosts_surround_the_room() {
+        for (hosts, roomy) in [(200, 100), (3_000, 60), (3_000, 1_500)] {
+            Cluster::new(hosts, roomy).place(3).unwrap();
+        }
+    }
+}

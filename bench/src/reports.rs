@@ -1,0 +1,24 @@
+//! Made-up reports, for benchmarks of more hosts than one machine could run.
+
+use apollo_shared::ids::{Boot, Tenure};
+use apollo_shared::matrix::{Load, Report, Spare, WaitMatrix};
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::time::Micros;
+use apollo_shared::timeline::Timeline;
+use fastrand::Rng;
+
+pub const CAPACITY: Resources = Resources::new(MilliCpus::whole(128), Bytes::mib(512 << 10));
+pub const BOOT: Boot = Boot(1);
+
+/// Eight `running` tasks fill the host. Each has from a second to half an hour left.
+pub fn made_up(sequence: u64, running: u32, rng: &mut Rng) -> Report {
+    let (mut timeline, mut load) =
+        (Timeline::idle(CAPACITY), Load { running, tenure: Some(Tenure(0)), ..Load::default() });
+    for _ in 0..running {
+        let need = Resources::new(MilliCpus::whole(16), Bytes::mib(rng.u64(1..64) << 10));
+        timeline.book(need, Micros::ZERO, Micros::from_millis(rng.u64(1_000..2_000) << rng.u32(0..11)));
+        load.used.regular += need;
+    }
+    let (matrix, spare) = (WaitMatrix::new(CAPACITY, &timeline), Spare { timeline: timeline.clone(), claim: None });
+    Report { sequence: (BOOT, sequence), matrix, timeline, doubt: Micros::ZERO, claim: None, spare, load }
+}
