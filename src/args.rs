@@ -34,7 +34,9 @@ pub struct Cli {
     pub command: Command,
 }
 
+// Building every command's flags would take longer than running most of them.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Submit a job, show its progress, wait, and copy its results here; Ctrl-C cancels
     Run(RunArgs),
@@ -324,7 +326,7 @@ pub struct JobArgs {
     pub step: StepArgs,
 }
 
-/// The step keys of a job file, as flags. Their values are checked where a file's are.
+// The step keys of a job file, as flags, checked where a file's are. As a doc comment this would be the commands' help.
 #[derive(Args)]
 #[command(next_help_heading = "For a command or script")]
 #[group(conflicts_with = "file")]

@@ -17,6 +17,7 @@ mod tasks;
 mod timeline;
 mod web;
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -114,7 +115,7 @@ pub fn serve<'a>(
     };
     let work = move || {
         runtime.spawn(tidy(server.clone()));
-        runtime.block_on(accept(listener, routes(server, metrics)));
+        runtime.block_on(accept(listener, LazyCell::new(|| routes(server, metrics))));
     };
     std::thread::Builder::new().name("http".into()).spawn(work).map(drop).context("cannot start to serve HTTP")
 }
@@ -135,7 +136,8 @@ fn routes(server: Arc<Server>, metrics: Option<Metrics>) -> Router {
     all.layer(map_response(guard::harden)).with_state(server)
 }
 
-async fn accept(listener: TcpListener, routes: Router) {
+/// The routes are made at the first connection, which spares a daemon that never has one the memory.
+async fn accept(listener: TcpListener, routes: LazyCell<Router, impl FnOnce() -> Router>) {
     let (slots, mut http) = (Arc::new(Semaphore::new(MOST_CONNECTIONS)), http1::Builder::new());
     http.timer(TokioTimer::new()).header_read_timeout(IDLE).max_buf_size(64 << 10);
     while let Ok(slot) = slots.clone().acquire_owned().await {

@@ -1,8 +1,8 @@
 //! `submit`, `cancel` and `retry`: the commands that change a job.
 
 use std::fs::File;
-use std::io::{BufWriter, Read, Seek, Write};
-use std::os::unix::fs::MetadataExt;
+use std::io::{BufWriter, Read, Seek};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -94,10 +94,10 @@ pub async fn hand_in(client: &mut Client, request: &Request, warn: Warn<'_>) -> 
 /// Hands in a job, and makes it this home's `last`.
 pub async fn commit(client: &mut Client, request: &Request) -> Result<JobRecord> {
     let job = hand_in(client, request, &mut |text| show::note(text)).await?;
-    let remember = || -> Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(client.site.home.path())?;
-        writeln!(file, "{}", job.id)?;
-        Ok(file.persist(client.site.last_job()).map(drop)?)
+    // One write of a fixed length, so no reader sees a mix. Replacing the file would make ext4 flush it.
+    let remember = || {
+        let file = File::options().create(true).write(true).truncate(false).mode(0o600).open(client.site.last_job())?;
+        file.write_all_at(format!("{:<20}\n", job.id.0).as_bytes(), 0)
     };
     if let Err(error) = remember() {
         show::note(format_args!("warning: `last` will not mean job {}: {error}", job.id));
