@@ -58,7 +58,8 @@ fn main() -> Result<()> {
             let (idle, each) = (cluster.peak_mebibytes(), measure(&cluster, scratch.path(), size)? / size as f64);
             let (ratio, peak) = (each / *first.get_or_insert(each), cluster.peak_mebibytes());
             println!(
-                "  {size:>9}{:>10.2} µs each{ratio:>7.2} ×   the largest daemon peaked at {peak:.0} MiB, {:.2} KiB more for each",
+                "  {size:>9}{:>9.3} s{:>10.2} µs each{ratio:>7.2} ×   the largest daemon peaked at {peak:.0} MiB, {:.2} KiB more for each",
+                each * size as f64,
                 each * 1e6,
                 (peak - idle) * 1_024.0 / size as f64
             );

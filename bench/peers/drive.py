@@ -50,8 +50,8 @@ def submit_to_hyperqueue(workers: int, cpus: int, repeats: int, scratch: Path) -
     def build(tasks: list[Task], end_log: Path) -> Any:
         job = Job()
         if len(tasks) == 1:
-            # Its log is made as it starts, so this leaves out the task itself and the way back.
-            job.program(tasks[0]["argv"], stdout=str(end_log), stderr=None)
+            # A file's time is too coarse for one task, so the task tells the time. That leaves out the way back.
+            job.program(["date", "+%s.%N"], stdout=str(end_log), stderr=None)
             return job
         added: list[Any] = []
         for task in tasks:
@@ -70,7 +70,7 @@ def submit_to_hyperqueue(workers: int, cpus: int, repeats: int, scratch: Path) -
         job = build(read_tasks(), end_log)
         start = time.time()
         client.wait_for_jobs([client.submit(job)])
-        return end_log.stat().st_mtime - start
+        return float(end_log.read_text() or end_log.stat().st_mtime) - start
 
     return statistics.median(once(scratch / f"end-{repeat}") for repeat in range(repeats))
 

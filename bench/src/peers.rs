@@ -93,7 +93,7 @@ impl Peer {
             .args(numbers.map(|number| number.to_string()))
             .arg(scratch);
         first_line(command.current_dir(&workload.dir)).with_context(|| format!("{} failed", self.name))?;
-        Ok(Duration::from_secs_f64(fs::read_to_string(scratch.join("seconds"))?.parse()?))
+        Ok(Duration::try_from_secs_f64(fs::read_to_string(scratch.join("seconds"))?.parse()?)?)
     }
 }
 
