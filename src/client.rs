@@ -148,7 +148,7 @@ impl Client {
     pub async fn ride(&mut self) -> Result<()> {
         self.rides = true;
         if self.site.is_remote() {
-            let hosts = self.hosts().await?;
+            let hosts = self.hosts_in_brief().await?;
             self.site.add_hosts(hosts.iter().map(|status| status.host.profile.address));
         }
         Ok(())
@@ -229,7 +229,12 @@ impl Client {
     }
 
     pub async fn hosts(&mut self) -> Result<Vec<HostStatus>> {
-        Ok(take_reply!(self.call(&Request::Hosts).await?, Hosts))
+        Ok(take_reply!(self.call(&Request::Hosts(true)).await?, Hosts))
+    }
+
+    /// In a large cluster this is far cheaper, and may lack reports.
+    pub async fn hosts_in_brief(&mut self) -> Result<Vec<HostStatus>> {
+        Ok(take_reply!(self.call(&Request::Hosts(false)).await?, Hosts))
     }
 
     pub async fn host_name(&mut self, host: HostId) -> Result<String> {

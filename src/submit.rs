@@ -84,7 +84,7 @@ pub async fn hand_in(client: &mut Client, request: &Request, warn: Warn<'_>) -> 
     if has_inputs
         && job.input_holders.len() < 2
         && !client.identity.private
-        && client.hosts().await.is_ok_and(|hosts| hosts.len() > 1)
+        && client.hosts_in_brief().await.is_ok_and(|hosts| hosts.len() > 1)
     {
         warn(format!("warning: only this host has the inputs of job {}, until another can take a copy", job.id));
     }

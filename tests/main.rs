@@ -25,6 +25,7 @@ mod namespaces;
 mod operations;
 mod partitions;
 mod processes;
+mod relays;
 mod security;
 mod sharing;
 mod simulate;

@@ -20,7 +20,7 @@ fn a_drained_host_finishes_its_tasks_and_gives_up_its_job_its_vote_and_its_files
     a.wait_for_tasks(&job, "running", 1);
     b.apollo(&["forget", "a"]).exits(2).says("drain");
     b.apollo(&["drain", "z"]).exits(2).says("no host `z`");
-        wait_until("its report has come", || row(&b, "a")["running"] == 1);
+    wait_until("its report has come", || row(&b, "a")["running"] == 1);
     b.apollo(&["drain", "a"]).exits(0).says("1 task running");
     wait_until("it holds nothing else", || {
         let (row, holders) = (row(&b, "a"), b.list(&["tasks", "1"])[0]["holders"].as_array().unwrap().clone());

@@ -2,6 +2,7 @@
 
 #[path = "dashboard/crowd.rs"]
 mod crowd;
+mod stand_in;
 
 use std::path::Path;
 use std::time::{Duration, Instant};

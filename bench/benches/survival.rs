@@ -2,8 +2,6 @@
 
 #[path = "survival/failover.rs"]
 mod failover;
-#[path = "survival/fleet.rs"]
-mod fleet;
 #[path = "survival/soak.rs"]
 mod soak;
 
@@ -11,9 +9,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use apollo_bench::fleet::Fleet;
 use clap::{Parser, ValueEnum};
-
-use crate::fleet::Fleet;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Trial {

@@ -57,8 +57,13 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new(hosts: u32, roomy: u32) -> Self {
-        let mut cluster =
-            Self { view: View::new(Micros::from_secs(1)), hosts, roomy, sequence: 0, rng: Rng::with_seed(1) };
+        let mut cluster = Self {
+            view: View::new(Tuning { block: hosts, ..Tuning::default() }),
+            hosts,
+            roomy,
+            sequence: 0,
+            rng: Rng::with_seed(1),
+        };
         for id in (1..=hosts).map(HostId) {
             let profile = HostProfile::plain(
                 HostKey(id.0.into()),
@@ -77,7 +82,13 @@ impl Cluster {
         self.sequence += 1;
         let running = if host.0.is_multiple_of(self.hosts / self.roomy) { self.rng.u32(4..8) } else { 8 };
         self.view.drop_bookings(host);
-        self.view.on_report(NOW, host, Arc::new(reports::made_up(self.sequence, running, &mut self.rng)), u64::MAX);
+        self.view.on_report(
+            NOW,
+            host,
+            Arc::new(reports::made_up(self.sequence, running, &mut self.rng)),
+            Micros::ZERO,
+            u64::MAX,
+        );
     }
 
     /// The time from ready tasks to their dispatches, with taking in the reports that answered the batch before. It fails

@@ -9,11 +9,13 @@ mod checks;
 mod clock;
 pub mod faults;
 mod job;
+mod meter;
 pub mod mixes;
 mod network;
 mod options;
 mod outcome;
 mod processes;
+pub mod scale;
 pub mod scenarios;
 pub mod sharing;
 #[cfg(test)]
@@ -35,8 +37,7 @@ pub use self::options::Options;
 pub use self::outcome::{Outcome, Spell};
 use self::world::World;
 
-/// Every host talks to every other, so time and memory grow with the square of this.
-pub const MOST_HOSTS: u32 = 1_000;
+pub const MOST_HOSTS: u32 = 20_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Policy {
@@ -117,7 +118,7 @@ pub fn simulate(setup: &Setup, jobs: &[Job], events: Option<&mut dyn Write>) -> 
     check_fit(setup, jobs)?;
     let events = events.map(|events| events as &mut dyn Write);
     match setup.policy {
-        Policy::Apollo => apollo::run(World::new(setup, jobs, events), None),
+        Policy::Apollo => apollo::run(World::new(setup, jobs, events), None, None),
         Policy::Central => baselines::run(baselines::Central::new(setup), World::new(setup, jobs, events)),
         Policy::Oracle => baselines::run(baselines::Oracle::new(setup), World::new(setup, jobs, events)),
         Policy::Sparrow => baselines::run(baselines::Sparrow::new(setup), World::new(setup, jobs, events)),
@@ -131,7 +132,7 @@ pub fn simulate(setup: &Setup, jobs: &[Job], events: Option<&mut dyn Write>) -> 
 /// not ended by then, and keeps every [`Spell`].
 pub fn simulate_groups(setup: &Setup, groups: &Groups, jobs: &[Job], until: Micros) -> Result<Outcome> {
     check_fit(setup, jobs)?;
-    apollo::run(World::new(setup, jobs, None).keeping_spells(until), Some(groups))
+    apollo::run(World::new(setup, jobs, None).keeping_spells(until), Some(groups), None)
 }
 
 fn check_fit(setup: &Setup, jobs: &[Job]) -> Result<()> {

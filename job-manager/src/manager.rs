@@ -21,6 +21,7 @@ mod rebuild;
 mod reclass;
 mod restore;
 mod screen;
+mod search;
 mod tokens;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -51,6 +52,7 @@ use self::journal::Journal;
 use self::pace::Pacer;
 use self::rebuild::Lineage;
 use self::screen::Parked;
+use self::search::Search;
 use self::tokens::Tokens;
 use crate::agenda::{Agenda, Ready};
 use crate::plan::Plan;
@@ -155,6 +157,7 @@ pub struct Manager {
     offers: ByClass<Offers>,
     /// With the standing that each host was last told.
     interests: ByClass<BTreeMap<HostId, Standing>>,
+    interests_moved: ByClass<Moment>,
     /// What events have given it to say.
     unsent: Vec<(HostId, ToHost)>,
     /// When the backlog should be looked at again even if nothing happens.
@@ -167,6 +170,7 @@ pub struct Manager {
     keeper: Keeper,
     lineage: Lineage,
     parked: Parked,
+    search: Search,
     /// Live attempts that are sent only once the ledger has their promise.
     promised: BTreeMap<AttemptId, Arc<Dispatch>>,
     /// Attempts whose hosts keep their results until they hear that the ledger has them.
@@ -229,6 +233,7 @@ impl Manager {
             has_volunteers,
             offers: ByClass::default(),
             interests: ByClass::default(),
+            interests_moved: ByClass::default(),
             unsent: Vec::new(),
             recheck: None,
             hosts_used: BTreeSet::new(),
@@ -242,6 +247,7 @@ impl Manager {
             keeper: Keeper::default(),
             lineage: Lineage::default(),
             parked: Parked::default(),
+            search: Search::default(),
             promised: BTreeMap::new(),
             owed: FxHashSet::default(),
             journal: Journal::default(),
@@ -274,6 +280,13 @@ impl Manager {
             share: self.tokens.share(class, Default::default()),
             ..self.agenda.standing(now, self.job, view.cpus_up())
         }
+    }
+
+    /// Those whose silence would matter to the job, some more than once.
+    pub fn hosts_relied_on(&self) -> impl Iterator<Item = HostId> {
+        let holders = self.hosts_used.iter().take_while(|_| !self.catalog.is_empty());
+        let interests = Class::BOTH.into_iter().flat_map(|class| self.interests[class].keys());
+        holders.chain(interests).copied().chain(self.live.values().map(|live| live.host)).chain(self.adoption.hosts())
     }
 
     /// Whether any of its tasks could be opportunistic.

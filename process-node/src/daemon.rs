@@ -178,13 +178,14 @@ impl Daemon {
         membership.contacts.iter().for_each(|contact| peers.on_contact(contact.clone()));
         if let Some((other, connection)) = contact {
             peers.adopt(other.id, other.boot, &connection);
-            dialled.send(connection).await?;
+            dialled.send((other.id, connection)).await?;
         }
         let (ledger, damage) = Ledger::open(&home, &record, &membership, is_new, clock, peers.clone()).await?;
-        let mut node = Node::new(clock.now(), record.clone(), random_u64()?, Tuning::default());
+        let mut node = Node::new(clock.now(), record.clone(), random_u64()?, tuning());
         // Until the ledger answers, so that commands can show who is up.
+        let contacts = peers.known();
         for other in ledger.stored_hosts().into_iter().filter(|other| other.id != record.id && !other.is_forgotten) {
-            if !peers.known().contains(&other.id) {
+            if !contacts.contains(&other.id) {
                 peers.on_host(&other);
             }
             node.handle(clock.now(), Input::Host(other));
@@ -291,6 +292,12 @@ impl Daemon {
         self.driver.await??;
         refusal.map_or(Ok(()), |refusal| Err(refusal.into()))
     }
+}
+
+/// Tests make blocks small, so that a few daemons are a large cluster.
+fn tuning() -> Tuning {
+    let block = std::env::var("APOLLO_TEST_BLOCK").ok().and_then(|text| text.parse().ok());
+    block.map_or_else(Tuning::default, |block| Tuning::default().with_blocks_of(block))
 }
 
 async fn stop_when_idle(host: Arc<Host>, idle: Duration) {

@@ -8,40 +8,44 @@ mod claims;
 mod fences;
 mod lease;
 mod link;
+mod links;
 mod managers;
 mod queue;
+mod reach;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use apollo_job_manager::manager::{Assignment, Context, News};
-use apollo_resource_monitor::{Broadcast, View};
+use apollo_resource_monitor::{Broadcast, DOWN_AFTER, Roster, View};
 use apollo_shared::files::Pin;
 use apollo_shared::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey, TaskId, Tenure};
-use apollo_shared::lease::{Grant, Renewal};
+use apollo_shared::lease::{Activity, Grant, Renewal};
 use apollo_shared::matrix::{Disk, Report};
 use apollo_shared::message::{Body, Dispatch, Exit, FetchFailure, Keep, LOOKAHEAD, Message, Packet, ToHost, ToManager};
 use apollo_shared::named::Stock;
+use apollo_shared::note::Note;
 use apollo_shared::overview::Outlook;
 use apollo_shared::record::{Batch, HostRecord};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::rpc::Why;
 use apollo_shared::sharing::{Allowance, ByClass, Class};
 use apollo_shared::spec::JobSpec;
-use apollo_shared::time::{Moment, Skew};
+use apollo_shared::time::{Micros, Moment, Skew};
 use apollo_shared::timeline::SHORTEST;
 use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
 use fastrand::Rng;
-use rustc_hash::FxHashMap;
+
 use serde::{Deserialize, Serialize};
 
 use self::admission::Picks;
 use self::lease::Renewer;
 use self::link::Link;
+use self::links::Links;
 use self::managers::Managers;
 use self::queue::Queue;
 pub use self::queue::Sender;
+use self::reach::Reach;
 
 /// The queue and the managers of one host answer each other this many times in a flush, at most.
 const MOST_ROUNDS: usize = 16;
@@ -56,7 +60,7 @@ pub enum Input {
     Cancel(JobId),
     /// From the ledger: the job has come to this epoch, with a manager elsewhere.
     Deposed(JobId, Epoch),
-    /// Answers [`Effect::Renew`], unless that is lost.
+    /// Answers one of the renewals of [`Effect::Renew`], unless that is lost.
     Granted(Grant),
     Disk(Disk),
     Measured(Measurement),
@@ -90,8 +94,8 @@ pub enum Effect {
     Keep(Sender, Arc<Keep>),
     /// For the log: a host is taken for down.
     GaveUp(HostId),
-    /// For the ledger's leader. The driver fills in the seat.
-    Renew(Renewal),
+    /// For the ledger's leader: this host's own, or those that it passes on. The driver fills in its seat, in notes too.
+    Renew(Vec<Renewal>),
     /// Exclusive attempts of this tenure may run until then, and must stand still after. Those of another are killed.
     Lease(Tenure, Moment),
     /// A job is over. With `purge`, drop all its files but the results.
@@ -135,9 +139,8 @@ pub struct Node {
     managers: Managers,
     picks: Picks,
     renewer: Renewer,
-    links: FxHashMap<HostId, Link>,
-    /// The links that have something to send, now or later.
-    busy_links: BTreeSet<HostId>,
+    links: Links,
+    reach: Reach,
     out: Output,
     last_flush: Moment,
     managers_reported: usize,
@@ -146,7 +149,7 @@ pub struct Node {
 impl Node {
     pub fn new(now: Moment, host: HostRecord, seed: u64, tuning: Tuning) -> Self {
         let (here, boot, capacity) = (host.id, host.boot, host.profile.capacity);
-        let (mut view, stocks) = (View::new(tuning.heartbeat), host.profile.stocks.clone());
+        let (mut view, stocks) = (View::new(tuning), host.profile.stocks.clone());
         view.on_host(now, host);
         Self {
             here,
@@ -159,8 +162,8 @@ impl Node {
             managers: Managers::default(),
             picks: Picks::default(),
             renewer: Renewer::default(),
-            links: FxHashMap::default(),
-            busy_links: BTreeSet::new(),
+            links: Links::new(boot),
+            reach: Reach::new(here, tuning.heartbeat),
             out: Output::default(),
             last_flush: now,
             managers_reported: 0,
@@ -170,22 +173,12 @@ impl Node {
     pub fn handle(&mut self, now: Moment, input: Input) {
         match input {
             Input::Packet(packet) => self.on_packet(now, packet),
-            Input::Host(host) => {
-                let id = host.id;
-                // A record of an earlier start of this daemon says nothing of this one.
-                if (id != self.here || host.boot == self.boot) && self.view.on_host(now, host) {
-                    if id == self.here {
-                        self.renewer.hurry();
-                    } else {
-                        self.links.entry(id).or_insert_with(|| Link::new(self.boot)).send_by(now);
-                        self.busy_links.insert(id);
-                    }
-                    self.managers.on_hosts_changed(now);
-                }
-            }
+            Input::Host(host) => self.on_host(now, host),
             Input::Manage(assignment) => {
                 self.with_managers(now, |managers, cx| managers.on_assignment(cx, *assignment));
                 self.picks.on_counted(self.here);
+                self.view.rescope_soon(now);
+                self.renewer.on_managing();
             }
             Input::Cancel(job) => self.managers.on_cancel(now, job),
             Input::Recorded(deposed) => self.with_managers(now, |managers, cx| managers.on_recorded(cx, deposed)),
@@ -193,12 +186,35 @@ impl Node {
             Input::Exited(attempt, exit) => self.queue.on_exit(now, attempt, exit, &mut self.out),
             Input::Kept(sender, serial, failure) => sender.tell(&mut self.out, ToManager::Kept { serial, failure }),
             Input::Deposed(job, epoch) => self.managers.depose(job, epoch),
-            Input::Granted(grant) => self.on_granted(now, grant),
+            Input::Granted(grant) => self.note(now, grant.host, Note::Grant(Box::new(grant))),
             Input::Disk(disk) => self.queue.disk = disk,
             Input::Measured(measurement) => self.queue.on_measured(now, measurement),
             Input::Leave => self.queue.close(now, &mut self.out),
         }
         self.route(now);
+    }
+
+    /// In place of [`Input::Host`] for each record, so that simulated hosts can share one roster.
+    pub fn share_roster(&mut self, now: Moment, roster: Arc<Roster>) {
+        self.view.on_roster(now, roster);
+    }
+
+    fn on_host(&mut self, now: Moment, host: HostRecord) {
+        let id = host.id;
+        // A record of an earlier start of this daemon says nothing of this one.
+        if (id == self.here && host.boot != self.boot) || !self.view.on_host(now, host) {
+            return;
+        }
+        let roster = self.view.roster();
+        if roster.block_of(id) == roster.block_of(self.here) {
+            self.reach.relay.watch_again();
+        }
+        if id == self.here {
+            self.renewer.hurry();
+        } else if !roster.is_large() {
+            self.greet(now, id);
+        }
+        self.managers.on_hosts_changed(now);
     }
 
     fn with_managers(&mut self, now: Moment, action: impl FnOnce(&mut Managers, &mut Context)) {
@@ -218,6 +234,9 @@ impl Node {
     }
 
     fn on_granted(&mut self, now: Moment, grant: Grant) {
+        if (grant.host, grant.boot) != (self.here, self.boot) {
+            return;
+        }
         // The fences come first: a lease lets tasks start.
         for fate in &grant.fates {
             self.queue.on_fate(now, *fate, &mut self.out);
@@ -237,26 +256,29 @@ impl Node {
     fn on_packet(&mut self, now: Moment, mut packet: Packet) {
         let from = packet.from;
         // A host that the ledger has not named to us yet will say it all again.
-        let Some(link) = self.links.get_mut(&from) else { return };
-        let Some(received) = link.receive(now, &mut packet) else { return };
-        if link.due().is_some() {
-            self.busy_links.insert(from);
+        if from == self.here || self.view.record(from).is_none() {
+            return;
         }
+        let Some(received) = self.links.change(from, |link| link.receive(now, &mut packet)) else { return };
         if received.reset {
             self.forget_conversation(now, from);
         }
         if let Some(report) = packet.report {
-            self.on_report(now, from, report, received.taken);
+            self.reach.relay.on_report(now, self.view.roster(), from, &report);
+            self.on_report(now, from, report, Micros::ZERO, received.taken);
         }
         for message in received.messages {
             self.deliver(now, from, message);
+        }
+        for note in packet.notes {
+            self.on_note(now, from, note);
         }
         if packet.leaving {
             self.on_down(now, from);
         }
     }
 
-    fn on_report(&mut self, now: Moment, host: HostId, report: Arc<Report>, taken: u64) {
+    fn on_report(&mut self, now: Moment, host: HostId, report: Arc<Report>, age: Micros, taken: u64) {
         let boot = report.sequence.0;
         let came_up = !self.view.is_up(host) || self.view.report(host).is_some_and(|(last, _)| last.sequence.0 != boot);
         // Reclamation always leaves scraps, which only the jobs that have asked for them need to hear of.
@@ -265,7 +287,7 @@ impl Node {
             regular: report.claim.is_none() && report.timeline.has_room_within(LOOKAHEAD),
             opportunistic: report.spare.claim.is_none() && has_spare,
         };
-        match self.view.on_report(now, host, report, taken) {
+        match self.view.on_report(now, host, report, age, taken) {
             true if came_up => self.managers.on_hosts_changed(now),
             true => Class::BOTH
                 .into_iter()
@@ -277,9 +299,9 @@ impl Node {
 
     fn on_down(&mut self, now: Moment, host: HostId) {
         self.view.on_down(host);
-        self.forget_conversation(now, host);
-        if let Some(link) = self.links.get_mut(&host) {
-            link.give_up();
+        if self.links.get(host).is_some() {
+            self.forget_conversation(now, host);
+            self.links.change(host, Link::give_up);
         }
     }
 
@@ -309,14 +331,13 @@ impl Node {
                 let mut count = 0;
                 if to == self.here {
                     self.deliver(now, to, message);
-                } else if let Some(link) = self.links.get_mut(&to).filter(|_| self.view.is_up(to)) {
+                } else if self.view.is_up(to) || (self.view.roster().is_large() && !self.view.is_down(to)) {
                     let urgent = !matches!(
                         message.body,
                         Body::ToManager(ToManager::Started { .. })
                             | Body::ToHost(ToHost::Unpin(_) | ToHost::Pace(_) | ToHost::Recorded(_))
                     );
-                    count = link.send(now, message, urgent);
-                    self.busy_links.insert(to);
+                    count = self.links.change(to, |link| link.send(now, message, urgent));
                 }
                 if is_booked {
                     self.view.on_sent(to, count);
@@ -330,17 +351,16 @@ impl Node {
         let is_due = |at: Option<Moment>| at.is_some_and(|at| at <= now);
         // Flushes are a heartbeat apart at most, so a longer gap means that this host stood still.
         if now - std::mem::replace(&mut self.last_flush, now) > self.tuning.heartbeat * 3 / 2 {
-            self.view.on_own_pause(now);
+            self.on_own_pause(now);
+        }
+        if is_due(self.reach_due()) {
+            self.keep_in_touch(now);
         }
         let broadcasting = self.broadcast.due() <= now;
         let mut report = None;
         if broadcasting {
             report = Some(self.settle(now));
-            let overflowing = self.links.iter().filter(|(_, link)| link.is_overflowing()).map(|(&host, _)| host);
-            for host in overflowing.chain(self.view.silent(now)).collect::<Vec<_>>() {
-                self.out.effects.push(Effect::GaveUp(host));
-                self.on_down(now, host);
-            }
+            self.give_up_the_silent(now);
         }
         for _ in 0..MOST_ROUNDS {
             if is_due(self.queue.due()) || self.managers.count() != self.managers_reported {
@@ -356,21 +376,43 @@ impl Node {
         self.out.effects.extend(self.managers.propose(now, &self.view).map(Effect::Record));
         self.out.effects.extend(self.managers.news.drain(..).map(Effect::Count));
 
+        self.renew(now);
+        // A report must include every message that its packet acknowledges.
+        if broadcasting || is_due(self.links.first_due().map(|(at, _)| at)) {
+            let report = report.filter(|_| !is_due(self.queue.due())).unwrap_or_else(|| self.settle(now));
+            if broadcasting {
+                self.send_broadcast(now, &report);
+            }
+            while let Some((_, host)) = self.links.first_due().filter(|&(at, _)| at <= now) {
+                let packet = self.links.change(host, |link| link.take_packet(now, self.here));
+                self.out.effects.push(Effect::Send(host, Packet { report: Some(report.clone()), ..packet }));
+            }
+        }
+        effects.append(&mut self.out.effects);
+    }
+
+    fn renew(&mut self, now: Moment) {
         if self.managers.take_urgency() {
             self.renewer.ask_soon();
         }
-        if self.renewer.due() <= now {
-            let demands = self.managers.demands(now, &self.view);
+        let mut renewals = self.renewer.take_passed(now);
+        if self.renewer.own_due() <= now {
+            let (demands, managers, roster) =
+                (self.managers.demands(now, &self.view), self.managers.count() as u32, self.view.roster());
             let jobs = || self.queue.jobs().chain(self.managers.jobs()).collect();
-            let renewal = self.renewer.renew(now, self.here, self.boot, self.managers.count() as u32, demands, jobs);
-            self.out.effects.push(Effect::Renew(renewal));
+            let is_calm = roster.is_large() && managers == 0;
+            let relay = self.renewer.relay(now, roster.relays(roster.block_of(self.here))).filter(|_| is_calm);
+            let activity =
+                self.view.report(self.here).filter(|_| roster.is_large()).map(|(report, _)| (&report.load).into());
+            let renewal =
+                Renewal { is_calm, activity, ..self.renewer.renew(now, self.here, self.boot, managers, demands, jobs) };
+            match relay {
+                Some(relay) => self.note(now, relay, Note::Renew(Box::new(renewal))),
+                None => renewals.push(renewal),
+            }
+            self.renewer.is_calm = is_calm;
         }
-        // A report must include every message that its packet acknowledges.
-        if broadcasting || self.busy_links.iter().any(|host| is_due(self.links[host].due())) {
-            let report = report.filter(|_| !is_due(self.queue.due())).unwrap_or_else(|| self.settle(now));
-            self.send_packets(now, &report, broadcasting);
-        }
-        effects.append(&mut self.out.effects);
+        self.out.effects.extend((!renewals.is_empty()).then_some(Effect::Renew(renewals)));
     }
 
     fn settle(&mut self, now: Moment) -> Arc<Report> {
@@ -378,44 +420,30 @@ impl Node {
         self.managers_reported = self.managers.count();
         outlook.load.managers = self.managers_reported as u32;
         let report = self.broadcast.report(now, outlook);
-        self.on_report(now, self.here, report.clone(), u64::MAX);
+        self.on_report(now, self.here, report.clone(), Micros::ZERO, u64::MAX);
         self.route(now);
         report
     }
 
-    fn send_packets(&mut self, now: Moment, report: &Arc<Report>, to_all: bool) {
-        // True if the link has more to send later.
-        let mut drain = |host: HostId, link: &mut Link| {
-            while link.due().is_some_and(|at| at <= now) {
-                let packet = Packet { report: Some(report.clone()), ..link.take_packet(now, self.here) };
-                self.out.effects.push(Effect::Send(host, packet));
-            }
-            link.due().is_some()
-        };
-        if to_all {
-            self.broadcast.on_sent(now, report.clone());
-            for (&host, link) in &mut self.links {
-                link.send_by(now);
-                drain(host, link);
-            }
-        }
-        self.busy_links.retain(|&host| self.links.get_mut(&host).is_some_and(|link| drain(host, link)));
-    }
-
     /// When to call [`Self::flush`] if no input comes first. It is always after the last flush.
     pub fn wake_at(&self) -> Moment {
-        let links = self.busy_links.iter().map(|host| self.links[host].due());
+        let (link, renewal) = (self.links.first_due().map(|(at, _)| at), Some(self.renewer.due()));
         let others =
-            [self.queue.due(), self.managers.acts_due(), self.managers.proposal_due(), Some(self.renewer.due())];
-        let next = links.chain(others).flatten().fold(self.broadcast.due(), Moment::min);
+            [self.queue.due(), self.managers.acts_due(), self.managers.proposal_due(), renewal, link, self.reach_due()];
+        let next = others.into_iter().flatten().fold(self.broadcast.due(), Moment::min);
         if next > self.last_flush { next } else { self.last_flush + SHORTEST }
     }
 
     /// What the ledger has yet to hear, and a goodbye for each host. Nothing may be fed to the node after this.
     pub fn leave(mut self, now: Moment) -> (Vec<Batch>, Vec<(HostId, Packet)>) {
-        let up = self.links.iter_mut().filter(|(host, _)| self.view.is_up(**host));
-        let goodbyes =
-            up.map(|(&host, link)| (host, Packet { leaving: true, ..link.take_packet(now, self.here) })).collect();
+        let is_in_touch = |(host, link): (HostId, &Link)| {
+            let is_recent = link.heard.is_some_and(|at| now - at < self.tuning.heartbeat * DOWN_AFTER);
+            (is_recent && !self.view.is_down(host)).then_some(host)
+        };
+        let hosts: Vec<_> = self.links.all().filter_map(is_in_touch).collect();
+        let goodbye =
+            |host| (host, Packet { leaving: true, ..self.links.change(host, |link| link.take_packet(now, self.here)) });
+        let goodbyes = hosts.into_iter().map(goodbye).collect();
         (self.managers.last_proposal(now, &self.view), goodbyes)
     }
 
@@ -431,12 +459,24 @@ impl Node {
         self.managers.count() == 0 && self.queue.is_idle()
     }
 
+    /// Of the whole cluster.
+    pub fn activity(&self) -> Activity {
+        let up = self.view.records().filter(|host| !host.is_forgotten && self.view.seems_up(host));
+        let heard = || up.filter_map(|host| Some(Activity::from(&self.view.report(host.id)?.0.load))).sum();
+        self.renewer.activity.unwrap_or_else(heard)
+    }
+
     pub fn skew(&self) -> Skew {
         self.renewer.skew()
     }
 
     pub fn has_lease(&self, now: Moment) -> bool {
         self.queue.lease(now).is_some()
+    }
+
+    /// Those that it is a relay for.
+    pub fn subscribers(&self) -> usize {
+        self.reach.relay.subscribers()
     }
 
     pub fn managers(&self) -> usize {
@@ -452,11 +492,17 @@ impl Node {
         !self.queue.is_idle()
     }
 
-    /// Whether every host that the ledger takes for present has heard from this one, and answered.
+    /// Whether every host of a small cluster that the ledger takes for present has heard from this one, and answered.
     pub fn is_greeted_by_all(&self) -> bool {
-        self.links
-            .iter()
-            .all(|(&host, link)| link.is_greeted() || self.view.record(host).is_none_or(HostRecord::is_gone))
+        let has_answered = |host: &HostRecord| {
+            host.id == self.here || host.is_gone() || self.links.get(host.id).is_some_and(Link::is_greeted)
+        };
+        self.view.roster().is_large() || self.view.records().all(has_answered)
+    }
+
+    /// Brings all hosts into view for a while, for someone who is looking. True if nobody was.
+    pub fn look_at_all(&mut self, now: Moment) -> bool {
+        self.view.widen(now)
     }
 
     /// Says why, if no host that is up could run some step of the job.

@@ -1,4 +1,4 @@
-//! Makes this host's reports, and says when all hosts should get one.
+//! Makes this host's reports, and says when the next is to be broadcast.
 
 use std::sync::Arc;
 
@@ -55,6 +55,10 @@ impl Broadcast {
         report
     }
 
+    pub fn hurry(&mut self) {
+        self.sent = None;
+    }
+
     pub fn due(&self) -> Moment {
         let gap = if self.has_news { LEAST_GAP } else { self.tuning.heartbeat };
         self.sent.as_ref().map_or(Moment(0), |(_, at)| *at + gap)
@@ -67,7 +71,7 @@ impl Broadcast {
 }
 
 /// Whether `report` says more than others can tell by ageing the one that they have.
-fn is_news(report: &Report, sent: &Report, age: Micros) -> bool {
+pub(crate) fn is_news(report: &Report, sent: &Report, age: Micros) -> bool {
     let facts = |report: &Report| {
         let Load { managers, blame, used, tenure, disk, .. } = report.load;
         let room = report.timeline.free_now().cpus;

@@ -13,11 +13,7 @@ pub struct Forecast {
 impl Forecast {
     /// `running` gives what each running task holds, and for how much longer.
     pub fn new(capacity: Resources, running: impl Iterator<Item = (Resources, Micros)>) -> Self {
-        let mut timeline = Timeline::idle(capacity);
-        for (need, span) in running {
-            timeline.book(need, Micros::ZERO, span);
-        }
-        Self { timeline }
+        Self { timeline: Timeline::draining(capacity, running) }
     }
 
     /// When the next task in the queue's order would start: in the first gap that delays none before it.

@@ -1,37 +1,35 @@
-//! What this host knows of all hosts: their last reports, how old those are, and what it has sent them since.
-//! All the managers on a host share one view.
+//! What this host knows of other hosts: their last reports, how old those are, and what it has sent them since.
+//! All the managers on a host share one view. In a large cluster it has only some hosts, which [`scope`] chooses.
 
-use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+mod questions;
+mod scope;
+
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use apollo_shared::ids::HostId;
 use apollo_shared::matrix::{CPU_SIZES, MEM_SIZES, Report};
-use apollo_shared::message::LOOKAHEAD;
-use apollo_shared::named::Named;
 use apollo_shared::record::HostRecord;
-use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::resources::Resources;
 use apollo_shared::sharing::Class;
 use apollo_shared::spec::Needs;
 use apollo_shared::time::{Micros, Moment};
-use apollo_shared::timeline::Timeline;
+use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
-use fastrand::Rng;
 use ndarray::{Array3, s};
 use rustc_hash::FxHashMap;
 
-use crate::broadcast::LEAST_GAP;
-use crate::shortlist::shortlist;
+use crate::roster::Roster;
+use crate::sample::Sample;
+use crate::sizes::{Size, Sizes};
 
 /// After this many heartbeats of silence a host is doubted, and after that many it is down.
 const DOUBTED_AFTER: u64 = 2;
-const DOWN_AFTER: u64 = 10;
+pub const DOWN_AFTER: u64 = 10;
 const NEVER: Moment = Moment(u64::MAX);
-/// In a view of more hosts than this, only a shortlist from the cell is looked at more closely.
-const LOOKED_AT: usize = 1_024;
 
 struct Host {
-    record: HostRecord,
+    record: Arc<HostRecord>,
     heard: Moment,
     /// From its first report until it leaves or falls silent.
     up: bool,
@@ -41,8 +39,8 @@ struct Host {
     bookings: VecDeque<Booking>,
     /// It is listed in [`View::stale`].
     is_stale: bool,
-    /// Its CPUs and memory, while they count in [`View::cpus_up`] and [`View::sizes_up`].
-    counted: Option<(MilliCpus, Bytes)>,
+    /// While it counts in [`View::sizes`].
+    counted: Option<Size>,
 }
 
 struct Booking {
@@ -55,6 +53,8 @@ struct Booking {
 }
 
 pub struct View {
+    roster: Arc<Roster>,
+    sample: Sample,
     hosts: Vec<Host>,
     positions: FxHashMap<HostId, usize>,
     heartbeat: Micros,
@@ -62,32 +62,63 @@ pub struct View {
     stale: Vec<usize>,
     /// When a task could start, by CPU size, memory size and host. One cell across all hosts is contiguous.
     free_at: Array3<Moment>,
-    cpus_up: MilliCpus,
-    /// How many working hosts there are of each size.
-    sizes_up: BTreeMap<(MilliCpus, Bytes), u64>,
+    /// How many rows and columns any host has been large enough for.
+    filled: (usize, usize),
+    /// Of the working hosts.
+    sizes: Sizes,
     /// The hosts that are near their disk budgets.
     pressed: BTreeSet<HostId>,
 }
 
 impl View {
-    pub fn new(heartbeat: Micros) -> Self {
-        let free_at = Array3::from_elem((CPU_SIZES.len(), MEM_SIZES.len(), 0), NEVER);
+    pub fn new(tuning: Tuning) -> Self {
         Self {
+            roster: Arc::new(Roster::new(tuning.block)),
+            sample: Sample::new(tuning),
             hosts: Vec::new(),
             positions: FxHashMap::default(),
-            heartbeat,
+            heartbeat: tuning.heartbeat,
             stale: Vec::new(),
-            free_at,
-            cpus_up: MilliCpus(0),
-            sizes_up: BTreeMap::new(),
+            free_at: Array3::from_elem((CPU_SIZES.len(), MEM_SIZES.len(), 0), NEVER),
+            filled: (1, 1),
+            sizes: Sizes::default(),
             pressed: BTreeSet::new(),
         }
     }
 
+    pub fn roster(&self) -> &Roster {
+        &self.roster
+    }
+
     /// False if the record is not news.
     pub fn on_host(&mut self, now: Moment, record: HostRecord) -> bool {
-        let position = *self.positions.entry(record.id).or_insert(self.hosts.len());
+        if !self.roster.is_news(&record) {
+            return false;
+        }
+        let (id, was_large) = (record.id, self.roster.is_large());
+        Arc::make_mut(&mut self.roster).insert(Arc::new(record));
+        if was_large != self.roster.is_large() {
+            self.on_roster(now, self.roster.clone());
+        } else if !was_large || self.positions.contains_key(&id) {
+            self.include(now, id);
+        }
+        true
+    }
+
+    /// Takes a whole roster, which simulated hosts share.
+    pub fn on_roster(&mut self, now: Moment, roster: Arc<Roster>) {
+        self.roster = roster;
+        self.sample.hurry(now);
+        let ids = if self.roster.is_large() { self.ids().collect() } else { self.host_ids() };
+        ids.into_iter().for_each(|id| self.include(now, id));
+    }
+
+    /// Brings the host into view if it is not, and its record up to date.
+    pub fn include(&mut self, now: Moment, id: HostId) {
+        let Some(record) = self.roster.get(id).cloned() else { return };
+        let position = *self.positions.entry(id).or_insert(self.hosts.len());
         match self.hosts.get_mut(position) {
+            Some(known) => known.record = record,
             None => self.hosts.push(Host {
                 record,
                 heard: now,
@@ -98,23 +129,16 @@ impl View {
                 is_stale: false,
                 counted: None,
             }),
-            Some(known) if known.record.version >= record.version => return false,
-            Some(known) => known.record = record,
-        }
-        let (rows, columns, room) = self.free_at.dim();
-        if position >= room {
-            let mut grown = Array3::from_elem((rows, columns, (2 * room).max(8)), NEVER);
-            grown.slice_mut(s![.., .., ..room]).assign(&self.free_at);
-            self.free_at = grown;
         }
         self.on_membership(position);
-        true
     }
 
-    /// Takes a report made after the host acted on `taken` of our messages. False if a newer one is known.
-    pub fn on_report(&mut self, now: Moment, id: HostId, report: Arc<Report>, taken: u64) -> bool {
+    /// Takes a report of this `age`, made after the host acted on `taken` of our messages. False if a newer one is known.
+    pub fn on_report(&mut self, now: Moment, id: HostId, report: Arc<Report>, age: Micros, taken: u64) -> bool {
         let Some(&position) = self.positions.get(&id) else { return false };
         let host = &mut self.hosts[position];
+        // A relay may have brought a newer one first.
+        while host.bookings.pop_front_if(|booking| booking.included_at.is_some_and(|at| at <= taken)).is_some() {}
         if host.report.as_ref().is_some_and(|(known, _)| known.sequence > report.sequence) {
             return false;
         }
@@ -123,9 +147,8 @@ impl View {
         } else {
             self.pressed.remove(&id);
         }
-        (host.report, host.heard, host.is_down) = (Some((report, now)), now, false);
-        while host.bookings.pop_front_if(|booking| booking.included_at.is_some_and(|at| at <= taken)).is_some() {}
-        host.up = true;
+        (host.report, host.heard, host.is_down, host.up) =
+            (Some((report, Moment(now.0.saturating_sub(age.0)))), now, false, true);
         self.on_membership(position);
         true
     }
@@ -158,6 +181,7 @@ impl View {
     /// This host was not listening for a while, so the silence of others proves nothing.
     pub fn on_own_pause(&mut self, now: Moment) {
         self.hosts.iter_mut().filter(|host| !host.is_down).for_each(|host| host.heard = now);
+        self.sample.on_own_pause(now);
     }
 
     pub fn silent(&self, now: Moment) -> Vec<HostId> {
@@ -168,13 +192,52 @@ impl View {
             .collect()
     }
 
-    pub fn records(&self) -> impl Iterator<Item = &HostRecord> {
-        self.hosts.iter().map(|host| &host.record)
+    /// Those that are in view.
+    pub fn ids(&self) -> impl Iterator<Item = HostId> {
+        self.hosts.iter().map(|host| host.record.id)
     }
 
-    /// Those that are up and take work.
+    /// Of all hosts, in view or not.
+    pub fn records(&self) -> impl Iterator<Item = &HostRecord> {
+        self.roster.records().map(|record| &**record)
+    }
+
+    /// Those that are up and take work. In a large cluster that is the ledger's word, unless this host knows better.
     pub fn records_working(&self) -> impl Iterator<Item = &HostRecord> {
-        self.hosts.iter().filter(|host| host.is_working()).map(|host| &host.record)
+        self.records().filter(|record| match self.roster.is_large() {
+            true => record.takes_work() && !self.is_down(record.id),
+            false => self.is_working(record.id),
+        })
+    }
+
+    /// Whether it is in view, is up and takes work.
+    pub fn is_working(&self, id: HostId) -> bool {
+        self.host(id).is_some_and(Host::is_working)
+    }
+
+    /// Whether it is in view, and the ledger takes it for present.
+    pub fn expects(&self, id: HostId) -> bool {
+        self.host(id).is_some_and(|host| !host.record.is_gone())
+    }
+
+    /// Whether users are told that it is up.
+    pub fn seems_up(&self, record: &HostRecord) -> bool {
+        !record.is_gone() && if self.roster.is_large() { !self.is_down(record.id) } else { self.is_up(record.id) }
+    }
+
+    /// Whether it is down, by this host's own knowledge or else the ledger's.
+    pub fn is_out_of_reach(&self, id: HostId) -> bool {
+        self.is_down(id)
+            || (self.roster.is_large() && !self.is_up(id) && self.record(id).is_some_and(HostRecord::is_gone))
+    }
+
+    /// How long ago it was last heard, straight or through a relay.
+    pub fn age(&self, now: Moment, id: HostId) -> Option<Micros> {
+        self.host(id).filter(|host| host.report.is_some()).map(|host| now - host.heard)
+    }
+
+    fn sizes_up(&self) -> &Sizes {
+        if self.roster.is_large() { &self.roster.sizes } else { &self.sizes }
     }
 
     fn host(&self, id: HostId) -> Option<&Host> {
@@ -191,20 +254,8 @@ impl View {
 
     fn on_membership(&mut self, position: usize) {
         let host = &mut self.hosts[position];
-        let Resources { cpus, mem, .. } = host.record.profile.capacity;
-        let size = host.is_working().then_some((cpus, mem));
-        let before = std::mem::replace(&mut host.counted, size);
-        if before != size {
-            let cpus = |size: Option<(MilliCpus, Bytes)>| size.unwrap_or_default().0;
-            self.cpus_up = self.cpus_up - cpus(before) + cpus(size);
-            size.into_iter().for_each(|size| *self.sizes_up.entry(size).or_default() += 1);
-            if let Some(Entry::Occupied(mut count)) = before.map(|size| self.sizes_up.entry(size)) {
-                *count.get_mut() -= 1;
-                if *count.get() == 0 {
-                    count.remove();
-                }
-            }
-        }
+        let size = host.is_working().then(|| Size::of(&host.record));
+        self.sizes.replace(std::mem::replace(&mut host.counted, size), size);
         self.mark_stale(position);
     }
 
@@ -216,6 +267,12 @@ impl View {
 
     /// Call it before placing tasks. Most reports are replaced before anyone does, and so cost nothing.
     pub fn refresh(&mut self) {
+        let (rows, columns, room) = self.free_at.dim();
+        if self.hosts.len() > room {
+            let mut grown = Array3::from_elem((rows, columns, self.hosts.len().next_power_of_two()), NEVER);
+            grown.slice_mut(s![.., .., ..room]).assign(&self.free_at);
+            self.free_at = grown;
+        }
         while let Some(position) = self.stale.pop() {
             self.hosts[position].is_stale = false;
             self.fill_cells(position);
@@ -224,15 +281,13 @@ impl View {
 
     fn fill_cells(&mut self, position: usize) {
         let host = &self.hosts[position];
+        let Resources { cpus, mem, .. } = host.record.profile.capacity;
+        self.filled.0 = self.filled.0.max(CPU_SIZES.partition_point(|&size| size <= cpus));
+        self.filled.1 = self.filled.1.max(MEM_SIZES.partition_point(|&size| size <= mem));
         let report = host.report.as_ref().filter(|_| host.up);
-        for (row, &cpus) in CPU_SIZES.iter().enumerate() {
-            // The first row also stands for fractions of a CPU, which a host with less than one can still run.
-            let cpus = if row == 0 { cpus.min(host.record.profile.capacity.cpus) } else { cpus };
-            for (column, &mem) in MEM_SIZES.iter().enumerate() {
-                let free_at =
-                    report.and_then(|(report, at)| Some(*at + report.matrix.wait(Resources::new(cpus, mem))?));
-                self.free_at[[row, column, position]] = free_at.unwrap_or(NEVER);
-            }
+        for (row, column) in (0..self.filled.0).flat_map(|row| (0..self.filled.1).map(move |column| (row, column))) {
+            let free_at = report.and_then(|(report, at)| Some(*at + report.matrix.common_cell(row, column)?));
+            self.free_at[[row, column, position]] = free_at.unwrap_or(NEVER);
         }
     }
 }
@@ -246,144 +301,6 @@ impl Host {
     }
 
     fn fit(&self, needs: Needs) -> Option<Resources> {
-        self.is_working().then(|| self.record.profile.fit(needs))?
-    }
-}
-
-impl ClusterView for View {
-    fn record(&self, id: HostId) -> Option<&HostRecord> {
-        self.host(id).map(|host| &host.record)
-    }
-
-    fn report(&self, id: HostId) -> Option<(&Report, Moment)> {
-        self.host(id)?.report.as_ref().map(|(report, at)| (&**report, *at))
-    }
-
-    fn is_up(&self, id: HostId) -> bool {
-        self.host(id).is_some_and(|host| host.up)
-    }
-
-    fn is_down(&self, id: HostId) -> bool {
-        self.host(id).is_some_and(|host| host.is_down)
-    }
-
-    fn host_ids(&self) -> Vec<HostId> {
-        self.records().map(|record| record.id).collect()
-    }
-
-    fn partner(&self, now: Moment, holders: &[HostId], shunned: &[HostId], salt: u64) -> Option<HostId> {
-        let racks: Vec<_> = holders.iter().filter_map(|&id| self.record(id)?.profile.label("rack")).collect();
-        let is_free = |host: &&Host| {
-            let id = host.record.id;
-            host.is_working() && self.is_heard(now, id) && !holders.contains(&id) && !shunned.contains(&id)
-        };
-        let order = |host: &&Host| {
-            let is_near = host.record.profile.label("rack").is_some_and(|rack| racks.contains(&rack));
-            (
-                self.pressed.contains(&host.record.id),
-                is_near,
-                Rng::with_seed(salt ^ u64::from(host.record.id.0)).u64(..),
-            )
-        };
-        self.hosts.iter().filter(is_free).min_by_key(order).map(|host| host.record.id)
-    }
-
-    fn largest_disk(&self, needs: Needs) -> Option<Bytes> {
-        let fits = |host: &&Host| !host.record.is_forgotten && host.record.profile.fit(needs).is_some();
-        let budget = |host: &Host| host.report.as_ref().map(|(report, _)| report.load.disk).unwrap_or_default().budget;
-        self.hosts.iter().filter(fits).map(budget).max()
-    }
-
-    fn is_disk_pressed(&self) -> bool {
-        !self.pressed.is_empty()
-    }
-
-    fn cpus_up(&self) -> MilliCpus {
-        self.cpus_up
-    }
-
-    fn slots(&self, needs: Needs) -> u64 {
-        if needs.on.is_empty() && needs.named.is_empty() && needs.amount.named == Named::NONE {
-            let of_size =
-                |(&(cpus, mem), count): (_, &u64)| Resources::new(cpus, mem).slots(needs.amount).saturating_mul(*count);
-            return self.sizes_up.iter().map(of_size).fold(0, u64::saturating_add);
-        }
-        self.hosts.iter().filter_map(|host| Some(host.record.profile.capacity.slots(host.fit(needs)?))).sum()
-    }
-
-    fn fit(&self, id: HostId, needs: Needs) -> Option<Resources> {
-        self.host(id)?.fit(needs)
-    }
-
-    /// One scan of the cell at or just below what is needed. The caller refines its picks with their timelines. No cell
-    /// knows of spare room or of named resources, so for those it is a scan of the timelines.
-    fn best(&self, now: Moment, class: Class, needs: Needs, count: usize, rng: &mut Rng) -> Vec<HostId> {
-        let row = CPU_SIZES.iter().rposition(|&cpus| cpus <= needs.amount.cpus).unwrap_or(0);
-        let column = MEM_SIZES.iter().rposition(|&mem| mem <= needs.amount.mem).unwrap_or(0);
-        let cell = self.free_at.slice(s![row, column, ..self.hosts.len()]);
-        let cell = cell.as_slice().unwrap_or_default();
-        let free_at = |cell: Moment, host: &Host| {
-            let need = (cell != NEVER).then(|| host.fit(needs))??;
-            if class == Class::Regular && need.named == Named::NONE {
-                return Some(cell);
-            }
-            let (report, at) = host.report.as_ref()?;
-            Some(*at + report.timeline(class).earliest(need, Micros::ZERO, Micros::MAX)?)
-        };
-        let weigh = |position: usize, rng: &mut Rng| {
-            let host = &self.hosts[position];
-            let free_at = free_at(cell[position], host)?;
-            // Others may have acted on a report since it was made, though news would have come within a gap.
-            // Chance in that proportion keeps managers with the same reports from all picking the same hosts.
-            let unseen = (now - host.heard).min(LEAST_GAP) + LOOKAHEAD;
-            Some((free_at.max(now) + self.silence_of(now, host) + Micros(rng.u64(..unseen.0)), host.record.id))
-        };
-        let mut found = Vec::new();
-        if cell.len() > LOOKED_AT
-            && class == Class::Regular
-            && needs.named.is_empty()
-            && needs.amount.named == Named::NONE
-        {
-            let listed = shortlist(cell, now, 2 * count, rng.usize(..cell.len()));
-            found.extend(listed.into_iter().filter_map(|position| weigh(position, rng)));
-        }
-        // Labels may rule out most of a shortlist.
-        if found.len() < count {
-            found = (0..cell.len()).filter_map(|position| weigh(position, rng)).collect();
-        }
-        if found.len() > count {
-            found.select_nth_unstable(count);
-            found.truncate(count);
-        }
-        found.sort_unstable();
-        found.into_iter().map(|(_, id)| id).collect()
-    }
-
-    fn outlook(&self, now: Moment, id: HostId, class: Class, offered: Option<&Timeline>) -> Option<Timeline> {
-        let host = self.host(id).filter(|host| host.up)?;
-        let (report, at) = host.report.as_ref()?;
-        let mut timeline = offered.unwrap_or(report.timeline(class)).aged(now - *at, report.doubt);
-        for booking in host.bookings.iter().filter(|booking| booking.class <= class) {
-            if let Some(start) = timeline.earliest(booking.need, booking.ready_in, booking.runtime) {
-                timeline.book(booking.need.packed(), start, booking.runtime);
-            }
-        }
-        Some(timeline)
-    }
-
-    fn silence(&self, now: Moment, id: HostId) -> Micros {
-        self.host(id).map_or(Micros::ZERO, |host| self.silence_of(now, host))
-    }
-
-    fn fetching(&self, now: Moment, id: HostId) -> Micros {
-        let reported = self.report(id).map_or(Micros::ZERO, |(report, at)| report.load.fetching - (now - at));
-        let booked = self.host(id).into_iter().flat_map(|host| &host.bookings).map(|booking| booking.ready_in);
-        booked.fold(reported, Micros::max)
-    }
-
-    fn book(&mut self, id: HostId, class: Class, need: Resources, ready_in: Micros, runtime: Micros) {
-        if let Some(host) = self.host_mut(id) {
-            host.bookings.push_back(Booking { class, need, ready_in, runtime, included_at: None });
-        }
+        self.counted.and_then(|_| self.record.profile.fit(needs))
     }
 }

@@ -1,13 +1,20 @@
-//! What each host and the ledger's leader say to each other twice a second. A host runs tasks that must not run twice
+//! What each host and the ledger's leader say to each other again and again. A host runs tasks that must not run twice
 //! at once only while it holds a lease, and the leader gives it up for lost only after that has surely run out.
 
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{Boot, Epoch, HostId, JobId, Seat, Tenure};
-use crate::sharing::{Allowance, Demand};
+use crate::matrix::Load;
+use crate::resources::Resources;
+use crate::sharing::{Allowance, ByClass, Demand};
 use crate::time::{Micros, Moment};
 
 pub const LEASE: Micros = Micros::from_secs(10);
+
+/// Renewals are also how the leader knows that a host is alive, so they come far more often than leases end.
+pub const RENEWAL_GAP: Micros = Micros::from_millis(500);
+/// In a large cluster, for a host that manages no job. Nothing needs to be moved from it in a hurry.
+pub const CALM_GAP: Micros = Micros::from_secs(2);
 
 /// A leader acts for this long after it began to ask a majority whether it still leads.
 pub const MANDATE: Micros = Micros::from_secs(1);
@@ -23,6 +30,10 @@ pub struct Renewal {
     /// By the host's own clock.
     pub asked: Moment,
     pub managers: u32,
+    /// The next one comes after [`CALM_GAP`].
+    pub is_calm: bool,
+    /// In a large cluster, where no host hears every other.
+    pub activity: Option<Activity>,
     /// Jobs for which it does something, and might not hear that it should stop.
     pub jobs: Vec<JobId>,
     /// Of the jobs that it manages.
@@ -33,6 +44,8 @@ pub struct Renewal {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Grant {
+    pub host: HostId,
+    pub boot: Boot,
     pub asked: Moment,
     /// `None` if the host has been given up for lost, and has yet to be taken back.
     pub tenure: Option<Tenure>,
@@ -43,6 +56,8 @@ pub struct Grant {
     /// Of the jobs asked about, and for a new tenure also of those that have changed managers.
     pub fates: Vec<Fate>,
     pub allowances: Vec<Allowance>,
+    /// The sum of what the hosts have said, if this one did.
+    pub activity: Option<Activity>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,4 +66,31 @@ pub struct Fate {
     pub epoch: Epoch,
     /// No manager of this epoch or an earlier one wants anything more.
     pub is_over: bool,
+}
+
+/// What tasks take of one host, or of all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Activity {
+    pub used: ByClass<Resources>,
+    pub running: u32,
+    pub queued: u32,
+}
+
+impl From<&Load> for Activity {
+    fn from(load: &Load) -> Self {
+        Self { used: load.used, running: load.running, queued: load.queued }
+    }
+}
+
+impl std::iter::Sum for Activity {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, one| Self {
+            used: ByClass {
+                regular: sum.used.regular + one.used.regular,
+                opportunistic: sum.used.opportunistic + one.used.opportunistic,
+            },
+            running: sum.running.saturating_add(one.running),
+            queued: sum.queued.saturating_add(one.queued),
+        })
+    }
 }

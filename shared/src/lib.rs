@@ -10,6 +10,7 @@ pub mod lease;
 pub mod matrix;
 pub mod message;
 pub mod named;
+pub mod note;
 pub mod overview;
 pub mod record;
 pub mod resources;

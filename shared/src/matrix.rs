@@ -35,10 +35,11 @@ fn sizes<T: Copy + Ord>(common: &[T], capacity: T) -> impl Iterator<Item = T> {
 
 impl WaitMatrix {
     pub fn new(capacity: Resources, timeline: &Timeline) -> Self {
-        let mut wait_ms = Vec::new();
+        let columns = sizes(&MEM_SIZES, capacity.mem).count();
+        let mut wait_ms = Vec::with_capacity(columns * sizes(&CPU_SIZES, capacity.cpus).count());
         for cpus in sizes(&CPU_SIZES, capacity.cpus) {
             wait_ms.extend(sizes(&MEM_SIZES, capacity.mem).map(|mem| {
-                let wait = timeline.earliest(Resources::new(cpus, mem), Micros::ZERO, Micros::MAX);
+                let wait = timeline.free_for_good(cpus, mem);
                 wait.and_then(|wait| wait.0.div_ceil(1_000).try_into().ok()).unwrap_or(u32::MAX)
             }));
         }
@@ -51,6 +52,14 @@ impl WaitMatrix {
 
     pub fn mem_sizes(&self) -> impl Iterator<Item = Bytes> {
         sizes(&MEM_SIZES, self.capacity.mem)
+    }
+
+    /// What [`Self::wait`] gives for each of the common sizes, where a host with less than one CPU counts as having one.
+    pub fn common_cell(&self, row: usize, column: usize) -> Option<Micros> {
+        let fits =
+            (row == 0 || *CPU_SIZES.get(row)? <= self.capacity.cpus) && *MEM_SIZES.get(column)? <= self.capacity.mem;
+        let columns = MEM_SIZES.partition_point(|&mem| mem < self.capacity.mem) + 1;
+        self.wait_ms.get(row * columns + column).filter(|_| fits).map(|&cell| Micros::from_millis(cell.into()))
     }
 
     pub fn cells(&self) -> impl Iterator<Item = Micros> {

@@ -9,6 +9,7 @@ use crate::estimate::{Estimate, Pace};
 use crate::files::{Blob, Digest, Pin};
 use crate::ids::{AttemptId, Boot, Epoch, FileId, HostId, JobId, JobKey, TaskId, Tenure};
 use crate::matrix::Report;
+use crate::note::Note;
 use crate::record::{Ending, Terms, Usage};
 use crate::resources::{Bytes, Resources};
 use crate::sharing::{Class, Share};
@@ -35,6 +36,7 @@ pub struct Packet {
     pub offset: u64,
     pub messages: Vec<Message>,
     pub report: Option<Arc<Report>>,
+    pub notes: Vec<Note>,
     /// The sender is shutting down.
     pub leaving: bool,
 }

@@ -42,6 +42,8 @@ pub enum HostOrder {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HostQuery {
+    /// The hosts of a large cluster may come without their reports.
+    pub is_brief: bool,
     /// A part of the name, or of a label as `key=value`.
     pub text: String,
     pub state: Option<HostState>,

@@ -3,6 +3,7 @@
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -35,8 +36,8 @@ pub enum Request {
     Ledger(LedgerRequest),
     /// For the ledger's leader. Any other host answers [`Refusal::Unreachable`].
     Leader(LedgerRequest),
-    /// Answered by [`Reply::Roster`] and [`Reply::Job`] without end: every host, and the jobs that this one manages.
-    Follow(HostId),
+    /// For the leader or a relay. Answered by [`Reply::Leader`], and then by [`Reply::Roster`] and [`Reply::Duty`] without end.
+    Follow(Following),
     /// Between copies of the ledger, in a form that only they know. Answered by data.
     Raft(ByteBuf),
     /// What the host knows of the ledger's leader.
@@ -46,7 +47,8 @@ pub enum Request {
     /// A second copy of a job's inputs. They are kept for as long as this stream is open, and then if the job exists.
     Keep(JobKey, Arc<Keep>),
     Identify,
-    Hosts,
+    /// With `false`, the hosts of a large cluster may come without their reports.
+    Hosts(bool),
     /// The connection closes once the daemon has stopped.
     Stop {
         only_if_idle: bool,
@@ -118,7 +120,7 @@ pub enum LedgerRequest {
     Accuracy(Option<JobId>, Option<Split>),
     History(Vec<Signature>),
     Cleared(JobId),
-    Renew(Renewal),
+    Renew(Vec<Renewal>),
     Retention,
     Groups,
     /// What has become of the jobs for which a host stores files, and of those for which it has logs.
@@ -129,6 +131,19 @@ pub enum LedgerRequest {
     /// Those of them that have a record, without their outputs.
     SomeTasks(JobId, Vec<TaskId>),
     Survey(Option<JobId>),
+    /// What a feed begins with.
+    Present(Following),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Following {
+    pub host: HostId,
+    /// The version of the roster that it has.
+    pub since: u64,
+    /// It asks a relay, and not the leader.
+    pub is_relayed: bool,
+    /// The other hosts whose duties it passes on.
+    pub block: Option<Range<HostId>>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -176,8 +191,8 @@ pub enum Reply {
     Accuracy(Box<(Accuracy, Vec<(String, Accuracy)>)>),
     History(Vec<Option<Experience>>),
     Cleared(Vec<(StepId, u32)>),
-    /// `None` if the ledger does not know this start of the host's daemon.
-    Grant(Option<Grant>),
+    /// There is none for a start of a daemon that the ledger does not know.
+    Grants(Vec<Grant>),
     Retention(Retention),
     Groups(Roll),
     /// The keys' and then the ids'.
@@ -193,6 +208,11 @@ pub enum Reply {
     Survey(Box<Survey>),
     /// The host to ask in this one's place. With `None`, data follows.
     Elsewhere(Option<HostId>),
+    Leader(HostId),
+    /// The hosts that have changed, and the jobs that the follower manages.
+    Present(Roster, Vec<JobRecord>),
+    /// That host has something to do about the job.
+    Duty(HostId, JobRecord),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -288,6 +308,8 @@ pub struct HostStatus {
     pub leader: bool,
     /// The newest report and its age.
     pub report: Option<(Report, Micros)>,
+    /// How long ago it was last heard. A relay does not pass on a report that says nothing new.
+    pub heard: Option<Micros>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

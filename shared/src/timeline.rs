@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::resources::{MilliCpus, Resources};
+use crate::resources::{Bytes, MilliCpus, Resources};
 use crate::time::Micros;
 
 /// Nothing is expected to take less, so that whatever holds room is seen to hold it.
@@ -43,6 +43,23 @@ impl Timeline {
         Self(vec![(Micros::ZERO, capacity)])
     }
 
+    /// The same as booking each of the `running` from now on, for as long as it has left.
+    pub fn draining(capacity: Resources, running: impl Iterator<Item = (Resources, Micros)>) -> Self {
+        let mut levels = Vec::with_capacity(running.size_hint().0.max(16) + 2);
+        levels.push((Micros::ZERO, Resources::NONE));
+        levels.extend(running.map(|(need, left)| (left.max(SHORTEST), need)));
+        levels.sort_unstable_by_key(|level| level.0);
+        levels.dedup_by(|later, first| {
+            first.1 += if later.0 == first.0 { later.1 } else { Resources::NONE };
+            later.0 == first.0
+        });
+        let mut free = capacity;
+        for (_, freed) in levels.iter_mut().rev() {
+            free -= std::mem::replace(freed, free);
+        }
+        Self(levels)
+    }
+
     pub fn free_now(&self) -> Resources {
         self.0[0].1
     }
@@ -74,6 +91,11 @@ impl Timeline {
             }
         }
         None
+    }
+
+    /// What [`Self::earliest`] gives for a task that never ends.
+    pub(crate) fn free_for_good(&self, cpus: MilliCpus, mem: Bytes) -> Option<Micros> {
+        self.0.iter().rev().take_while(|(_, free)| free.cpus >= cpus && free.mem >= mem).last().map(|level| level.0)
     }
 
     /// Takes `need` out of the time from `start` to `start + span`.
@@ -142,7 +164,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::resources::Bytes;
 
     fn room(cpus: u32, mem: u64) -> Resources {
         Resources::new(MilliCpus::whole(cpus), Bytes(mem))
@@ -181,6 +202,18 @@ mod tests {
                 prop_assert_eq!(free_at(&timeline, secs(at)), free);
                 prop_assert!(free.covers(free_at(&short, secs(at))));
             }
+            for need in (1..=5).flat_map(|cpus| (0..=9).map(move |mem| room(cpus, mem))) {
+                let for_good = timeline.earliest(need, Micros::ZERO, Micros::MAX);
+                prop_assert_eq!(timeline.free_for_good(need.cpus, need.mem), for_good);
+            }
+        }
+
+        #[test]
+        fn draining_is_booking_one_by_one(tasks in vec((0..=4u32, 0..=8u64, 0..6u64), 0..12)) {
+            let running = || tasks.iter().map(|&(cpus, mem, left)| (room(cpus, mem), Micros::from_secs(left)));
+            let mut booked = Timeline::idle(room(16, 32));
+            running().for_each(|(need, left)| booked.book(need, Micros::ZERO, left));
+            prop_assert_eq!(Timeline::draining(room(16, 32), running()), booked);
         }
     }
 }

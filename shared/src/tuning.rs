@@ -24,6 +24,10 @@ pub struct Tuning {
     pub fence: bool,
     /// The longest time between a host's reports. All that is concluded from silence is in proportion to it.
     pub heartbeat: Micros,
+    /// How many host ids make a block. A cluster of more hosts than this uses relays, and then it must be 64 at most.
+    pub block: u32,
+    /// About how many hosts of a large cluster a manager's host has in view.
+    pub sample: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,6 +53,16 @@ impl Default for Tuning {
             copies: 2,
             fence: true,
             heartbeat: Micros::from_secs(1),
+            block: 64,
+            sample: 512,
         }
+    }
+}
+
+impl Tuning {
+    /// With a sample of two blocks.
+    pub fn with_blocks_of(self, hosts: u32) -> Self {
+        let block = hosts.clamp(1, self.block);
+        Self { block, sample: 2 * block, ..self }
     }
 }

@@ -29,6 +29,12 @@ pub trait ClusterView {
         self.is_up(id) && self.silence(now, id) == Micros::ZERO
     }
 
+    /// Whether it is heard, or in a large cluster has only not been listened to.
+    fn may_answer(&self, now: Moment, id: HostId) -> bool;
+
+    /// The view has no room for such a task, so other hosts should be looked at. False if it always has them all.
+    fn seek(&mut self, now: Moment, needs: Needs, rng: &mut Rng) -> bool;
+
     /// A host for another copy of what `holders` have: in another rack if there is one, and else by `salt`.
     fn partner(&self, now: Moment, holders: &[HostId], shunned: &[HostId], salt: u64) -> Option<HostId>;
 

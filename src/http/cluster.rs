@@ -59,7 +59,14 @@ pub(super) async fn list_hosts(
         HostOrder::Use => overview::HostOrder::Use,
         HostOrder::Age => overview::HostOrder::Age,
     };
-    let query = HostQuery { text: filter.search, state, order, offset: page.offset as usize, limit: page.limit()? };
+    let query = HostQuery {
+        is_brief: false,
+        text: filter.search,
+        state,
+        order,
+        offset: page.offset as usize,
+        limit: page.limit()?,
+    };
     let (hosts, total) = take_reply!(server.client().await?.call(&Request::SomeHosts(query)).await?, SomeHosts);
     Ok((page.headers(&uri, hosts.len(), total), Json(hosts.iter().map(Host::from).collect())))
 }

@@ -105,7 +105,7 @@ impl Told {
             (overview::HostState::Draining, usize::MAX),
             (overview::HostState::Down, usize::MAX),
         ] {
-            let query = HostQuery { state: Some(state), limit, ..HostQuery::default() };
+            let query = HostQuery { is_brief: true, state: Some(state), limit, ..HostQuery::default() };
             let (hosts, count) = take_reply!(client.call(&Request::SomeHosts(query)).await?, SomeHosts);
             in_short.push((count, hosts.iter().map(|status| status.host.id).collect()));
         }

@@ -157,7 +157,7 @@ impl From<&HostStatus> for Host {
             bandwidth_bytes_per_s: load.bandwidth.0,
             slowness: load.slowness.factor(),
             blamed: blame(status).map(|blame| Blamed { job: blame.job.0, left_ms: Millis(blame.left) }),
-            report_age_ms: status.report.as_ref().map(|&(_, age)| Millis(age)),
+            report_age_ms: status.heard.map(Millis),
             matrix: report.map_or_else(Matrix::default, |(report, age)| Matrix {
                 cpus: report.matrix.cpu_sizes().map(Cpus).collect(),
                 mem_bytes: report.matrix.mem_sizes().map(|mem| mem.0).collect(),

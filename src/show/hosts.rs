@@ -143,10 +143,15 @@ pub async fn hosts(site: &Site, matrix: bool, json: bool) -> Result<()> {
 fn heat_map(status: &HostStatus) -> String {
     let name = console::style(safe(&status.host.profile.name)).bold();
     let Some((report, age)) = status.report.as_ref().filter(|_| status.up) else {
-        return format!("{name}: {}", coloured("down"));
+        return format!("{name}: {}", coloured(if status.up { "not heard yet" } else { "down" }));
     };
-    let mut map =
-        format!("{name}: {} running, {} queued, as of {age} ago\n{:6}", report.load.running, report.load.queued, "");
+    let mut map = format!(
+        "{name}: {} running, {} queued, as of {} ago\n{:6}",
+        report.load.running,
+        report.load.queued,
+        status.heard.unwrap_or(*age),
+        ""
+    );
     map.extend(
         report
             .matrix

@@ -45,7 +45,7 @@ async fn ask_cluster(
         take_reply!(client.ledger(LedgerRequest::History(plan.spec().signatures().collect())).await?, History);
     Ok((
         client
-            .hosts()
+            .hosts_in_brief()
             .await?
             .into_iter()
             .filter(|status| status.up && status.host.takes_work())

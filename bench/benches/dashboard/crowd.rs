@@ -3,23 +3,18 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
-use apollo_bench::reports::{BOOT, CAPACITY, made_up};
-use apollo_shared::ids::HostKey;
-use apollo_shared::lease::Renewal;
-
+use apollo_bench::reports::{BOOT, made_up};
 use apollo_shared::message::Packet;
-use apollo_shared::record::{Command, HostProfile, Verdict};
-
-use apollo_shared::rpc::{Hello, LedgerRequest, Reply, Request};
-use apollo_shared::time::{Micros, Moment};
-
-use apollo_shared::transport::{Channel, Endpoint, Token, frame};
+use apollo_shared::rpc::{Hello, Reply, Request};
+use apollo_shared::transport::{Endpoint, Token, frame};
 use fastrand::Rng;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
+
+use crate::stand_in::StandIn;
 
 /// They fall silent when it is dropped.
 pub struct Crowd {
@@ -49,17 +44,9 @@ impl Crowd {
 }
 
 async fn stand_in(endpoint: Endpoint, daemon: SocketAddr, number: u32) -> Result<()> {
-    let connection = endpoint.dial(daemon).await?;
-    let (writer, reader) = connection.open_bi().await?;
-    let mut requests = Channel::new(reader, writer);
-    let profile =
-        HostProfile::plain(HostKey(number.into()), format!("node-{number:04}"), endpoint.address()?, CAPACITY);
-    let join = Request::Ledger(LedgerRequest::Propose(Command::Join { profile, id: None, boot: BOOT, rename: false }));
-    let (Reply::Identity(other), Reply::Verdict(Verdict::Joined(own))) =
-        (requests.call(&Request::Identify).await?, requests.call(&join).await?)
-    else {
-        bail!("the daemon did not take it in");
-    };
+    let mut own = StandIn::join(&endpoint, daemon, number).await?;
+    let Reply::Identity(other) = own.requests.call(&Request::Identify).await? else { bail!("the daemon gave no name") };
+    let connection = own.connection.clone();
     let (mut packets, mut bytes, mut rng) = (connection.open_uni().await?, Vec::new(), Rng::with_seed(number.into()));
     frame(&Hello { from: own.id, boot: BOOT, to: other.host.id, era: Default::default() }, &mut bytes)?;
     tokio::spawn(async move {
@@ -67,10 +54,11 @@ async fn stand_in(endpoint: Endpoint, daemon: SocketAddr, number: u32) -> Result
             let _ = tokio::io::copy(&mut heard, &mut tokio::io::sink()).await;
         }
     });
-    let (mut second, mut tenure) = (tokio::time::interval(Duration::from_secs(1)), None);
+    let mut second = tokio::time::interval(Duration::from_secs(1));
     for sequence in 1.. {
         second.tick().await;
         let report = Some(Arc::new(made_up(sequence, rng.u32(4..=8), &mut rng)));
+        let activity = report.as_ref().map(|report| (&report.load).into());
         let packet = Packet {
             from: own.id,
             session: (BOOT, 0),
@@ -79,25 +67,12 @@ async fn stand_in(endpoint: Endpoint, daemon: SocketAddr, number: u32) -> Result
             offset: 0,
             messages: Vec::new(),
             report,
+            notes: Vec::new(),
             leaving: false,
         };
         frame(&packet, &mut bytes)?;
         packets.write_all(&std::mem::take(&mut bytes)).await?;
-        let asked = Moment(0) + Micros::from(SystemTime::UNIX_EPOCH.elapsed()?);
-        let renewal = Renewal {
-            host: own.id,
-            boot: BOOT,
-            seat: None,
-            tenure,
-            asked,
-            managers: 0,
-            jobs: Vec::new(),
-            demands: Vec::new(),
-            allowed: asked,
-        };
-        if let Reply::Grant(Some(grant)) = requests.call(&Request::Ledger(LedgerRequest::Renew(renewal))).await? {
-            tenure = grant.tenure;
-        }
+        own.renew(activity).await?;
     }
     Ok(())
 }

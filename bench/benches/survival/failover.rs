@@ -6,9 +6,8 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use apollo_bench::fleet::{Fleet, wait_until};
 use rustix::process::Signal;
-
-use crate::fleet::{Fleet, wait_until};
 
 const TASKS: u64 = 90;
 

@@ -6,12 +6,11 @@ use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use apollo_bench::fleet::Fleet;
 use fastrand::Rng;
 use rustix::process::Signal;
 use serde_json::Value;
 use walkdir::WalkDir;
-
-use crate::fleet::Fleet;
 
 const HOSTS: usize = 6;
 const SPARED: usize = 1;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use apollo_job_manager::ledger::{self, Change, MemoryRecords, Reader, Warden};
 use apollo_job_manager::manager::Assignment;
 use apollo_process_node::node::{Effect, Footing, Input, Measurement, Node};
-use apollo_resource_monitor::Scorecard;
+use apollo_resource_monitor::{Roster, Scorecard};
 use apollo_shared::files::Blob;
 use apollo_shared::ids::{AttemptId, Boot, FileId, HostId, HostKey, JobKey};
 use apollo_shared::lease::{Grant, Renewal};
@@ -20,10 +20,10 @@ use apollo_shared::sharing::{Class, Groups};
 use apollo_shared::spec::Submission;
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::tuning::Tuning;
-use apollo_shared::view::ClusterView;
 
 use super::Outcome;
-use super::world::{Event, Process, Run, World};
+use super::meter::Meter;
+use super::world::{Event, FIRST_ARRIVAL, Process, Run, World};
 
 /// A synced write: of the ledger's log, or of a job's results.
 const SYNC: Micros = Micros::from_millis(1);
@@ -39,7 +39,7 @@ pub(super) enum Happened {
     /// A host's command has reached the ledger and its disk.
     Committed(usize, Box<Command>),
     Exited(usize, Arc<Dispatch>),
-    Renewal(usize, Renewal),
+    Renewals(usize, Vec<Renewal>),
     Measure(usize),
 }
 
@@ -54,6 +54,7 @@ struct Cluster<'a> {
     has_opportunists: bool,
     records: MemoryRecords,
     scorecard: Scorecard,
+    meter: Option<&'a mut Meter>,
 }
 
 /// The ledger numbers hosts from one.
@@ -61,8 +62,12 @@ fn index(host: HostId) -> usize {
     host.index() - 1
 }
 
-pub(super) fn run(world: World<Happened>, groups: Option<&Groups>) -> Result<Outcome> {
-    let mut cluster = Cluster::new(world, groups)?;
+pub(super) fn run<'a>(
+    world: World<'a, Happened>,
+    groups: Option<&Groups>,
+    meter: Option<&'a mut Meter>,
+) -> Result<Outcome> {
+    let mut cluster = Cluster { meter, ..Cluster::new(world, groups)? };
     while let Some(event) = cluster.world.next() {
         match event {
             Event::Arrival(job, host) => cluster.submit(job, host),
@@ -71,7 +76,7 @@ pub(super) fn run(world: World<Happened>, groups: Option<&Groups>) -> Result<Out
             Event::Own(Happened::Alarm(_)) => {}
             Event::Own(Happened::Committed(host, command)) => cluster.apply(host, *command)?,
             Event::Own(Happened::Exited(host, dispatch)) => cluster.on_exit(host, &dispatch),
-            Event::Own(Happened::Renewal(host, renewal)) => cluster.grant(host, &renewal)?,
+            Event::Own(Happened::Renewals(host, renewals)) => cluster.grant(host, &renewals)?,
             Event::Own(Happened::Measure(host)) => cluster.measure(host),
         }
     }
@@ -99,9 +104,15 @@ impl<'a> Cluster<'a> {
             (Reader(&records).hosts()?, Tuning { heartbeat: world.heartbeat(), copies: 1, ..world.setup.tuning });
         let mut nodes: Vec<_> =
             hosts.iter().map(|host| Node::new(Moment(0), host.clone(), world.rng.u64(..), tuning)).collect();
+        let mut roster = Roster::new(tuning.block);
+        hosts.iter().for_each(|host| roster.insert(Arc::new(host.clone())));
+        // Daemons do not start together, so their heartbeats do not come together.
+        let spread = if roster.is_large() { (FIRST_ARRIVAL - Moment(0)) * 9 / 10 } else { Micros::ZERO };
+        let (roster, mut alarms) = (Arc::new(roster), Vec::new());
         for (host, node) in nodes.iter_mut().enumerate() {
-            hosts.iter().for_each(|other| node.handle(Moment(0), Input::Host(other.clone())));
-            world.at(Moment(0), Happened::Alarm(host));
+            node.share_roster(Moment(0), roster.clone());
+            let start = Moment(0) + spread.times((host as f64 * 0.618).fract());
+            world.at(*alarms.push_mut(start), Happened::Alarm(host));
             if world.jobs.iter().any(|job| !job.appetites.is_empty()) {
                 world.at(Moment(0) + MEASURING * host as u64 / hosts.len() as u64, Happened::Measure(host));
             }
@@ -110,7 +121,7 @@ impl<'a> Cluster<'a> {
         let warden = groups.map(|_| Warden::new(Moment(0)));
         Ok(Self {
             world,
-            alarms: vec![Moment(0); nodes.len()],
+            alarms,
             nodes,
             effects,
             processes,
@@ -118,13 +129,37 @@ impl<'a> Cluster<'a> {
             has_opportunists: false,
             records,
             scorecard,
+            meter: None,
         })
     }
 
-    fn grant(&mut self, host: usize, renewal: &Renewal) -> Result<()> {
-        let Some(warden) = &mut self.warden else { return Ok(()) };
-        let grant = warden.on_renewal(self.world.now(), Reader(&self.records), renewal)?;
-        self.world.send(Happened::Input(host, Input::Granted(grant.context("the ledger lost a host")?)));
+    fn grant(&mut self, host: usize, renewals: &[Renewal]) -> Result<()> {
+        let (now, mut grants) = (self.world.now(), Vec::new());
+        for renewal in renewals {
+            grants.push(match &mut self.warden {
+                Some(warden) => {
+                    warden.on_renewal(now, Reader(&self.records), renewal)?.context("the ledger lost a host")?
+                }
+                None => {
+                    let Renewal { host, boot, asked, .. } = *renewal;
+                    let (tenure, (fates, allowances)) =
+                        (Reader(&self.records).host(host)?.map(|record| record.tenure), Default::default());
+                    Grant {
+                        host,
+                        boot,
+                        asked,
+                        tenure,
+                        lasts: Micros::MAX,
+                        time: now,
+                        fates,
+                        allowances,
+                        activity: None,
+                    }
+                }
+            });
+        }
+        self.meter.iter_mut().for_each(|meter| meter.on_call(now, host, &renewals, &grants));
+        grants.into_iter().for_each(|grant| self.world.send(Happened::Input(host, Input::Granted(grant))));
         Ok(())
     }
 
@@ -167,7 +202,10 @@ impl<'a> Cluster<'a> {
     fn perform(&mut self, host: usize, effect: Effect) {
         let now = self.world.now();
         match effect {
-            Effect::Send(to, packet) => self.world.send(Happened::Input(index(to), Input::Packet(packet))),
+            Effect::Send(to, packet) => {
+                self.meter.iter_mut().for_each(|meter| meter.on_packet(now, host, index(to), &packet));
+                self.world.send(Happened::Input(index(to), Input::Packet(packet)))
+            }
             Effect::Record(batches) => self.propose(host, Command::Record(batches)),
             Effect::Fetch(dispatch) => {
                 let (job, inputs) = (dispatch.work.key.index(), dispatch.work.inputs.iter());
@@ -200,19 +238,7 @@ impl<'a> Cluster<'a> {
             Effect::Keep(sender, keep) => {
                 self.world.at(now + SYNC, Happened::Input(host, Input::Kept(sender, keep.serial, None)))
             }
-            Effect::Renew(renewal) if self.warden.is_some() => self.world.send(Happened::Renewal(host, renewal)),
-            Effect::Renew(renewal) => {
-                let tenure = self.nodes[host].view().record(renewal.host).map(|record| record.tenure);
-                let grant = Grant {
-                    asked: renewal.asked,
-                    tenure,
-                    lasts: Micros::MAX,
-                    time: now,
-                    fates: Vec::new(),
-                    allowances: Vec::new(),
-                };
-                self.world.send(Happened::Input(host, Input::Granted(grant)));
-            }
+            Effect::Renew(renewals) => self.world.send(Happened::Renewals(host, renewals)),
             Effect::Close { .. } | Effect::Count(_) | Effect::Lease(..) | Effect::GaveUp(_) => {}
         }
     }
@@ -250,6 +276,7 @@ impl<'a> Cluster<'a> {
     }
 
     fn propose(&mut self, host: usize, command: Command) {
+        self.meter.iter_mut().for_each(|meter| meter.on_command(self.world.now(), host, &command));
         self.world.at(self.world.now() + self.world.setup.delay + SYNC, Happened::Committed(host, Box::new(command)));
     }
 

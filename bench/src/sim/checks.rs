@@ -18,15 +18,18 @@ struct OpenJob {
     /// Fed with the tasks that have really ended.
     agenda: Agenda,
     startable: Vec<bool>,
+    /// Since when, for those that have yet to start.
+    waiting: FxHashMap<TaskId, Moment>,
     /// Where each task has run to its end.
     completed: FxHashSet<(TaskId, usize)>,
     accepted: FxHashSet<TaskId>,
 }
 
 impl OpenJob {
-    fn release(&mut self) {
+    fn release(&mut self, now: Moment) {
         while let Some(ready) = self.agenda.take(&BTreeSet::new()) {
             self.startable[ready.task.index()] = true;
+            self.waiting.insert(ready.task, now);
             self.agenda.retire(ready.task);
         }
     }
@@ -44,10 +47,11 @@ impl Checks {
         Self { capacity, used: vec![Resources::default(); hosts], open: FxHashMap::default() }
     }
 
-    pub fn on_arrival(&mut self, number: usize, job: &Job) {
+    pub fn on_arrival(&mut self, now: Moment, number: usize, job: &Job) {
         let (agenda, startable) = (Agenda::new(Moment(0), job.plan.clone(), &[]), vec![false; job.runtimes.len()]);
-        let open = OpenJob { agenda, startable, completed: FxHashSet::default(), accepted: FxHashSet::default() };
-        self.open.entry(number).or_insert(open).release();
+        let (waiting, completed, accepted) = Default::default();
+        let open = OpenJob { agenda, startable, waiting, completed, accepted };
+        self.open.entry(number).or_insert(open).release(now);
     }
 
     pub fn on_classed(&mut self, run: Run, before: Class, class: Class) -> Result<()> {
@@ -70,22 +74,23 @@ impl Checks {
         Ok(())
     }
 
-    pub fn on_start(&mut self, run: Run, class: Class, has_inputs: bool) -> Result<()> {
+    /// For a task's first start, gives since when it could have run.
+    pub fn on_start(&mut self, run: Run, class: Class, has_inputs: bool) -> Result<Option<Moment>> {
         self.on_classed(run, Class::Opportunistic, class)?;
-        let open = self.open.get(&run.job).with_context(|| format!("{run} started outside its job's life"))?;
+        let open = self.open.get_mut(&run.job).with_context(|| format!("{run} started outside its job's life"))?;
         ensure!(open.startable[run.task.index()], "{run} started before a task that it needs had ended");
         ensure!(has_inputs, "{run} started before its inputs were there");
-        Ok(())
+        Ok(open.waiting.remove(&run.task))
     }
 
-    pub fn on_exit(&mut self, run: Run, class: Class, is_complete: bool) {
+    pub fn on_exit(&mut self, now: Moment, run: Run, class: Class, is_complete: bool) {
         if class == Class::Regular {
             self.used[run.host] -= run.need;
         }
         if let Some(open) = self.open.get_mut(&run.job).filter(|_| is_complete) {
             open.completed.insert((run.task, run.host));
             open.agenda.settle(Moment(0), run.task, Legacy::Whole);
-            open.release();
+            open.release(now);
         }
     }
 
@@ -104,6 +109,10 @@ impl Checks {
         let missing = open.agenda.plan().task_count() as usize - open.accepted.len();
         ensure!(missing == 0, "job {job} ended with no result for {missing} tasks");
         Ok(())
+    }
+
+    pub fn unstarted(&self) -> impl Iterator<Item = Moment> {
+        self.open.values().flat_map(|open| open.waiting.values().copied())
     }
 
     pub fn first_open(&self) -> Option<usize> {

@@ -77,6 +77,10 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>, trace: Option<&mut dyn FnMut(S
     if seed % 3 == 2 {
         script.share(&mut rng)?;
     }
+    // Blocks so small that the hosts are a large cluster, and most have only a part of it in view.
+    if seed % 4 == 3 {
+        script.tuning = script.tuning.with_blocks_of(1 + (seed / 4) as u32 % (script.hosts as u32 - 1));
+    }
     for (name, &group) in &script.groups {
         apply(&mut records, Command::Group(name.clone(), Some(group)), &mut Vec::new())?;
     }

@@ -4,7 +4,7 @@ use apollo_shared::resources::Bytes;
 use apollo_shared::resources::Resources;
 use apollo_shared::rpc::Accuracy;
 use apollo_shared::sharing::Class;
-use apollo_shared::time::Micros;
+use apollo_shared::time::{Micros, Moment};
 
 use super::{Job, Setup};
 
@@ -27,6 +27,8 @@ pub struct Outcome {
     /// Of the text of all the events.
     pub events_hash: String,
     pub spells: Vec<Spell>,
+    /// Kept with the spells: when each task could first have run, and how long it was until it did.
+    pub waits: Vec<(Moment, Micros)>,
 }
 
 /// A stretch of time in which an attempt ran, and nothing about it changed.

@@ -110,8 +110,8 @@ impl<'a, E> World<'a, E> {
             clock.at(FIRST_ARRIVAL + (job.arrival - first_arrival), Happening::Arrival(number));
         }
         let lower_bound = lower_bound(setup, jobs);
-        let heartbeat =
-            setup.tuning.heartbeat.max(lower_bound.times(f64::from(setup.hosts).powi(2).max(50.0) / MOST_HEARTBEATS));
+        let packets = f64::from(setup.hosts) * f64::from(setup.hosts.min(setup.tuning.block));
+        let heartbeat = setup.tuning.heartbeat.max(lower_bound.times(packets.max(50.0) / MOST_HEARTBEATS));
         Self {
             setup,
             jobs,
@@ -147,6 +147,12 @@ impl<'a, E> World<'a, E> {
 
     pub fn keeping_spells(self, until: Micros) -> Self {
         Self { horizon: Some(FIRST_ARRIVAL + until), ..self }
+    }
+
+    /// However long that takes to simulate.
+    pub fn with_usual_heartbeat(mut self) -> Self {
+        self.outcome.heartbeat = self.setup.tuning.heartbeat;
+        self
     }
 
     fn is_over(&self) -> bool {
@@ -223,7 +229,7 @@ impl<'a, E> World<'a, E> {
     fn on_arrival(&mut self, job: usize) -> usize {
         let host = self.rng.usize(..self.hosts());
         self.note(format_args!("arrive job {job} host {host}"));
-        self.checks.on_arrival(job, &self.jobs[job]);
+        self.checks.on_arrival(self.clock.now, job, &self.jobs[job]);
         self.open_jobs += 1;
         let submitted = (0..self.jobs[job].plan.spec().files.len() as u32).map(FileId::submitted);
         self.files[job].extend(submitted.map(|file| (file, vec![Replica { host, flow: None }])));
@@ -304,7 +310,9 @@ impl<'a, E> World<'a, E> {
         let is_here = |file| self.holders(run.job, file).any(|host| host == run.host);
         let has_inputs = job.plan.input_files(run.task).into_iter().all(is_here);
         let verdict = self.checks.on_start(run, class, has_inputs);
-        self.check(verdict);
+        let ready = verdict.as_ref().ok().copied().flatten().filter(|_| self.horizon.is_some());
+        self.outcome.waits.extend(ready.map(|ready| (ready, self.clock.now - ready)));
+        self.check(verdict.map(drop));
         self.note(format_args!("start {run}"));
         let (id, runtime) = (self.new_id(), job.runtimes[run.task.index()].times(self.setup.slowness(run.host)));
         let (length, appetite) = (self.setup.start_cost + runtime, job.appetites.get(run.task.index()).copied());
@@ -352,7 +360,7 @@ impl<'a, E> World<'a, E> {
             .spells
             .extend(life.spells.iter().filter(|_| self.horizon.is_some()).map(|&spell| Spell { is_wasted, ..spell }));
         self.note(format_args!("{} {run}", if is_complete { "exit" } else { "stop" }));
-        self.checks.on_exit(run, life.class, is_complete);
+        self.checks.on_exit(self.clock.now, run, life.class, is_complete);
         let held = run.need.cpus.work(life.progress).secs_f64();
         self.held += held;
         if is_complete {
@@ -384,6 +392,7 @@ impl<'a, E> World<'a, E> {
         if let Some(job) = self.checks.first_open().filter(|_| !self.is_over()) {
             self.check(Err(anyhow!("job {job} never ended")));
         }
+        self.outcome.waits.extend(self.checks.unstarted().map(|ready| (ready, Micros::MAX)));
         // Superseded attempts whose hosts have yet to hear.
         let mut left: Vec<_> = self.processes.keys().copied().collect();
         left.sort_unstable();

@@ -50,6 +50,13 @@ impl Reader<'_> {
         self.values(&keys::host(HostId(0)), &keys::host(HostId(u32::MAX)), usize::MAX)
     }
 
+    /// Those that have changed since this version of the roster.
+    pub fn hosts_since(self, version: u64) -> Result<Vec<HostRecord>> {
+        let mut hosts = if self.roster_version()? == version { Vec::new() } else { self.hosts()? };
+        hosts.retain(|host| host.version > version);
+        Ok(hosts)
+    }
+
     pub fn job(self, id: JobId) -> Result<Option<JobRecord>> {
         self.value(&keys::job(id))
     }

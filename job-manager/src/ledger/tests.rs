@@ -86,6 +86,8 @@ fn one_fast_clock_of_two_prunes_nothing_and_both_do() {
             for (host, years) in [1, 2].map(HostId).into_iter().zip(years_ahead) {
                 let asked = now + Micros::from_secs(years * 365 * 86_400);
                 let renewal = Renewal {
+                    is_calm: false,
+                    activity: None,
                     host,
                     boot: Boot(1),
                     seat: None,
@@ -122,6 +124,8 @@ fn watch(times: impl Iterator<Item = u64>) -> Vec<(Micros, Command)> {
     for time in times.map(Micros::from_millis) {
         let now = Moment(0) + time;
         let renewal = Renewal {
+            is_calm: false,
+            activity: None,
             host: HostId(2),
             boot: Boot(1),
             seat: None,

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use apollo_shared::ids::{Boot, Epoch, HostId, JobId, Seat, Tenure};
-use apollo_shared::lease::{Fate, Grant, LEASE, MANDATE, Renewal};
+use apollo_shared::lease::{Activity, CALM_GAP, Fate, Grant, LEASE, MANDATE, Renewal};
 use apollo_shared::record::{Command, HostRecord, Presence};
 use apollo_shared::sharing::Roll;
 use apollo_shared::time::{Micros, Moment, Skew};
@@ -19,6 +19,7 @@ const SUSPECTED_AFTER: Micros = Micros::from_secs(2);
 const LOST_AFTER: Micros = Micros(LEASE.0 + MANDATE.0 + 1_000_000);
 /// A longer gap between ticks means that this host stood still.
 const LONGEST_GAP: Micros = Micros::from_secs(1);
+const CLOCKS_AT_ONCE: usize = 64;
 const MOST_COMMANDS: usize = 256;
 const MOST_ASKED: usize = 1_024;
 /// A host that only restarts is back before its files are copied elsewhere.
@@ -30,8 +31,11 @@ const PRUNE_DELAY: Micros = Micros::from_secs(600);
 
 struct Heard {
     at: Moment,
+    /// How much longer than usual it may take until the next.
+    slack: Micros,
     seat: Option<Seat>,
     managers: u32,
+    activity: Option<Activity>,
     skew: Skew,
 }
 
@@ -51,6 +55,8 @@ pub struct Warden {
     skew: Skew,
     /// Of two clocks the earlier, so that one which is far ahead does not age every job.
     cautious_skew: Skew,
+    /// As of the last tick.
+    activity: Activity,
     /// The next job whose files are to be checked, and not before when.
     sweep: (JobId, Moment),
     repairing: Vec<JobId>,
@@ -75,6 +81,7 @@ impl Warden {
             condemned: BTreeSet::new(),
             skew: Skew::default(),
             cautious_skew: Skew::default(),
+            activity: Activity::default(),
             sweep: (JobId(0), now),
             repairing: Vec::new(),
             repaired: BTreeMap::new(),
@@ -108,9 +115,16 @@ impl Warden {
         };
         let is_welcome = !host.is_gone() && !self.condemned.contains(&(host.id, host.tenure));
         let tenure = is_welcome.then_some(host.tenure);
-        let heard =
-            Heard { at: now, seat: renewal.seat, managers: renewal.managers, skew: Skew::between(now, renewal.asked) };
-        if self.heard.insert(host.id, heard).is_none() {
+        let heard = Heard {
+            at: now,
+            slack: if renewal.is_calm { CALM_GAP } else { Micros::ZERO },
+            seat: renewal.seat,
+            managers: renewal.managers,
+            activity: renewal.activity,
+            skew: Skew::between(now, renewal.asked),
+        };
+        // Ticks set it too, so in a large cluster each new host need not.
+        if self.heard.insert(host.id, heard).is_none() && self.heard.len() <= CLOCKS_AT_ONCE {
             self.set_clock();
         }
         let mut fates = Vec::new();
@@ -127,12 +141,15 @@ impl Warden {
         let allowances =
             if is_welcome { self.lender.lend(now, renewal, self.has_heard_enough(now)) } else { Vec::new() };
         Ok(Some(Grant {
+            host: renewal.host,
+            boot: renewal.boot,
             asked: renewal.asked,
             tenure,
             lasts: LEASE,
             time: self.skew.to_cluster(now),
             fates,
             allowances,
+            activity: renewal.activity.map(|_| self.activity),
         }))
     }
 
@@ -160,7 +177,7 @@ impl Warden {
     }
 
     fn just_heard(&self, now: Moment, host: HostId) -> Option<&Heard> {
-        self.heard.get(&host).filter(|heard| now - heard.at < SUSPECTED_AFTER / 2)
+        self.heard.get(&host).filter(|heard| now - heard.at < SUSPECTED_AFTER / 2 + heard.slack)
     }
 
     /// In place of a tick, while proposals are under way.
@@ -175,6 +192,8 @@ impl Warden {
         self.refresh(now, ledger)?;
         self.set_clock();
         self.stay_awake(now);
+        self.activity =
+            self.heard.values().filter(|heard| now - heard.at < LOST_AFTER).filter_map(|heard| heard.activity).sum();
         let (mut commands, mut unfit) = (Vec::new(), Vec::new());
         for host in self.hosts.values() {
             let (silence, tenure) = (self.silence(now, host.id), host.tenure);
@@ -188,7 +207,8 @@ impl Warden {
                 let presence = if is_back { Presence::Up } else { Presence::Lost };
                 commands.push(Command::Presence { host: host.id, tenure, presence });
             }
-            let is_dead = silence >= SUSPECTED_AFTER || host.is_gone();
+            let slack = self.heard.get(&host.id).map_or(Micros::ZERO, |heard| heard.slack);
+            let is_dead = silence >= SUSPECTED_AFTER + slack || host.is_gone();
             unfit.extend((is_dead || !host.takes_work()).then_some((host.id, is_dead)));
         }
         for (host, is_dead) in unfit {

@@ -60,6 +60,10 @@ impl Adoption {
         }
     }
 
+    pub fn hosts(&self) -> impl Iterator<Item = HostId> {
+        self.asks.keys().copied().chain(self.strays.values().flatten().map(|stray| stray.host))
+    }
+
     pub fn is_in_doubt(&self) -> bool {
         !self.doubted.is_empty()
     }

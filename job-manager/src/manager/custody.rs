@@ -143,7 +143,7 @@ impl Manager {
     pub(super) fn keep_copies(&mut self, cx: &mut Context) {
         if self.keeper.look_at <= cx.now {
             self.keeper.look_at = cx.now + LOOK_AGAIN;
-            self.keeper.abandon(|host| !cx.view.is_heard(cx.now, host));
+            self.keeper.abandon(|host| !cx.view.may_answer(cx.now, host));
             self.keeper.due.extend(self.keeper.stranded.drain(..).map(|(unit, _)| unit));
         }
         while self.keeper.orders.len() < MOST_ORDERS && !self.keeper.due.is_empty() {

@@ -54,6 +54,8 @@ struct Outcome<'a> {
     /// For each shape, how many of its tasks found no room.
     misses: BTreeMap<Shape, usize>,
     blocked: BTreeSet<Shape>,
+    /// A task of each shape for which the view had no room.
+    unplaced: Vec<Ready>,
     chosen: Chosen,
     lack: Option<Lack>,
     is_short: bool,
@@ -65,14 +67,15 @@ impl Manager {
         let awaited = self.adoption.awaited_until(cx.now, cx.view).inspect(|&until| self.recheck_by(until));
         self.tokens.awaited_until(cx.now);
         let can_place = !self.journal.is_full() && awaited.is_none() && !self.tokens.is_uninformed();
-        let mut lack = None;
+        let (mut lack, mut unplaced) = (None, Vec::new());
         for class in Class::BOTH {
             let has_such = class == Class::Regular || self.has_opportunists();
             if can_place && has_such && self.has_backlog() {
-                let outcome = self.place_as(cx, class, &offers[class]);
+                let outcome = self.place_as(cx, class, &offers[class], &mut unplaced);
                 (wanted[class], lack) = (outcome.0, lack.or(outcome.1));
             }
         }
+        self.search(cx, &unplaced);
         self.correct(cx, &mut offers);
         // The room that a promised attempt is for stays on offer until that is sent.
         for live in self.promised.keys().filter_map(|attempt| self.live.get(attempt)) {
@@ -94,7 +97,13 @@ impl Manager {
     }
 
     /// Gives the hosts where the rest would like to run, and what else some of it waits for.
-    fn place_as(&mut self, cx: &mut Context, class: Class, offers: &Offers) -> (Vec<HostId>, Option<Lack>) {
+    fn place_as(
+        &mut self,
+        cx: &mut Context,
+        class: Class,
+        offers: &Offers,
+        unplaced: &mut Vec<Ready>,
+    ) -> (Vec<HostId>, Option<Lack>) {
         let (plan, reopenings) = (self.plan.clone(), self.lineage.reopenings);
         let outcome = self.pass(cx, &plan, class, offers);
         if class == Class::Regular {
@@ -110,6 +119,7 @@ impl Manager {
                 self.recheck_by(cx.now);
             }
         }
+        unplaced.extend(outcome.unplaced);
         (outcome.wanted, outcome.lack)
     }
 
@@ -150,6 +160,7 @@ impl Manager {
             return self.fail(cx.now, want.ready.task, Some(cause));
         }
         outcome.lack = Some(Lack::Host(want.ready.step));
+        outcome.unplaced.push(want.ready);
         outcome.blocked.insert(want.ready.shape);
         outcome.held.push(want.ready);
     }
@@ -251,6 +262,7 @@ impl Manager {
         }
         let missed = outcome.misses.entry(shape).or_default();
         if !decision.room_somewhere {
+            outcome.unplaced.extend((*missed == 0).then_some(want.ready));
             *missed += if want.locality.files() == 0 { most_misses } else { 1 };
         }
         if *missed >= most_misses {
@@ -391,7 +403,9 @@ impl Manager {
             let reason = format!("its script and paths are over the limit of {} MiB for a task", MAX_PAYLOAD >> 20);
             return self.on_finished(cx.now, attempt, Timing::default(), Ending::Broken(reason).into());
         }
-        self.hosts_used.insert(choice.host);
+        if self.hosts_used.insert(choice.host) {
+            self.search.on_found();
+        }
         if is_promised {
             self.journal.edit(cx.now, task).promise = Some(Promise { attempt, host: choice.host, terms });
             self.journal.hurry(cx.now);

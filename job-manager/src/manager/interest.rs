@@ -9,6 +9,9 @@ use super::{Context, Manager, Offers};
 
 const LEAST_INTERESTS: usize = 8;
 pub(super) const MOST_INTERESTS: usize = 128;
+/// A job that has all those moves only so many, so often. Hosts answer, and each answer could move them all again.
+const MOST_MOVED: usize = 32;
+const MOVING_GAP: Micros = Micros::from_millis(50);
 /// Each interest costs two messages, so a job leaves one more for each this much of a wait that it might save.
 const WAIT_PER_INTEREST: Micros = Micros::from_millis(2);
 
@@ -29,7 +32,15 @@ impl Manager {
     pub(super) fn declare_interest(&mut self, cx: &mut Context, class: Class, offers: &Offers, wanted: &[HostId]) {
         let standing = self.standing(cx.now, class, cx.view);
         let mut before = std::mem::take(&mut self.interests[class]);
-        for &host in self.offers[class].keys().chain(wanted).chain(before.keys().filter(|_| !wanted.is_empty())) {
+        let is_crowded = before.len() + wanted.len() > MOST_INTERESTS;
+        let (known, new): (Vec<_>, Vec<_>) = wanted.iter().partition(|host| before.contains_key(host));
+        let may_move = is_crowded && !new.is_empty() && self.interests_moved[class] + MOVING_GAP <= cx.now;
+        if may_move {
+            self.interests_moved[class] = cx.now;
+        }
+        let (first, last) = new.split_at(if may_move { new.len().min(MOST_MOVED) } else { 0 });
+        let kept = known.iter().copied().chain(before.keys().filter(|_| !wanted.is_empty()));
+        for &host in self.offers[class].keys().chain(first.iter().copied()).chain(kept).chain(last.iter().copied()) {
             if self.interests[class].len() == MOST_INTERESTS {
                 break;
             }

@@ -2,25 +2,34 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use apollo_job_manager::ledger::Change;
 use apollo_job_manager::manager::Assignment;
 use apollo_shared::ids::{HostId, TaskId};
 use apollo_shared::lease::Renewal;
+use apollo_shared::note::RELAYS_TRIED;
 use apollo_shared::record::{Command, HostRecord, JobRecord, JobState, Presence};
-use apollo_shared::rpc::{LedgerRequest, Refusal, Reply, Roster};
+use apollo_shared::rpc::{Following, LedgerRequest, Refusal, Reply, Roster};
 use apollo_shared::time::Moment;
 use apollo_shared::view::ClusterView;
+use tokio::sync::broadcast;
 use tokio::time::{sleep, timeout};
 
 use super::home::{Contact, Membership};
+use super::ledger::Passing;
 use super::transfer::blocking;
 use super::{Host, join};
 use crate::node::{Input, Node};
 
 const AGAIN: Duration = Duration::from_millis(50);
 const MOST_CONTACTS: usize = 64;
+/// A host whose relay has failed it goes back to that after this long.
+const DETOUR: Duration = Duration::from_secs(60);
+/// One who falls this far behind a relay's feed starts again from the present.
+const MOST_PASSED: usize = 1_024;
 /// For each step of leaving. A daemon that cannot hand over leaves all the same, and is then treated as if it had died.
 const HANDOVER_TIME: Duration = Duration::from_secs(2);
 /// The reaper gives a task a few seconds after TERM, and a few more after KILL.
@@ -28,7 +37,7 @@ const STOPPING_TIME: Duration = Duration::from_secs(10);
 
 /// Runs for as long as the daemon does, and ends only if the ledger will not have this host.
 pub(super) async fn belong(host: Arc<Host>, membership: Membership) -> Refusal {
-    let mut follower = Follower { host: &host, membership, contacts: BTreeMap::new() };
+    let mut follower = Follower { host: &host, membership, contacts: BTreeMap::new(), since: 0 };
     loop {
         let mut era = host.peers.era();
         match follower.join().await {
@@ -48,6 +57,30 @@ struct Follower<'a> {
     host: &'a Host,
     membership: Membership,
     contacts: BTreeMap<HostId, Contact>,
+    /// The version of the roster that the node has.
+    since: u64,
+}
+
+/// Where this host's feed comes from.
+#[derive(Default, PartialEq)]
+struct Sources {
+    /// Only those before this host, so that no feed goes round in a circle. After them comes the leader.
+    relays: Vec<HostId>,
+    /// If this host is a relay itself.
+    block: Option<Range<HostId>>,
+}
+
+impl Sources {
+    async fn find(host: &Host) -> Self {
+        let here = host.identity.host.id;
+        let find = move |node: &mut Node, _| {
+            let roster = Some(node.view().roster()).filter(|roster| roster.is_large())?;
+            let block = roster.block_of(here);
+            let relays: Vec<_> = roster.relays(block).take(RELAYS_TRIED).take_while(|&relay| relay != here).collect();
+            Some(Self { block: (relays.len() < RELAYS_TRIED).then(|| roster.ids(block)), relays })
+        };
+        host.node.ask(find).await.ok().flatten().unwrap_or_default()
+    }
 }
 
 impl Follower<'_> {
@@ -59,23 +92,63 @@ impl Follower<'_> {
     }
 
     async fn follow(&mut self) -> Infallible {
-        let host = self.host;
+        let (host, mut sources, mut failed) = (self.host, Sources::default(), 0);
+        self.since = 0;
         loop {
-            let feed = async {
-                let mut feed = host.ledger.feed().await?;
-                loop {
-                    match feed.reply().await? {
-                        Reply::Roster(roster) => self.on_roster(roster).await,
-                        Reply::Job(job) => on_duty(host, job).await?,
-                        _ => return Err::<Infallible, _>(Refusal::unexpected()),
-                    }
-                }
-            };
+            let found = Sources::find(host).await;
+            if std::mem::replace(&mut sources, found) != sources {
+                failed = 0;
+            }
+            let relay = sources.relays.get(failed).copied();
+            host.ledger.set_passing(if sources.block.is_some() || self.since == 0 {
+                Passing::Soon
+            } else {
+                Passing::Never
+            });
             tokio::select! {
-                Err(error) = feed => tracing::debug!(%error, "lost the ledger's feed"),
-                () = host.ledger.leader_changed() => continue,
+                ended = self.read_feed(&sources, relay) => match ended {
+                    Ok(Ok(())) => continue,
+                    Ok(Err(error)) => tracing::debug!(%error, "the ledger's feed has ended"),
+                    Err(error) => {
+                        tracing::debug!(%error, "lost the ledger's feed");
+                        failed += usize::from(relay.is_some());
+                    }
+                },
+                () = host.ledger.leader_changed(), if relay.is_none() => continue,
+                () = sleep(DETOUR), if failed > 0 => failed = 0,
             }
             sleep(AGAIN).await;
+        }
+    }
+
+    /// Until it should come from elsewhere. The outer error is the source's fault, and the inner one the leader's.
+    async fn read_feed(&mut self, sources: &Sources, relay: Option<HostId>) -> Result<Result<(), Refusal>, Refusal> {
+        let (host, here) = (self.host, self.host.identity.host.id);
+        let following =
+            Following { host: here, since: self.since, is_relayed: relay.is_some(), block: sources.block.clone() };
+        let (mut feed, mut is_first) = (host.ledger.feed(relay, following).await?, true);
+        loop {
+            match feed.response().await? {
+                Ok(Reply::Leader(leader)) => relay.into_iter().for_each(|_| host.ledger.on_leader(leader)),
+                Ok(Reply::Roster(roster)) => {
+                    roster.hosts.iter().for_each(|record| host.ledger.pass_on(|| Change::Host(record.clone())));
+                    self.on_roster(roster).await;
+                    if Sources::find(host).await != *sources {
+                        return Ok(Ok(()));
+                    }
+                    if std::mem::take(&mut is_first) && sources.block.is_some() {
+                        host.ledger.set_passing(Passing::Now(broadcast::Sender::new(MOST_PASSED)));
+                    }
+                }
+                Ok(Reply::Duty(of, job)) if of != here => host.ledger.pass_on(|| Change::Duty(of, job)),
+                Ok(Reply::Duty(_, job)) => {
+                    if let Err(refusal) = on_duty(host, job).await {
+                        return Ok(Err(refusal));
+                    }
+                }
+                Err(refusal @ Refusal::Invalid(_)) => return Err(refusal),
+                ended => return Ok(Err(ended.err().unwrap_or_else(Refusal::unexpected))),
+            }
         }
     }
 
@@ -90,6 +163,7 @@ impl Follower<'_> {
             } else if record.id != host.identity.host.id {
                 self.contacts.insert(record.id, (&record).into());
             }
+            self.since = self.since.max(record.version);
             host.peers.on_host(&record);
             host.node.tell(Input::Host(record)).await;
         }
@@ -156,8 +230,8 @@ async fn assignment(host: &Host, record: JobRecord) -> Result<Assignment, Refusa
     Ok(assignment)
 }
 
-pub(super) async fn renew(host: Arc<Host>, renewal: Renewal) {
-    if let Some(grant) = host.ledger.renew(renewal).await {
+pub(super) async fn renew(host: Arc<Host>, renewals: Vec<Renewal>) {
+    for grant in host.ledger.renew(renewals).await.unwrap_or_default() {
         host.node.tell(Input::Granted(grant)).await;
     }
 }
@@ -180,7 +254,7 @@ pub(super) async fn hand_over(host: &Host) {
     let is_alone = move |node: &mut Node, now: Moment| {
         let view = node.view();
         !view.records().any(|other| {
-            other.id != here && other.presence == Presence::Up && !other.is_forgotten && view.is_heard(now, other.id)
+            other.id != here && other.presence == Presence::Up && !other.is_forgotten && view.may_answer(now, other.id)
         })
     };
     let ((), is_heard) = tokio::join!(host.node.tell(Input::Leave), announce(Presence::Leaving));

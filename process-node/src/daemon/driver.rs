@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use apollo_shared::record::{Command, Verdict};
+use apollo_shared::note::Note;
+use apollo_shared::record::{Batch, Command, Verdict};
 use apollo_shared::transport::Endpoint;
 use rustix::process::Signal;
 use tokio::sync::mpsc;
@@ -67,29 +68,32 @@ impl Driver {
     fn perform(&self, effect: Effect) {
         let host = &self.host;
         match effect {
-            Effect::Send(to, packet) => host.peers.send(to, packet),
-            Effect::Start(dispatch, granted) => host.executor.start(dispatch, granted),
-Effect::Preempt(attempt) => host.executor.preempt(attempt),
-Effect::Control(attempt, footing) => host.executor.control(attempt, footing),
-            Effect::Stop(attempt) => host.executor.stop(attempt),
-            Effect::Record(batches) => self.answer(|host| async move {
-                Input::Recorded(match host.ledger.propose(Command::Record(batches)).await {
-                    Ok(Verdict::Recorded { deposed }) => Some(deposed),
-                    failed => {
-                        tracing::warn!(error = ?failed.err().map(|error| error.to_string()), "cannot record results yet");
-                        None
+            Effect::Send(to, mut packet) => {
+                for note in &mut packet.notes {
+                    if let Note::Renew(renewal) = note {
+                        renewal.seat = host.ledger.seat();
                     }
-                })
-            }),
-            Effect::Fetch(dispatch) => {
-                self.answer(|host| async move { Input::Fetched(dispatch.attempt, host.transfers.clone().fetch_inputs(dispatch).await) });
+                }
+                host.peers.send(to, packet)
             }
-            Effect::Keep(sender, keep) => self.answer(|host| async move { Input::Kept(sender, keep.serial, host.transfers.clone().keep(&keep).await.err()) }),
-Effect::Renew(renewal) => _ = tokio::spawn(belonging::renew(host.clone(), renewal)),
-Effect::Lease(tenure, until) => host.executor.on_lease(tenure, host.clock.uptime_at(until)),
-Effect::Count(news) => host.counts.add(news),
-Effect::GaveUp(other) => tracing::warn!(host = host.peers.name(other), "a host is down"),
-Effect::Unpin(pins) => {
+            Effect::Start(dispatch, granted) => host.executor.start(dispatch, granted),
+            Effect::Preempt(attempt) => host.executor.preempt(attempt),
+            Effect::Control(attempt, footing) => host.executor.control(attempt, footing),
+            Effect::Stop(attempt) => host.executor.stop(attempt),
+            Effect::Record(batches) => self.answer(|host| record(host, batches)),
+            Effect::Fetch(dispatch) => {
+                self.answer(|host| async move {
+                    Input::Fetched(dispatch.attempt, host.transfers.clone().fetch_inputs(dispatch).await)
+                });
+            }
+            Effect::Keep(sender, keep) => self.answer(|host| async move {
+                Input::Kept(sender, keep.serial, host.transfers.clone().keep(&keep).await.err())
+            }),
+            Effect::Renew(renewals) => _ = tokio::spawn(belonging::renew(host.clone(), renewals)),
+            Effect::Lease(tenure, until) => host.executor.on_lease(tenure, host.clock.uptime_at(until)),
+            Effect::Count(news) => host.counts.add(news),
+            Effect::GaveUp(other) => tracing::warn!(host = host.peers.name(other), "a host is down"),
+            Effect::Unpin(pins) => {
                 let store = host.store.clone();
                 spawn_blocking(move || store.unpin(pins));
             }
@@ -129,4 +133,14 @@ Effect::Unpin(pins) => {
         }
         tracing::info!("stopped");
     }
+}
+
+async fn record(host: Arc<Host>, batches: Vec<Batch>) -> Input {
+    Input::Recorded(match host.ledger.propose(Command::Record(batches)).await {
+        Ok(Verdict::Recorded { deposed }) => Some(deposed),
+        failed => {
+            tracing::warn!(error = ?failed.err().map(|error| error.to_string()), "cannot record results yet");
+            None
+        }
+    })
 }

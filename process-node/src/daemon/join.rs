@@ -140,12 +140,12 @@ async fn join_through(channel: &mut Channel, host: HostRecord, rename: bool) -> 
             _ => bail!(Refusal::unexpected()),
         };
         tokio::time::sleep(NAME_AGAIN).await;
-        let Reply::Hosts(hosts) = channel.call(&Request::Hosts).await? else { bail!(Refusal::unexpected()) };
+        let Reply::Hosts(hosts) = channel.call(&Request::Hosts(true)).await? else { bail!(Refusal::unexpected()) };
         let age = hosts
             .into_iter()
             .find(|status| status.host.id == holder)
-            .and_then(|status| status.report)
-            .map(|(_, age)| Duration::from(age));
+            .and_then(|status| status.heard)
+            .map(Duration::from);
         // It is alive if it has spoken since this daemon started.
         if age.is_some_and(|age| age + NAME_AGAIN < start.elapsed()) || start.elapsed() > NAME_PATIENCE {
             return Ok(welcome(Verdict::NameTaken(holder), &name)?);

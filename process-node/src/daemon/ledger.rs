@@ -4,6 +4,7 @@
 mod accuracy;
 mod disk;
 mod election;
+mod feed;
 mod image;
 mod network;
 mod office;
@@ -19,7 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use apollo_shared::ids::HostId;
+use apollo_shared::ids::{HostId, Seat};
 use apollo_shared::lease::{Grant, Renewal};
 use apollo_shared::record::{Command, HostRecord, Verdict};
 use apollo_shared::rpc::{LedgerRequest, Probe, Refusal, Reply, Request, Response};
@@ -30,6 +31,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use self::disk::Damaged;
+pub(super) use self::feed::Passing;
 pub use self::image::check as check_backup;
 pub(super) use self::recovery::found;
 pub use self::recovery::{Recovered, recover};
@@ -72,6 +74,7 @@ pub(super) struct Ledger {
     /// When the copy last stopped, and why.
     failure: Mutex<Option<(Instant, String)>>,
     seek: Notify,
+    passed_on: watch::Sender<Passing>,
     is_closed: watch::Sender<bool>,
 }
 
@@ -101,6 +104,7 @@ impl Ledger {
             replica: watch::Sender::new(None),
             failure: Mutex::default(),
             seek: Notify::new(),
+            passed_on: watch::Sender::default(),
             is_closed: watch::Sender::new(false),
         });
         let (replica, damage) = ledger.open_replica(is_new).await?;
@@ -206,6 +210,10 @@ impl Ledger {
 
     pub fn voters(&self) -> watch::Receiver<Vec<HostId>> {
         self.common.voters.subscribe()
+    }
+
+    pub fn on_leader(&self, leader: HostId) {
+        self.common.set_leader(leader);
     }
 
     pub fn on_voters(&self, voters: Vec<HostId>) {
@@ -322,9 +330,14 @@ impl Ledger {
         }
     }
 
-    pub async fn renew(&self, renewal: Renewal) -> Option<Grant> {
-        let seat = self.replica().filter(|_| self.ailment().is_none()).map(|replica| replica.seat);
-        let request = LedgerRequest::Renew(Renewal { seat, ..renewal });
+    /// `None` while this host's copy is no good.
+    pub fn seat(&self) -> Option<Seat> {
+        self.replica().filter(|_| self.ailment().is_none()).map(|replica| replica.seat)
+    }
+
+    pub async fn renew(&self, mut renewals: Vec<Renewal>) -> Option<Vec<Grant>> {
+        renewals.iter_mut().filter(|renewal| renewal.host == self.common.here).for_each(|own| own.seat = self.seat());
+        let request = LedgerRequest::Renew(renewals);
         let mut renewing = std::pin::pin!(self.with_leader(PROMPT * 2, |leader| self.ask(leader, &request)));
         let reply = match timeout(PROMPT, &mut renewing).await {
             Ok(reply) => reply,
@@ -333,33 +346,12 @@ impl Ledger {
                 timeout(PROMPT * 8, renewing).await.ok()?
             }
         };
-        if let Ok(Reply::Grant(grant)) = reply { grant } else { None }
-    }
-
-    /// The roster, this host's duties, and then every change to them.
-    pub async fn feed(&self) -> Result<Channel, Refusal> {
-        let here = self.common.here;
-        let open = async |leader| {
-            if leader != here {
-                let mut channel = self.common.peers.channel(leader).await?;
-                return channel.send(&Request::Follow(here)).await.map(|()| channel).map_err(Refusal::from);
-            }
-            let (replica, (ours, theirs)) = (self.working_replica()?, tokio::io::duplex(64 << 10));
-            let [ours, mut theirs] =
-                [ours, theirs].map(tokio::io::split).map(|(reader, writer)| Channel::new(reader, writer));
-            tokio::spawn(async move { replica.feed(here, &mut theirs).await });
-            Ok(ours)
-        };
-        self.with_leader(PATIENCE, open).await
+        if let Ok(Reply::Grants(grants)) = reply { Some(grants) } else { None }
     }
 
     /// Answers as the leader, or refuses.
     pub async fn lead(&self, request: LedgerRequest) -> Response {
         self.working_replica()?.answer(request).await
-    }
-
-    pub async fn serve_feed(&self, follower: HostId, channel: &mut Channel) -> Response {
-        self.working_replica()?.feed(follower, channel).await
     }
 
     pub async fn serve_raft(&self, message: &[u8], channel: &mut Channel) -> Response {

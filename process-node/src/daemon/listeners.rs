@@ -1,10 +1,10 @@
 //! Takes connections from commands and from other hosts, and reads what comes over them.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use apollo_shared::codec::WIRE;
+use apollo_shared::ids::HostId;
 use apollo_shared::rpc::Hello;
 use apollo_shared::transport::{Channel, Endpoint, FrameError, read_frame};
 use quinn::{Connection, RecvStream, VarInt};
@@ -18,6 +18,9 @@ use crate::node::Input;
 const MOST_COMMANDS: usize = 2_048;
 /// Closes a connection whose peer broke the protocol.
 const MALFORMED: VarInt = VarInt::from_u32(1);
+const IDLE: VarInt = VarInt::from_u32(2);
+/// The host that dialled closes a connection that has not been used for this long, or twice as long at most.
+const IDLE_TIME: Duration = Duration::from_secs(10);
 
 pub(super) async fn accept_commands(host: Arc<Host>, listener: UnixListener) {
     let (user, slots) = (rustix::process::geteuid().as_raw(), Arc::new(Semaphore::new(MOST_COMMANDS)));
@@ -41,15 +44,19 @@ pub(super) async fn accept_commands(host: Arc<Host>, listener: UnixListener) {
     }
 }
 
-pub(super) async fn accept_hosts(host: Arc<Host>, endpoint: Endpoint, mut dialled: mpsc::Receiver<Connection>) {
+pub(super) async fn accept_hosts(
+    host: Arc<Host>,
+    endpoint: Endpoint,
+    mut dialled: mpsc::Receiver<(HostId, Connection)>,
+) {
     loop {
         let host = host.clone();
         tokio::select! {
-            Some(connection) = dialled.recv() => tokio::spawn(serve_connection(host, connection)),
+            Some((to, connection)) = dialled.recv() => tokio::spawn(serve_connection(host, connection, Some(to))),
             Some(incoming) = endpoint.accept() => tokio::spawn(async move {
                 let from = incoming.remote_address();
                 match incoming.await {
-                    Ok(connection) => serve_connection(host, connection).await,
+                    Ok(connection) => serve_connection(host, connection, None).await,
                     Err(error) => tracing::warn!(%from, %error, "refused a connection"),
                 }
             }),
@@ -58,20 +65,21 @@ pub(super) async fn accept_hosts(host: Arc<Host>, endpoint: Endpoint, mut dialle
     }
 }
 
-async fn serve_connection(host: Arc<Host>, connection: Connection) {
-    let is_meant = Arc::new(AtomicBool::new(false));
+/// `dialled` is the host that this one dialled, if it did.
+async fn serve_connection(host: Arc<Host>, connection: Connection, dialled: Option<HostId>) {
+    let (peer, served) = (Arc::new(OnceLock::new()), Arc::new(()));
     let requests = async {
         while let Ok((writer, reader)) = connection.accept_bi().await {
-            let host = host.clone();
-            tokio::spawn(async move { requests::serve(&host, Channel::new(reader, writer)).await });
+            let (host, channel) = (host.clone(), Channel::new(reader, writer).holding(served.clone()));
+            tokio::spawn(async move { requests::serve(&host, channel).await });
         }
     };
     let packets = async {
         while let Ok(stream) = connection.accept_uni().await {
-            let (host, connection, is_meant) = (host.clone(), connection.clone(), is_meant.clone());
+            let (host, connection, peer) = (host.clone(), connection.clone(), peer.clone());
             tokio::spawn(async move {
                 if let Err(error @ (FrameError::Oversized(_) | FrameError::Codec(_))) =
-                    read_packets(&host, &connection, stream, &is_meant).await
+                    read_packets(&host, &connection, stream, &peer).await
                 {
                     tracing::warn!(from = %connection.remote_address(), %error, "closed a connection");
                     connection.close(MALFORMED, error.to_string().as_bytes());
@@ -83,20 +91,39 @@ async fn serve_connection(host: Arc<Host>, connection: Connection) {
         while let Ok(datagram) = connection.read_datagram().await {
             match WIRE.decode(&datagram) {
                 // It may be for a host that had this address before.
-                _ if !is_meant.load(Ordering::Relaxed) => {}
+                _ if peer.get().is_none() => {}
                 Ok(packet) => host.node.tell(Input::Packet(packet)).await,
                 Err(error) => tracing::debug!(from = %connection.remote_address(), %error, "dropped a datagram"),
             }
         }
     };
-    tokio::join!(requests, packets, datagrams);
+    let is_in_use = || Arc::strong_count(&served) > 1 || dialled.is_none_or(|to| host.peers.has_channel_to(to));
+    tokio::select! {
+        _ = async { tokio::join!(requests, packets, datagrams) } => {}
+        () = fallen_idle(&connection, is_in_use), if dialled.is_some() => connection.close(IDLE, b"not in use"),
+    }
+    dialled.or(peer.get().copied()).into_iter().for_each(|other| host.peers.on_closed(other));
+}
+
+async fn fallen_idle(connection: &Connection, is_in_use: impl Fn() -> bool) {
+    let frames = || {
+        let stats = connection.stats();
+        [stats.frame_tx.stream, stats.frame_tx.datagram, stats.frame_rx.stream, stats.frame_rx.datagram]
+    };
+    loop {
+        let before = frames();
+        tokio::time::sleep(IDLE_TIME).await;
+        if frames() == before && !is_in_use() {
+            return;
+        }
+    }
 }
 
 async fn read_packets(
     host: &Host,
     connection: &Connection,
     stream: RecvStream,
-    is_meant: &AtomicBool,
+    peer: &OnceLock<HostId>,
 ) -> Result<(), FrameError> {
     let mut stream = BufReader::new(stream);
     let hello: Hello = read_frame(&mut stream).await?;
@@ -104,7 +131,7 @@ async fn read_packets(
         connection.close(MALFORMED, b"this address is another host's now");
         return Ok(());
     }
-    is_meant.store(true, Ordering::Relaxed);
+    let _ = peer.set(hello.from);
     host.peers.on_era(hello.era);
     host.peers.adopt(hello.from, hello.boot, connection);
     loop {

@@ -95,6 +95,8 @@ struct Snapshot {
     /// Up, and not.
     hosts: [usize; 2],
     view_age: Micros,
+    in_view: usize,
+    subscribers: usize,
     has_lease: bool,
     leader: Option<HostId>,
 }
@@ -103,11 +105,13 @@ impl Snapshot {
     fn of(node: &Node, now: Moment, here: HostId, leader: Option<HostId>) -> Self {
         let view = node.view();
         let (up, down): (Vec<_>, Vec<_>) =
-            view.records().filter(|host| !host.is_forgotten).partition(|host| view.is_up(host.id) && !host.is_gone());
+            view.records().filter(|host| !host.is_forgotten).partition(|host| view.seems_up(host));
         Self {
             load: view.report(here).map(|(report, _)| report.load).unwrap_or_default(),
             hosts: [up.len(), down.len()],
-            view_age: up.iter().filter_map(|host| Some(now - view.report(host.id)?.1)).max().unwrap_or_default(),
+            view_age: up.iter().filter_map(|host| view.age(now, host.id)).max().unwrap_or_default(),
+            in_view: view.ids().count(),
+            subscribers: node.subscribers(),
             has_lease: node.has_lease(now),
             leader,
         }
@@ -124,7 +128,7 @@ impl Metrics {
         let host = &self.0;
         let (here, capacity, leader) =
             (host.identity.host.id, host.identity.host.profile.capacity, working_leader(host));
-        let Snapshot { load, hosts, view_age, has_lease, leader } =
+        let Snapshot { load, hosts, view_age, in_view, subscribers, has_lease, leader } =
             host.node.ask(move |node, now| Snapshot::of(node, now, here, leader(node, now))).await?;
         let registry = Registry::new();
         let labelled = |name: &str, help: &str, label: &[&str], values: &[(&str, f64)]| {
@@ -160,7 +164,10 @@ impl Metrics {
         let voters = host.ledger.voters().borrow().len();
         for (name, help, value) in [
             ("managers", "The jobs that this host manages.", load.managers.into()),
-            ("view_age_seconds", "The age of the oldest report of a host that is up.", view_age.secs_f64()),
+            ("view_age_seconds", "The longest silence of a host that is up and in view.", view_age.secs_f64()),
+            ("view_hosts", "The hosts that this one has in view.", in_view as f64),
+            ("relay_subscribers", "The hosts to which this one passes on its block's reports.", subscribers as f64),
+            ("connections", "The open QUIC connections.", host.peers.connections() as f64),
             ("bandwidth_bytes_per_second", "How fast this host expects to fetch files.", load.bandwidth.0 as f64),
             ("disk_used_bytes", "What the store and the logs take.", load.disk.used.0 as f64),
             ("ledger_voters", "The hosts that vote in the ledger.", voters as f64),
@@ -170,12 +177,22 @@ impl Metrics {
         ] {
             labelled(name, help, &[], &[("", value)])?;
         }
-        let sent = IntCounter::new(
-            "apollo_sent_bytes_total",
-            "Files that this host has sent from its store, but for batches of small ones.",
-        )?;
-        sent.inc_by(host.transfers.sent.load(Ordering::Relaxed));
-        registry.register(Box::new(sent))?;
+        for (name, help, count) in [
+            (
+                "apollo_sent_bytes_total",
+                "Files that this host has sent from its store, but for batches of small ones.",
+                host.transfers.sent.load(Ordering::Relaxed),
+            ),
+            (
+                "apollo_packet_bytes_total",
+                "Reports, bulletins and messages about tasks that this host has sent.",
+                host.peers.packet_bytes(),
+            ),
+        ] {
+            let counter = IntCounter::new(name, help)?;
+            counter.inc_by(count);
+            registry.register(Box::new(counter))?;
+        }
         Ok(TextEncoder::new().encode_to_string(&[host.counts.registry.gather(), registry.gather()].concat())?)
     }
 }

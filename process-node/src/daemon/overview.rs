@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use apollo_shared::ids::HostId;
+use apollo_shared::lease::Activity;
 use apollo_shared::matrix::Report;
 use apollo_shared::overview::{HostOrder, HostQuery, HostState, Overview, Use};
 use apollo_shared::record::HostRecord;
@@ -22,12 +23,15 @@ const MINUTE: Micros = Micros::from_secs(60);
 const SECONDS_KEPT: usize = 3_600;
 const MINUTES_KEPT: usize = 1_440;
 const MOST_POINTS: u64 = 360;
+/// For the reports of a large cluster, when nobody has asked for them lately.
+const GATHERING_TIME: Duration = Duration::from_secs(1);
 
 struct Seen<'a> {
     record: &'a HostRecord,
     is_up: bool,
     /// With its age.
     report: Option<(&'a Report, Micros)>,
+    heard: Option<Micros>,
 }
 
 impl Seen<'_> {
@@ -35,8 +39,9 @@ impl Seen<'_> {
         let view = node.view();
         view.records().filter(|record| !record.is_forgotten).map(move |record| Seen {
             record,
-            is_up: view.is_up(record.id) && !record.is_gone(),
+            is_up: view.seems_up(record),
             report: view.report(record.id).map(|(report, at)| (report, now - at)),
+            heard: view.age(now, record.id),
         })
     }
 
@@ -58,7 +63,7 @@ impl Seen<'_> {
             HostOrder::Joined => 0,
             HostOrder::Wait => live.and_then(|(report, _)| report.matrix.wait(one_cpu)).unwrap_or_default().0,
             HostOrder::Use => live.map_or(0, |(report, _)| (share(report) * 1e6) as u64),
-            HostOrder::Age => self.report.map_or(u64::MAX, |(_, age)| age.0),
+            HostOrder::Age => self.heard.map_or(u64::MAX, |age| age.0),
         };
         (Reverse(rank), self.record.id)
     }
@@ -68,41 +73,47 @@ impl Seen<'_> {
 pub(super) fn working_leader(host: &Host) -> impl Fn(&Node, Moment) -> Option<HostId> + use<> {
     let (voters, leader) = (host.ledger.voters().borrow().clone(), host.ledger.leader());
     move |node, now| {
-        let is_heard = |host: &HostId| node.view().is_heard(now, *host);
+        let is_heard = |host: &HostId| {
+            node.view().may_answer(now, *host) && (!node.view().roster().is_large() || node.has_lease(now))
+        };
         leader.filter(|leader| is_heard(leader) && 2 * voters.iter().copied().filter(is_heard).count() > voters.len())
     }
 }
 
 /// A page, and how many hosts match in all.
 pub(super) async fn hosts(host: &Host, query: HostQuery) -> Result<(Vec<HostStatus>, usize), Refusal> {
+    if !query.is_brief && host.node.ask(Node::look_at_all).await? {
+        host.node.wait_until(GATHERING_TIME, |node, _| node.view().is_whole()).await;
+    }
     let (voters, leader) = (host.ledger.voters().borrow().clone(), working_leader(host));
     let listed = host.node.ask(move |node, now| {
         let leader = leader(node, now);
         let mut found: Vec<_> = Seen::all(node, now).filter(|seen| seen.matches(&query)).collect();
         found.sort_by_cached_key(|seen| seen.place(query.order));
-        let page =
-            found.iter().skip(query.offset).take(query.limit).map(|&Seen { record, is_up, report }| HostStatus {
+        let page = found.iter().skip(query.offset).take(query.limit).map(|&Seen { record, is_up, report, heard }| {
+            HostStatus {
                 host: record.clone(),
                 up: is_up,
                 voter: voters.contains(&record.id),
                 leader: leader == Some(record.id),
                 report: report.map(|(report, age)| (report.clone(), age)),
-            });
+                heard,
+            }
+        });
         (page.collect(), found.len())
     });
     listed.await
 }
 
 fn present(node: &Node, now: Moment) -> ([u32; 3], Use) {
-    let (mut hosts, mut amounts, mut tasks) = ([0; 3], [Resources::NONE; 3], [0.0; 2]);
-    for seen in Seen::all(node, now) {
-        hosts[seen.state() as usize] += 1;
-        if let Some((Report { load, .. }, _)) = seen.report.filter(|_| seen.is_up) {
-            let own = [seen.record.profile.capacity, load.used.regular, load.used.opportunistic];
-            amounts = std::array::from_fn(|index| amounts[index] + own[index]);
-            tasks = [tasks[0] + f64::from(load.running), tasks[1] + f64::from(load.queued)];
-        }
+    let (view, mut hosts, mut capacity) = (node.view(), [0; 3], Resources::NONE);
+    for record in view.records().filter(|record| !record.is_forgotten) {
+        let is_up = view.seems_up(record);
+        hosts[HostState::of(record, is_up) as usize] += 1;
+        capacity += if is_up { record.profile.capacity } else { Resources::NONE };
     }
+    let Activity { used, running, queued } = node.activity();
+    let (amounts, tasks) = ([capacity, used.regular, used.opportunistic], [running, queued].map(f64::from));
     let (cpus, mem) = (amounts.map(|amount| amount.cpus.as_f64()), amounts.map(|amount| amount.mem.0 as f64));
     (hosts, Use { at: node.skew().to_cluster(now), cpus, mem, tasks })
 }

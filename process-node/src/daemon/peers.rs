@@ -1,13 +1,16 @@
 //! The QUIC connections to other hosts. A connection serves both directions, whichever side dialled it.
+//! One that is not used is closed, and a host that is never talked to costs only its address.
 //! None of this waits for the ledger, whose own copies have to find each other through it.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use apollo_shared::codec::WIRE;
 use apollo_shared::ids::{Boot, Era, HostId};
 use apollo_shared::message::Packet;
+use apollo_shared::note::Note;
 use apollo_shared::record::HostRecord;
 use apollo_shared::rpc::{Hello, Refusal};
 use apollo_shared::transport::{Channel, DATAGRAM_BUDGET, DialError, Endpoint, SILENCE, frame};
@@ -38,6 +41,8 @@ struct Route {
 struct Line {
     host: HostId,
     route: watch::Sender<Route>,
+    /// Each open channel holds a copy.
+    users: Arc<()>,
     own: Arc<Own>,
 }
 
@@ -46,18 +51,26 @@ struct Own {
     boot: Boot,
     era: watch::Sender<Era>,
     endpoint: Endpoint,
+    packet_bytes: AtomicU64,
     /// Takes each connection that we dial, so that it is served like one that we accept.
-    dialled: mpsc::Sender<Connection>,
+    dialled: mpsc::Sender<(HostId, Connection)>,
 }
 
 pub(super) struct Peers {
     own: Arc<Own>,
-    lines: Mutex<BTreeMap<HostId, (Arc<Line>, Outbox)>>,
+    lines: Mutex<BTreeMap<HostId, (Arc<Line>, Option<Outbox>)>>,
 }
 
 impl Peers {
-    pub fn new(host: &HostRecord, endpoint: Endpoint, dialled: mpsc::Sender<Connection>) -> Self {
-        let own = Own { host: host.id, boot: host.boot, era: watch::Sender::default(), endpoint, dialled };
+    pub fn new(host: &HostRecord, endpoint: Endpoint, dialled: mpsc::Sender<(HostId, Connection)>) -> Self {
+        let own = Own {
+            host: host.id,
+            boot: host.boot,
+            era: watch::Sender::default(),
+            endpoint,
+            packet_bytes: AtomicU64::new(0),
+            dialled,
+        };
         Self { own: Arc::new(own), lines: Mutex::default() }
     }
 
@@ -75,14 +88,10 @@ impl Peers {
     fn change(&self, host: HostId, change: impl FnOnce(&mut Route)) {
         if host != self.own.host {
             let mut lines = self.lines.lock();
-            let (line, _) = lines.entry(host).or_insert_with(|| {
-                let (line, (outbox, packets)) = (
-                    Arc::new(Line { host, route: watch::Sender::default(), own: self.own.clone() }),
-                    mpsc::channel(OUTBOX),
-                );
-                tokio::spawn(send_packets(line.clone(), packets));
-                (line, outbox)
-            });
+            let line = || {
+                Arc::new(Line { host, route: watch::Sender::default(), users: Arc::default(), own: self.own.clone() })
+            };
+            let (line, _) = lines.entry(host).or_insert_with(|| (line(), None));
             line.route.send_modify(change);
         }
     }
@@ -126,8 +135,35 @@ impl Peers {
     }
 
     pub fn send(&self, host: HostId, packet: Packet) {
-        if let Some((_, outbox)) = self.lines.lock().get(&host) {
+        if let Some((line, outbox)) = self.lines.lock().get_mut(&host) {
+            let outbox = outbox.get_or_insert_with(|| {
+                let (outbox, packets) = mpsc::channel(OUTBOX);
+                tokio::spawn(send_packets(line.clone(), packets));
+                outbox
+            });
             let _ = outbox.try_send(packet);
+        }
+    }
+
+    pub fn packet_bytes(&self) -> u64 {
+        self.own.packet_bytes.load(Ordering::Relaxed)
+    }
+
+    pub fn connections(&self) -> usize {
+        self.own.endpoint.connections()
+    }
+
+    pub fn has_channel_to(&self, host: HostId) -> bool {
+        self.line(host).is_some_and(|line| Arc::strong_count(&line.users) > 1)
+    }
+
+    /// One of the connections to it has closed.
+    pub fn on_closed(&self, host: HostId) {
+        if let Some((line, outbox)) = self.lines.lock().get_mut(&host) {
+            let is_closed = |connection: &mut Connection| connection.close_reason().is_some();
+            if line.route.send_if_modified(|route| route.connection.take_if(is_closed).is_some()) {
+                *outbox = None;
+            }
         }
     }
 
@@ -150,7 +186,7 @@ impl Peers {
         let line = self.line(host).ok_or_else(|| unreachable("it is not known here".into()))?;
         let connection = line.connection().await.map_err(unreachable)?;
         let (writer, reader) = connection.open_bi().await.map_err(|error| unreachable(error.to_string()))?;
-        Ok(Channel::new(reader, writer).patient_for(SILENCE))
+        Ok(Channel::new(reader, writer).patient_for(SILENCE).holding(line.users.clone()))
     }
 }
 
@@ -190,7 +226,7 @@ impl Line {
         };
         if let Ok(connection) = &dialled {
             let _ = self.open(connection).await;
-            let _ = self.own.dialled.send(connection.clone()).await;
+            let _ = self.own.dialled.send((self.host, connection.clone())).await;
         }
         self.route.send_modify(|route| {
             route.is_dialling = false;
@@ -230,15 +266,17 @@ async fn send_packets(line: Arc<Line>, mut packets: mpsc::Receiver<Packet>) {
         if is_new {
             open = line.open(&connection).await.map(|stream| (connection.stable_id(), stream));
         }
-        // Nothing is lost with a packet that holds only a report, since the next says more.
+        // Nothing is lost with a report, since the next says more. But bulletins build on each other.
         if let [packet] = batch.as_slice()
             && packet.messages.is_empty()
+            && !packet.notes.iter().any(|note| matches!(note, Note::Bulletin(_)))
             && !is_new
             && !packet.leaving
             && let datagram = WIRE.encode(packet)
-            && datagram.len() <= DATAGRAM_BUDGET
+            && let length @ ..=DATAGRAM_BUDGET = datagram.len()
             && connection.send_datagram(datagram.into()).is_ok()
         {
+            line.own.packet_bytes.fetch_add(length as u64, Ordering::Relaxed);
             batch.clear();
             continue;
         }
@@ -247,6 +285,7 @@ async fn send_packets(line: Arc<Line>, mut packets: mpsc::Receiver<Packet>) {
                 tracing::error!(host = %line.host, %error, "cannot send a packet");
             }
         }
+        line.own.packet_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         if let Some((_, stream)) = &mut open
             && stream.write_all(&bytes).await.is_err()
         {

@@ -61,14 +61,16 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
     match request {
         Request::Ledger(request) => channel.working(host.ledger.call(request)).await?,
         Request::Leader(request) => channel.working(host.ledger.lead(request)).await?,
-        Request::Follow(follower) => host.ledger.serve_feed(follower, channel).await,
+        Request::Follow(following) => host.ledger.serve_feed(following, channel).await,
         Request::Raft(message) => host.ledger.serve_raft(&message, channel).await,
         Request::Probe => Ok(Reply::Probe(host.ledger.probe())),
         Request::Backup(may_pass_on) => host.ledger.serve_backup(may_pass_on, channel).await,
         Request::Identify => Ok(Reply::Identity(Identity { now: host.now().await?, ..host.identity.clone() })),
-        Request::Hosts => {
-            Ok(Reply::Hosts(overview::hosts(host, HostQuery { limit: usize::MAX, ..HostQuery::default() }).await?.0))
-        }
+        Request::Hosts(wants_reports) => Ok(Reply::Hosts(
+            overview::hosts(host, HostQuery { is_brief: !wants_reports, limit: usize::MAX, ..HostQuery::default() })
+                .await?
+                .0,
+        )),
         Request::SomeHosts(query) => overview::hosts(host, query).await.map(Reply::SomeHosts),
         Request::Overview(span) => overview::overview(host, span).await.map(Reply::Overview),
         Request::Stop { only_if_idle } => {
@@ -127,7 +129,7 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
             host.node.ask(move |node, now| node.outlook(now, job)).await.map(Reply::Outlook)
         }
         Request::Why { manager, .. } | Request::Outlook { manager, .. } => {
-            if !host.node.ask(move |node, now| node.view().is_heard(now, manager)).await? {
+            if !host.node.ask(move |node, now| node.view().may_answer(now, manager)).await? {
                 return Ok(if matches!(request, Request::Why { .. }) {
                     Reply::Why(None)
                 } else {
@@ -141,7 +143,7 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
         Request::Gather(digests) => channel.working(host.transfers.serve_small(digests)).await?,
         Request::Log(log) if log.host == here => send_log(host, log, channel).await,
         Request::Download { holder: other, .. } | Request::Log(LogRequest { host: other, .. }) => {
-            if host.node.ask(move |node, _| node.view().is_down(other)).await? {
+            if host.node.ask(move |node, _| node.view().is_out_of_reach(other)).await? {
                 return Err(Refusal::Unreachable(format!("host `{}` is down", host.peers.name(other))));
             }
             relay(host.peers.channel(other), &request, channel).await

@@ -75,8 +75,8 @@ impl Picks {
             let managers = if host == here { own_managers } else { load.managers as usize };
             (managers + self.0.iter().filter(|(picked, _)| *picked == host).count(), host != here, load.running)
         };
-        let heard = view.records_working().filter(|host| view.is_heard(now, host.id));
-        let best = heard.map(|host| (load(host.id), rng.u32(..), host.id)).min().map_or(here, |best| best.2);
+        let heard = view.ids().filter(|&host| view.is_working(host) && view.is_heard(now, host));
+        let best = heard.map(|host| (load(host), rng.u32(..), host)).min().map_or(here, |best| best.2);
         self.0.push((best, now));
         best
     }

@@ -1,14 +1,15 @@
 //! When this host asks for its lease, and what it makes of the answers. Any of them may be lost, repeated or late.
+//!
+//! In a large cluster, a host with no manager asks through a relay, which gathers its block's renewals for the leader.
 
 use std::collections::BTreeSet;
 
 use apollo_shared::ids::{Boot, HostId, JobId, Tenure};
-use apollo_shared::lease::{Grant, LEASE, Renewal};
+use apollo_shared::lease::{Activity, CALM_GAP, Grant, LEASE, RENEWAL_GAP, Renewal};
+use apollo_shared::note::RELAYS_TRIED;
 use apollo_shared::sharing::Demand;
 use apollo_shared::time::{Micros, Moment, Skew};
 
-/// Renewals are also how the leader knows that this host is alive, so they come far more often than leases end.
-const RENEWALS_PER_LEASE: u64 = 20;
 /// While groups share, tokens follow the demand this closely. And a job that waits for its own is asked after this soon.
 const SHARING_GAP: Micros = Micros::from_millis(100);
 const LEAST_GAP: Micros = Micros::from_millis(5);
@@ -16,6 +17,12 @@ const JOBS_GAP: Micros = Micros::from_secs(2);
 const JOBS_AT_ONCE: usize = 256;
 /// An answer that took longer than this does not tell the time.
 const PROMPT: Micros = Micros::from_secs(1);
+
+/// A relay keeps renewals for this long, to send them together.
+const GATHERING: Micros = Micros::from_millis(250);
+const MOST_GATHERED: usize = 256;
+/// With less than this of its lease left, a host asks the leader itself.
+const LEAST_LEFT: Micros = Micros::from_secs(4);
 
 #[derive(Default)]
 pub(super) struct Renewer {
@@ -27,11 +34,45 @@ pub(super) struct Renewer {
     allowed: Moment,
     /// When to ask after jobs next, and from which one on.
     jobs_due: (Moment, JobId),
+    /// As the last renewal said.
+    pub is_calm: bool,
+    /// The whole cluster's, if that is large.
+    pub activity: Option<Activity>,
+    /// How many renewals in a row have had no answer.
+    unanswered: usize,
+    /// Other hosts', and when they go.
+    passed: Vec<Renewal>,
+    pass_at: Option<Moment>,
 }
 
 impl Renewer {
     pub fn due(&self) -> Moment {
+        self.pass_at.map_or(self.due, |at| at.min(self.due))
+    }
+
+    pub fn own_due(&self) -> Moment {
         self.due
+    }
+
+    pub fn on_managing(&mut self) {
+        if std::mem::take(&mut self.is_calm) {
+            self.due = self.due.min(self.asked + RENEWAL_GAP);
+        }
+    }
+
+    /// Which of the block's `relays` to ask next, if any.
+    pub fn relay(&self, now: Moment, relays: impl Iterator<Item = HostId> + Clone) -> Option<HostId> {
+        self.held.filter(|&(_, until)| until - now >= LEAST_LEFT)?;
+        relays.cycle().nth(self.unanswered % RELAYS_TRIED)
+    }
+
+    pub fn pass_on(&mut self, now: Moment, renewal: Renewal) {
+        self.passed.extend((self.passed.len() < MOST_GATHERED).then_some(renewal));
+        self.pass_at.get_or_insert(now + GATHERING);
+    }
+
+    pub fn take_passed(&mut self, now: Moment) -> Vec<Renewal> {
+        self.pass_at.take_if(|at| *at <= now).map(|_| std::mem::take(&mut self.passed)).unwrap_or_default()
     }
 
     pub fn hurry(&mut self) {
@@ -67,7 +108,7 @@ impl Renewer {
         demands: Vec<Demand>,
         jobs: impl FnOnce() -> BTreeSet<JobId>,
     ) -> Renewal {
-        (self.asked, self.due) = (now, now + LEASE / RENEWALS_PER_LEASE);
+        (self.asked, self.due, self.unanswered) = (now, now + RENEWAL_GAP, self.unanswered.saturating_add(1));
         let mut asked_after = Vec::new();
         if self.jobs_due.0 <= now {
             let jobs = jobs();
@@ -82,6 +123,8 @@ impl Renewer {
             tenure: self.held.map(|(tenure, _)| tenure),
             asked: now,
             managers,
+            is_calm: false,
+            activity: None,
             jobs: asked_after,
             demands,
             allowed: self.allowed,
@@ -97,10 +140,17 @@ impl Renewer {
         if Some(lease) <= self.held {
             return None;
         }
-        self.held = Some(lease);
+        (self.held, self.activity) = (Some(lease), grant.activity);
+        if grant.asked == self.asked {
+            self.unanswered = 0;
+            // Unless it has been hurried since.
+            if self.is_calm && self.due == self.asked + RENEWAL_GAP {
+                self.due = self.asked + CALM_GAP;
+            }
+        }
         // Only in the simulator is a lease longer.
         if grant.lasts > LEASE {
-            self.due = grant.asked + grant.lasts / RENEWALS_PER_LEASE;
+            self.due = grant.asked + grant.lasts / 2;
         }
         self.held
     }

@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use apollo_shared::codec::encoded_size;
 use apollo_shared::ids::{Boot, HostId};
 use apollo_shared::message::{Message, Packet, Session};
+use apollo_shared::note::Note;
 use apollo_shared::time::{Micros, Moment};
 
 /// News that nobody is waiting for stays this long, in the hope of a packet to ride on.
@@ -25,7 +26,12 @@ pub(super) struct Link {
     /// The peer has shown that it knows our session.
     greeted: bool,
     conversation: Conversation,
+    notes: Vec<Note>,
     send_at: Option<Moment>,
+    /// When a packet last came.
+    pub heard: Option<Moment>,
+    /// When the first and the last ping since then were sent.
+    pub pinged: Option<(Moment, Moment)>,
 }
 
 /// All that a reset forgets.
@@ -38,6 +44,8 @@ struct Conversation {
     taken: u64,
     resend_at: Option<Moment>,
     resend_gap: Micros,
+    /// Since then, messages have waited and nothing has come.
+    waiting_since: Moment,
 }
 
 pub(super) struct Received {
@@ -61,8 +69,28 @@ impl Link {
         self.conversation.unacked.len() > MOST_UNACKED
     }
 
+    /// How long messages have waited with no packet from the peer.
+    pub fn unanswered_for(&self, now: Moment) -> Micros {
+        if self.conversation.unacked.is_empty() { Micros::ZERO } else { now - self.conversation.waiting_since }
+    }
+
+    pub fn on_own_pause(&mut self, now: Moment) {
+        self.conversation.waiting_since = now;
+    }
+
+    pub fn note(&mut self, now: Moment, note: Note) {
+        if note == Note::Ping {
+            self.pinged = Some((self.pinged.map_or(now, |(first, _)| first), now));
+        }
+        self.notes.push(note);
+        self.send_by(now);
+    }
+
     /// Gives the number of messages that the peer has taken once it has this one.
     pub fn send(&mut self, now: Moment, message: Message, urgent: bool) -> u64 {
+        if self.conversation.unacked.is_empty() {
+            self.conversation.waiting_since = now;
+        }
         self.conversation.unacked.push_back(message);
         self.send_by(if urgent { now } else { now + UNHURRIED });
         self.conversation.acked + self.conversation.unacked.len() as u64
@@ -86,6 +114,7 @@ impl Link {
         if packet.leaving {
             self.left = Some(packet.session.0);
         }
+        (self.heard, self.pinged, self.conversation.waiting_since) = (Some(now), None, now);
         let before = self.theirs.replace(packet.session);
         let reset = before.is_some_and(|before| before != packet.session);
         if reset {
@@ -107,6 +136,8 @@ impl Link {
             talk.sent = talk.sent.saturating_sub(newly_acked);
             talk.resend_gap = Micros::ZERO;
             talk.resend_at = (!talk.unacked.is_empty()).then(|| now + FIRST_RESEND);
+            // A link is kept for good, and in a large cluster most are at rest.
+            talk.unacked.shrink_to(2 * talk.unacked.len());
         }
         let mut messages = std::mem::take(&mut packet.messages);
         let wants_ack = !messages.is_empty();
@@ -152,6 +183,7 @@ impl Link {
             offset,
             messages,
             report: None,
+            notes: std::mem::take(&mut self.notes),
             leaving: false,
         }
     }

@@ -13,6 +13,7 @@ use apollo_shared::rpc::Why;
 use apollo_shared::sharing::{Allowance, ByClass, Class, Demand};
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::view::ClusterView;
+use rustc_hash::FxHashSet;
 
 use super::fences::Fences;
 use super::queue::Sender;
@@ -106,6 +107,10 @@ impl Managers {
 
     pub fn jobs(&self) -> impl Iterator<Item = JobId> {
         self.managers.keys().copied()
+    }
+
+    pub fn hosts_relied_on(&self, hosts: &mut FxHashSet<HostId>) {
+        self.managers.values().for_each(|manager| hosts.extend(manager.hosts_relied_on()));
     }
 
     fn remove(&mut self, job: JobId) -> Option<Manager> {

@@ -13,6 +13,7 @@ use crate::ids::*;
 use crate::matrix::{Load, Report, Spare, WaitMatrix};
 use crate::message::*;
 use crate::named::{GPUS, Named, Stock, Units};
+use crate::note::{Bulletin, Note};
 use crate::record::*;
 use crate::resources::{Bytes, MilliCpus, Resources};
 use crate::sharing::{Class, Group};
@@ -61,6 +62,10 @@ fn packet() -> Packet {
         from: HostId(1),
         session: (Boot(2), 3),
         echo: Some((Boot(4), 5)),
+        notes: vec![
+            Note::Subscribe(true),
+            Note::Bulletin(Arc::new(Bulletin { number: 1, is_whole: false, reports: Vec::new(), unchanged: 6 })),
+        ],
         ack: 6,
         offset: 7,
         messages: bodies.map(|body| Message { job: JobId(4), epoch: Epoch(5), body }).into(),

@@ -1,6 +1,7 @@
 //! Frames on a byte stream: a little-endian 32-bit length, then that many bytes of the [`WIRE`] format.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -109,6 +110,7 @@ pub struct Channel {
     reader: BufReader<Box<dyn AsyncRead + Send + Sync + Unpin>>,
     writer: Box<dyn AsyncWrite + Send + Sync + Unpin>,
     patience: Option<Duration>,
+    _held: Option<Arc<()>>,
 }
 
 impl Channel {
@@ -116,12 +118,17 @@ impl Channel {
         reader: impl AsyncRead + Send + Sync + Unpin + 'static,
         writer: impl AsyncWrite + Send + Sync + Unpin + 'static,
     ) -> Self {
-        Self { reader: BufReader::new(Box::new(reader)), writer: Box::new(writer), patience: None }
+        Self { reader: BufReader::new(Box::new(reader)), writer: Box::new(writer), patience: None, _held: None }
     }
 
     /// Gives up on a reply once no byte has come for this long.
     pub fn patient_for(self, patience: Duration) -> Self {
         Self { patience: Some(patience), ..self }
+    }
+
+    /// So that `count` shows how many channels are open.
+    pub fn holding(self, count: Arc<()>) -> Self {
+        Self { _held: Some(count), ..self }
     }
 
     /// Does `work`, and meanwhile shows the caller that this end is alive. Fails if the caller has gone.

@@ -10,6 +10,7 @@ use apollo_shared::ids::{AttemptId, FileId, JobId, JobKey, TaskId};
 use apollo_shared::message::{Dispatch, Exit};
 use apollo_shared::record::{Command, Ending, JobRecord, JobState, Presence, TaskRecord, TaskState};
 use apollo_shared::sharing::Class;
+use apollo_shared::time::Moment;
 
 use super::machine::Machine;
 use super::script::Script;
@@ -87,7 +88,11 @@ fn tasks_of(job: JobId, records: &MemoryRecords) -> Result<BTreeMap<TaskId, Task
 impl<'a> Checks<'a> {
     pub fn new(script: &'a Script) -> Self {
         let mut basics = Basics::new(script.hosts, script.capacity);
-        script.jobs.iter().enumerate().for_each(|(number, scripted)| basics.on_arrival(number, &scripted.job));
+        script
+            .jobs
+            .iter()
+            .enumerate()
+            .for_each(|(number, scripted)| basics.on_arrival(Moment(0), number, &scripted.job));
         Self {
             script,
             basics,
@@ -126,11 +131,13 @@ impl<'a> Checks<'a> {
         (history.last_started, history.starts) = (Some(attempt), history.starts + 1);
         history.running.insert(attempt);
         self.classes.insert(attempt, dispatch.terms.class);
-        self.basics.on_start(
-            run(host, dispatch),
-            dispatch.terms.class,
-            step.partial || dispatch.work.inputs.len() == plan.input_files(dispatch.task).len(),
-        )
+        self.basics
+            .on_start(
+                run(host, dispatch),
+                dispatch.terms.class,
+                step.partial || dispatch.work.inputs.len() == plan.input_files(dispatch.task).len(),
+            )
+            .map(drop)
     }
 
     pub fn on_classed(&mut self, host: usize, dispatch: &Dispatch, class: Class) -> Result<()> {
@@ -163,6 +170,7 @@ impl<'a> Checks<'a> {
         let has_partial = self.script.jobs[dispatch.work.key.index()].job.plan.steps().any(|(_, step)| step.partial);
         self.tally.killed += u64::from(exit.is_some_and(|exit| exit.ending == Ending::Preempted));
         self.basics.on_exit(
+            Moment(0),
             run(host, dispatch),
             self.classes.remove(&dispatch.attempt).unwrap_or_default(),
             is_success || has_partial,

@@ -130,7 +130,7 @@ impl Cluster<'_> {
     /// A host that has an id starts before the ledger has answered.
     pub(super) fn make_node(&mut self, host: usize) -> Result<()> {
         let Machine { id: Some(id), life, node: None, clock_offset, .. } = self.machines[host] else { return Ok(()) };
-        let tuning = Tuning { fence: self.sabotage != Some(Sabotage::HostEpoch), ..Tuning::default() };
+        let tuning = Tuning { fence: self.sabotage != Some(Sabotage::HostEpoch), ..self.script.tuning };
         let record = HostRecord::unconfirmed(id, Boot(life), self.profile(host));
         self.machines[host].node = Some(Node::new(self.now() + clock_offset, record, self.rng.u64(..), tuning));
         self.feed(host, Vec::new())
@@ -258,7 +258,7 @@ impl Cluster<'_> {
                 self.send_packet(host, to, packet);
             }
             Effect::Record(batches) => self.call(host, Call::Record(batches, true)),
-            Effect::Renew(renewal) => self.call(host, Call::Renew(renewal)),
+            Effect::Renew(renewals) => renewals.into_iter().for_each(|renewal| self.call(host, Call::Renew(renewal))),
             Effect::Fetch(dispatch) => self.later(host, soon, Local::Fetch(dispatch)),
             Effect::Keep(sender, keep) => self.later(host, soon, Local::Keep(sender, keep)),
             Effect::Start(dispatch, _) => self.start(host, dispatch)?,

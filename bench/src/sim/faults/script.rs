@@ -6,6 +6,7 @@ use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::sharing::{Class, Group, Groups};
 use apollo_shared::spec::{Input, JobSpec, Part, Pattern, Source};
 use apollo_shared::time::Micros;
+use apollo_shared::tuning::Tuning;
 use fastrand::Rng;
 
 use crate::sim::Job;
@@ -65,6 +66,7 @@ pub(super) struct Script {
     pub faults: Vec<(Micros, Fault)>,
     pub healed: Micros,
     pub groups: Groups,
+    pub tuning: Tuning,
 }
 
 /// `ONCE` stands for `true` or `false`.
@@ -162,6 +164,7 @@ impl Script {
             faults,
             healed,
             groups: Groups::new(),
+            tuning: Tuning::default(),
         })
     }
 

@@ -48,6 +48,8 @@ impl Job {
         let (host, asked) = (HostId(self.demand.standing.job.0 as u32), Moment(secs * 1_000_000));
         let (demands, allowed) = (vec![self.demand.clone()], self.allowed);
         let renewal = Renewal {
+            is_calm: false,
+            activity: None,
             host,
             boot: Boot(1),
             seat: None,

@@ -93,10 +93,17 @@ impl Replica {
         self.read_now(|ledger| act(&mut office.warden, now, ledger))
     }
 
-    pub fn on_renewal(&self, renewal: &Renewal) -> Result<Option<Grant>, Refusal> {
-        let grant = self.with_warden(|warden, now, ledger| warden.on_renewal(now, ledger, renewal))?;
-        self.stir.send_if_modified(|()| grant.as_ref().is_some_and(|grant| grant.tenure != renewal.tenure));
-        Ok(grant)
+    pub fn on_renewals(&self, renewals: &[Renewal]) -> Result<Vec<Grant>, Refusal> {
+        let mut grants = Vec::new();
+        self.with_warden(|warden, now, ledger| {
+            for renewal in renewals {
+                let grant = warden.on_renewal(now, ledger, renewal)?;
+                self.stir.send_if_modified(|()| grant.as_ref().is_some_and(|grant| grant.tenure != renewal.tenure));
+                grants.extend(grant);
+            }
+            Ok(())
+        })?;
+        Ok(grants)
     }
 
     /// Asking the voters whether this host still leads is also the heartbeat.
@@ -170,9 +177,10 @@ impl Replica {
                 proposals.spawn(async move { replica.propose(command).await });
             }
             tokio::select! {
-            biased;
-            _ = proposals.join_all() => {}
-            () = self.stay_awake() => {} }
+                biased;
+                _ = proposals.join_all() => {}
+                () = self.stay_awake() => {}
+            }
             let _ = timeout(Warden::TICK.into(), stir.changed()).await;
         }
     }

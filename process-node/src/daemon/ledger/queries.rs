@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use apollo_job_manager::ledger::{self, Change, Reader};
-
-use apollo_shared::ids::{HostId, JobId};
+use apollo_job_manager::ledger::{self, Reader};
+use apollo_shared::ids::JobId;
 use apollo_shared::record::{Command, JobRecord, Verdict};
-use apollo_shared::rpc::{Changes, LedgerRequest, Refusal, Reply, Response, Roster, Stage};
+use apollo_shared::rpc::{Changes, Following, LedgerRequest, Refusal, Reply, Response, Roster, Stage};
 use apollo_shared::transport::Channel;
 use tokio::sync::watch;
 
@@ -48,7 +47,13 @@ impl Replica {
         }
         Ok(match request {
             LedgerRequest::Propose(command) => Reply::Verdict(self.propose(command).await?),
-            LedgerRequest::Renew(renewal) => Reply::Grant(self.on_renewal(&renewal)?),
+            LedgerRequest::Renew(renewals) => Reply::Grants(self.on_renewals(&renewals)?),
+            LedgerRequest::Present(Following { host, since, .. }) => {
+                // Read together, as a manager has to know every host that had joined before it was named.
+                let (hosts, jobs) =
+                    self.read(move |reader| Ok((reader.hosts_since(since)?, reader.managed_by(host)?))).await?;
+                Reply::Present(Roster { hosts, voters: self.voters() }, jobs)
+            }
             LedgerRequest::Groups => Reply::Groups(self.with_warden(ledger::Warden::groups)?),
             LedgerRequest::Roster => {
                 Reply::Roster(Roster { hosts: self.read(|reader| reader.hosts()).await?, voters: self.voters() })
@@ -140,40 +145,6 @@ impl Replica {
             watchers.remove(&job);
         }
         changes
-    }
-
-    /// Sends the hosts and the jobs that `host` manages, and then every change to them.
-    pub async fn feed(&self, host: HostId, channel: &mut Channel) -> Response {
-        let (mut feed, mut voters) = (self.feed.subscribe(), self.common.voters.subscribe());
-        channel.working(self.answer(LedgerRequest::Retention)).await??;
-        // Read together, as a manager has to know every host that had joined before it was named.
-        let (hosts, jobs) = self.read(move |reader| Ok((reader.hosts()?, reader.managed_by(host)?))).await?;
-        let mut told = self.voters();
-        channel.answer(Reply::Roster(Roster { hosts, voters: told.clone() })).await?;
-        for job in jobs {
-            channel.answer(Reply::Job(job)).await?;
-        }
-        loop {
-            let next = async {
-                tokio::select! {
-                    biased;
-                    change = feed.recv() => change.map(Some).map_err(|error| Refusal::Failed(error.to_string())),
-                    _ = voters.changed() => Ok(None),
-                    () = self.out_of_office() => Err(not_leading()),
-                }
-            };
-            let hosts = match channel.working(next).await??.as_deref() {
-                Some(Change::Host(record)) => vec![record.clone()],
-                Some(Change::Duty(duty_of, job)) if *duty_of == host => {
-                    channel.answer(Reply::Job(job.clone())).await?;
-                    continue;
-                }
-                None if told != self.voters() => Vec::new(),
-                _ => continue,
-            };
-            told = self.voters();
-            channel.answer(Reply::Roster(Roster { hosts, voters: told.clone() })).await?;
-        }
     }
 
     pub async fn send_backup(&self, channel: &mut Channel) -> Response {

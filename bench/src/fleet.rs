@@ -1,7 +1,8 @@
 //! Daemons that can be killed and restarted one by one. All stop when their standard input closes.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::Mutex;
@@ -12,10 +13,15 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
+/// This many hosts have to see all the others before it begins.
+const ASKED: usize = 5;
+
 pub struct Fleet {
     binary: PathBuf,
     cpus: usize,
     daemons: Vec<Mutex<Option<Child>>>,
+    /// What each printed when it last started.
+    greetings: Vec<Mutex<Value>>,
     /// Holds the homes and the logs. Commands run here.
     pub dir: PathBuf,
     _root: TempDir,
@@ -34,8 +40,9 @@ impl Fleet {
     /// The hosts are named by their numbers, from 0. The first leads the ledger.
     pub fn start(binary: &Path, hosts: usize, cpus: usize) -> Result<Self> {
         let root = tempfile::tempdir()?;
-        let daemons = (0..hosts).map(|_| Mutex::default()).collect();
-        let fleet = Self { binary: binary.into(), cpus, daemons, dir: root.path().canonicalize()?, _root: root };
+        let (daemons, greetings) = (0..hosts).map(|_| Default::default()).unzip::<Mutex<_>, Mutex<_>, _, _>();
+        let fleet =
+            Self { binary: binary.into(), cpus, daemons, greetings, dir: root.path().canonicalize()?, _root: root };
         // Each has an address of its own, so that no other socket takes its port while it is down.
         let listen = |host: usize| format!("--listen=127.77.0.{}:0", host + 1);
         let address = fleet.up(0, &[&listen(0)], "")?["address"]
@@ -45,7 +52,7 @@ impl Fleet {
         let token = fleet.json(0, &["token"])?["token"].as_str().context("no token")?.to_owned();
         (1..hosts).try_for_each(|host| fleet.up(host, &[&listen(host), &address], &token).map(drop))?;
         let is_up = |host: &&Value| host["state"] == "up";
-        (0..hosts).try_for_each(|host| {
+        (0..hosts.min(ASKED)).try_for_each(|host| {
             wait_until("all are up", || {
                 Ok(fleet.json(host, &["hosts"])?.as_array().into_iter().flatten().filter(is_up).count() == hosts)
             })
@@ -76,7 +83,7 @@ impl Fleet {
     pub fn up(&self, host: usize, flags: &[&str], token: &str) -> Result<Value> {
         let mut up = self.command(
             host,
-            &["up", "--tethered", "--http=off", &format!("--name={host}"), &format!("--cpus={}", self.cpus)],
+            &["up", "--tethered", "--http=127.0.0.1:0", &format!("--name={host}"), &format!("--cpus={}", self.cpus)],
         );
         up.args(flags).env("APOLLO_TOKEN", token).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut daemon = up.stderr(File::options().create(true).append(true).open(self.log(host))?).spawn()?;
@@ -86,7 +93,26 @@ impl Fleet {
             .lines()
             .next()
             .with_context(|| format!("host {host} did not start: {:?}", fs::read_to_string(self.log(host))))?;
-        Ok(serde_json::from_str(&greeting?)?)
+        let greeting: Value = serde_json::from_str(&greeting?)?;
+        self.greetings[host].lock().map_err(|_| anyhow!("a thread panicked"))?.clone_from(&greeting);
+        Ok(greeting)
+    }
+
+    /// Its `address`, or that of its `http`.
+    pub fn address(&self, host: usize, field: &str) -> Result<SocketAddr> {
+        let greeting = self.greetings[host].lock().map_err(|_| anyhow!("a thread panicked"))?;
+        Ok(greeting[field].as_str().context("no such address")?.parse()?)
+    }
+
+    /// Each is by its name, without `apollo_`.
+    pub fn metrics<const N: usize>(&self, host: usize, names: [&str; N]) -> Result<[f64; N]> {
+        let (address, mut text) = (self.address(host, "http")?, String::new());
+        let mut stream = TcpStream::connect(address)?;
+        write!(stream, "GET /metrics HTTP/1.0\r\nHost: {address}\r\n\r\n")?;
+        stream.read_to_string(&mut text)?;
+        let value = |name| text.lines().find_map(|line| line.strip_prefix(&format!("apollo_{name} "))?.parse().ok());
+        ensure!(names.iter().all(|name| value(name).is_some()), "a metric is missing from: {text}");
+        Ok(names.each_ref().map(|name| value(name).unwrap_or_default()))
     }
 
     fn with_daemon<T>(&self, host: usize, act: impl FnOnce(&mut Option<Child>) -> T) -> Result<T> {

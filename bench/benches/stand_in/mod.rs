@@ -1,0 +1,63 @@
+//! A made-up host. It joins a real daemon over QUIC and holds a lease, but runs nothing.
+
+use std::net::SocketAddr;
+use std::time::SystemTime;
+
+use anyhow::{Result, bail};
+use apollo_bench::reports::{BOOT, CAPACITY};
+use apollo_shared::ids::{HostId, HostKey, Tenure};
+use apollo_shared::lease::{Activity, Renewal};
+use apollo_shared::record::{Command, HostProfile, Verdict};
+use apollo_shared::rpc::{LedgerRequest, Reply, Request};
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::transport::{Channel, Endpoint};
+use quinn::Connection;
+
+pub struct StandIn {
+    pub id: HostId,
+    pub connection: Connection,
+    pub requests: Channel,
+    tenure: Option<Tenure>,
+}
+
+pub fn now() -> Moment {
+    Moment(0) + Micros::from(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
+impl StandIn {
+    pub async fn join(endpoint: &Endpoint, daemon: SocketAddr, number: u32) -> Result<Self> {
+        let connection = endpoint.dial(daemon).await?;
+        let (writer, reader) = connection.open_bi().await?;
+        let mut requests = Channel::new(reader, writer);
+        let profile =
+            HostProfile::plain(HostKey(number.into()), format!("node-{number:04}"), endpoint.address()?, CAPACITY);
+        let join =
+            Request::Ledger(LedgerRequest::Propose(Command::Join { profile, id: None, boot: BOOT, rename: false }));
+        let Reply::Verdict(Verdict::Joined(own)) = requests.call(&join).await? else {
+            bail!("the daemon did not take it in")
+        };
+        Ok(Self { id: own.id, connection, requests, tenure: None })
+    }
+
+    pub async fn renew(&mut self, activity: Option<Activity>) -> Result<()> {
+        let (host, tenure, asked, (jobs, demands)) = (self.id, self.tenure, now(), Default::default());
+        let renewal = Renewal {
+            host,
+            boot: BOOT,
+            seat: None,
+            tenure,
+            asked,
+            managers: 0,
+            is_calm: false,
+            activity,
+            jobs,
+            demands,
+            allowed: asked,
+        };
+        if let Reply::Grants(grants) = self.requests.call(&Request::Ledger(LedgerRequest::Renew(vec![renewal]))).await?
+        {
+            self.tenure = grants.first().and_then(|grant| grant.tenure);
+        }
+        Ok(())
+    }
+}

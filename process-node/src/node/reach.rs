@@ -1,0 +1,173 @@
+//! How a host stays in touch with others. In a small cluster it broadcasts to all. In a large one it broadcasts to the
+//! relays that watch it, hears of others from their relays, and pings the hosts that its managers rely on.
+//!
+//! A relay only makes views fresher. Without one, a host that matters is pinged before it would be doubted.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use apollo_resource_monitor::{DOWN_AFTER, Relay};
+use apollo_shared::ids::HostId;
+use apollo_shared::matrix::Report;
+use apollo_shared::note::{ASK_AGAIN_AFTER, ASK_LASTS, Bulletin, Note};
+use apollo_shared::time::{Micros, Moment};
+use rustc_hash::FxHashSet;
+
+use super::{Effect, Node};
+
+/// In heartbeats: how old a view may be before its host is pinged. Through a relay it gets to be 1.25, and at 2 it is doubted.
+const PINGED_AT: f64 = 1.4;
+/// A relay's word does not show that this host and that one can still reach each other, so that is tried this often.
+const PATH_TRIED_AFTER: u64 = 4;
+
+pub(super) struct Reach {
+    pub relay: Relay,
+    /// Those that have asked for this host's broadcasts, each with when that ends.
+    watchers: BTreeMap<HostId, Moment>,
+    watch_at: Moment,
+}
+
+impl Reach {
+    pub fn new(here: HostId, heartbeat: Micros) -> Self {
+        Self { relay: Relay::new(here, heartbeat), watchers: BTreeMap::new(), watch_at: Moment(0) }
+    }
+}
+
+impl Node {
+    pub(super) fn note(&mut self, now: Moment, to: HostId, note: Note) {
+        if to == self.here { self.on_note(now, to, note) } else { self.links.change(to, |link| link.note(now, note)) }
+    }
+
+    pub(super) fn on_note(&mut self, now: Moment, from: HostId, note: Note) {
+        match note {
+            Note::Ping => self.greet(now, from),
+            Note::Watch => {
+                self.reach.watchers.insert(from, now + self.tuning.heartbeat * ASK_LASTS);
+                // In a small cluster the next broadcast goes there anyway.
+                if self.view.roster().is_large() {
+                    self.greet(now, from);
+                }
+            }
+            Note::Subscribe(wants_whole) => {
+                if let Some(answer) = self.reach.relay.on_subscribe(now, from, wants_whole) {
+                    self.note(now, from, answer);
+                }
+            }
+            Note::Unsubscribe => self.reach.relay.on_unsubscribe(from),
+            Note::Full => self.view.on_relay_full(now, from),
+            Note::Bulletin(bulletin) => self.on_bulletin(now, from, &bulletin),
+            Note::Renew(renewal) => self.renewer.pass_on(now, *renewal),
+            Note::Grant(grant) => self.on_granted(now, *grant),
+        }
+    }
+
+    /// Sends it this host's report.
+    pub(super) fn greet(&mut self, now: Moment, host: HostId) {
+        if host != self.here {
+            self.links.change(host, |link| link.send_by(now));
+        } else {
+            self.broadcast.hurry();
+        }
+    }
+
+    fn on_bulletin(&mut self, now: Moment, from: HostId, bulletin: &Bulletin) {
+        if !self.view.on_bulletin(now, from, bulletin) {
+            return self.note(now, from, Note::Unsubscribe);
+        }
+        for (host, age, report) in &bulletin.reports {
+            if self.believes_relay_of(now, *host) {
+                self.on_report(now, *host, report.clone(), *age, 0);
+            }
+        }
+        let roster = self.view.roster();
+        for host in roster.at_places(roster.block_of(from), bulletin.unchanged) {
+            if self.believes_relay_of(now, host) {
+                self.view.on_unchanged(now, host);
+            }
+        }
+    }
+
+    /// A host that does not answer this one is of no use here, however well its relay hears it.
+    fn believes_relay_of(&mut self, now: Moment, host: HostId) -> bool {
+        let is_mute = self.links.get(host).is_some_and(|link| {
+            link.pinged.map_or(link.unanswered_for(now), |(first, _)| now - first) > self.tuning.heartbeat
+        });
+        if is_mute {
+            self.ping(now, host);
+        }
+        !is_mute && host != self.here
+    }
+
+    fn ping(&mut self, now: Moment, host: HostId) {
+        let last = self.links.get(host).and_then(|link| link.pinged);
+        if last.is_none_or(|(first, last)| {
+            now - last >= (last - first).clamp(self.tuning.heartbeat / 4, self.tuning.heartbeat)
+        }) {
+            self.note(now, host, Note::Ping);
+        }
+    }
+
+    pub(super) fn reach_due(&self) -> Option<Moment> {
+        self.view.rescope_due().into_iter().chain(self.reach.relay.due()).min()
+    }
+
+    pub(super) fn keep_in_touch(&mut self, now: Moment) {
+        let mut notes = Vec::new();
+        if self.view.rescope_due().is_some_and(|at| at <= now) {
+            let mut needed = FxHashSet::from_iter([self.here]);
+            self.managers.hosts_relied_on(&mut needed);
+            self.view.rescope(now, self.managers.count() > 0, &needed, &mut self.rng, &mut notes);
+            needed.into_iter().for_each(|host| self.ping_if_quiet(now, host));
+        }
+        if self.reach.relay.due().is_some_and(|at| at <= now) {
+            self.reach.relay.act(now, self.view.roster(), &mut notes);
+        }
+        notes.into_iter().for_each(|(to, note)| self.note(now, to, note));
+    }
+
+    fn ping_if_quiet(&mut self, now: Moment, host: HostId) {
+        let heartbeat = self.tuning.heartbeat;
+        let is_quiet = self.view.age(now, host).is_none_or(|age| age > heartbeat.times(PINGED_AT))
+            || self
+                .links
+                .get(host)
+                .and_then(|link| link.heard)
+                .is_none_or(|at| now - at > heartbeat * PATH_TRIED_AFTER);
+        if is_quiet && host != self.here && self.view.roster().is_large() && self.view.expects(host) {
+            self.ping(now, host);
+        }
+    }
+
+    pub(super) fn give_up_the_silent(&mut self, now: Moment) {
+        let is_large = self.view.roster().is_large();
+        let stuck = self.links.busy().filter(|(_, link)| {
+            link.is_overflowing() || (is_large && link.unanswered_for(now) > self.tuning.heartbeat * DOWN_AFTER)
+        });
+        for host in stuck.map(|(host, _)| host).chain(self.view.silent(now)).collect::<BTreeSet<_>>() {
+            self.out.effects.push(Effect::GaveUp(host));
+            self.on_down(now, host);
+        }
+    }
+
+    pub(super) fn on_own_pause(&mut self, now: Moment) {
+        self.view.on_own_pause(now);
+        let busy: Vec<_> = self.links.busy().map(|(host, _)| host).collect();
+        busy.into_iter().for_each(|host| self.links.change(host, |link| link.on_own_pause(now)));
+    }
+
+    pub(super) fn send_broadcast(&mut self, now: Moment, report: &Arc<Report>) {
+        self.broadcast.on_sent(now, report.clone());
+        self.reach.relay.on_report(now, self.view.roster(), self.here, report);
+        self.reach.watchers.retain(|_, until| *until > now);
+        let is_small = !self.view.roster().is_large();
+        // A host that already takes the cluster for large reports only when it is asked.
+        let asks = is_small && self.reach.watch_at <= now;
+        if asks {
+            self.reach.watch_at = now + self.tuning.heartbeat * ASK_AGAIN_AFTER;
+        }
+        let all = self.view.ids().take_while(|_| is_small);
+        for host in all.chain(self.reach.watchers.keys().copied()).filter(|&host| host != self.here) {
+            self.links.change(host, |link| if asks { link.note(now, Note::Watch) } else { link.send_by(now) });
+        }
+    }
+}

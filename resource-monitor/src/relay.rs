@@ -1,0 +1,137 @@
+//! Passes the reports of this host's block on to those who subscribe. With no subscriber it does nothing.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use apollo_shared::ids::HostId;
+use apollo_shared::lease::Activity;
+use apollo_shared::matrix::{Load, Report};
+use apollo_shared::note::{ASK_AGAIN_AFTER, ASK_LASTS, Bulletin, Note};
+use apollo_shared::time::{Micros, Moment};
+
+use crate::broadcast::{LEAST_GAP, is_news};
+use crate::roster::Roster;
+
+/// The next one turns to another of the block's hosts. This bounds what a relay sends.
+pub const MOST_SUBSCRIBERS: usize = 32;
+/// A bulletin goes out this many times a heartbeat, even with no news.
+pub(crate) const BULLETINS_PER_HEARTBEAT: u64 = 4;
+/// Enough to gather the block's first answers.
+const FIRST_GAP: Micros = Micros::from_millis(5);
+/// What is no news may still drift, so after this many heartbeats a report is passed on whatever it says.
+const REFRESHED_AFTER: u64 = 10;
+
+struct Member {
+    /// What subscribers have, or get with the next bulletin.
+    report: Arc<Report>,
+    made: Moment,
+    heard: Moment,
+    is_changed: bool,
+}
+
+pub struct Relay {
+    here: HostId,
+    heartbeat: Micros,
+    /// Each with when it is dropped.
+    subscribers: BTreeMap<HostId, Moment>,
+    members: BTreeMap<HostId, Member>,
+    /// The places of those heard since the last bulletin.
+    heard: u64,
+    number: u64,
+    sent: Moment,
+    send_at: Moment,
+    watch_at: Moment,
+}
+
+impl Relay {
+    pub fn new(here: HostId, heartbeat: Micros) -> Self {
+        let (subscribers, members, sent, send_at, watch_at) = Default::default();
+        Self { here, heartbeat, subscribers, members, heard: 0, number: 0, sent, send_at, watch_at }
+    }
+
+    pub fn subscribers(&self) -> usize {
+        self.subscribers.len()
+    }
+
+    fn is_active(&self) -> bool {
+        !self.subscribers.is_empty()
+    }
+
+    /// Gives the answer, if one is due.
+    pub fn on_subscribe(&mut self, now: Moment, from: HostId, wants_whole: bool) -> Option<Note> {
+        if self.subscribers.len() >= MOST_SUBSCRIBERS && !self.subscribers.contains_key(&from) {
+            return Some(Note::Full);
+        }
+        let is_new = self.subscribers.insert(from, now + self.heartbeat * ASK_LASTS).is_none();
+        (is_new || wants_whole).then(|| {
+            let lively = self.members.iter().filter(|(_, member)| now - member.heard <= self.heartbeat + LEAST_GAP);
+            let reports = lively.map(|(&id, member)| (id, now - member.made, member.report.clone())).collect();
+            Note::Bulletin(Arc::new(Bulletin { number: self.number, is_whole: true, reports, unchanged: 0 }))
+        })
+    }
+
+    pub fn on_unsubscribe(&mut self, from: HostId) {
+        self.subscribers.remove(&from);
+        self.rest_if_idle();
+    }
+
+    fn rest_if_idle(&mut self) {
+        if !self.is_active() {
+            *self = Self { number: self.number, ..Self::new(self.here, self.heartbeat) };
+        }
+    }
+
+    /// A host of the block has joined or restarted, and knows of no watcher.
+    pub fn watch_again(&mut self) {
+        self.watch_at = Moment(0);
+    }
+
+    /// For every report that comes straight from its host.
+    pub fn on_report(&mut self, now: Moment, roster: &Roster, host: HostId, report: &Arc<Report>) {
+        if !self.is_active() || roster.block_of(host) != roster.block_of(self.here) {
+            return;
+        }
+        let counts = |load: &Load| (Activity::from(load), load.frozen);
+        let gap = match self.members.get_mut(&host) {
+            Some(known) if known.report.sequence >= report.sequence => return,
+            Some(known)
+                if now - known.made < self.heartbeat * REFRESHED_AFTER
+                    && known.report.sequence.0 == report.sequence.0
+                    && counts(&known.report.load) == counts(&report.load)
+                    && !is_news(report, &known.report, now - known.made) =>
+            {
+                known.heard = now;
+                return self.heard |= 1u64.checked_shl(roster.place_of(host)).unwrap_or(0);
+            }
+            Some(_) => self.sent + LEAST_GAP,
+            None => now + FIRST_GAP,
+        };
+        self.members.insert(host, Member { report: report.clone(), made: now, heard: now, is_changed: true });
+        self.send_at = self.send_at.min(gap);
+    }
+
+    pub fn due(&self) -> Option<Moment> {
+        self.is_active().then(|| self.send_at.min(self.watch_at))
+    }
+
+    /// Call it when it is due.
+    pub fn act(&mut self, now: Moment, roster: &Roster, notes: &mut Vec<(HostId, Note)>) {
+        self.subscribers.retain(|_, until| *until > now);
+        self.rest_if_idle();
+        if self.is_active() && self.watch_at <= now {
+            self.watch_at = now + self.heartbeat * ASK_AGAIN_AFTER;
+            notes.extend(roster.members(roster.block_of(self.here)).map(|record| (record.id, Note::Watch)));
+        }
+        if self.is_active() && self.send_at <= now {
+            (self.number, self.sent, self.send_at) =
+                (self.number + 1, now, now + self.heartbeat / BULLETINS_PER_HEARTBEAT);
+            let changed = |(&id, member): (&HostId, &mut Member)| {
+                std::mem::take(&mut member.is_changed).then(|| (id, now - member.made, member.report.clone()))
+            };
+            let (reports, unchanged) =
+                (self.members.iter_mut().filter_map(changed).collect(), std::mem::take(&mut self.heard));
+            let bulletin = Arc::new(Bulletin { number: self.number, is_whole: false, reports, unchanged });
+            notes.extend(self.subscribers.keys().map(|&to| (to, Note::Bulletin(bulletin.clone()))));
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Which blocks of a large cluster this host subscribes to, and at which relays.
+//!
+//! A host with managers keeps a sample of a fixed size. When that has no room for a task it takes in other blocks, and
+//! lets go of those with the least room.
+
+use std::collections::BTreeMap;
+
+use apollo_shared::ids::HostId;
+use apollo_shared::note::{ASK_AGAIN_AFTER, ASK_LASTS, Bulletin, Note};
+use apollo_shared::resources::MilliCpus;
+use apollo_shared::spec::Needs;
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::tuning::Tuning;
+use fastrand::Rng;
+
+use crate::roster::{Block, Roster};
+
+/// A block stays for this long at least, so that it has been heard and used before it is judged.
+const LEAST_STAY: Micros = Micros::from_millis(250);
+
+#[derive(Default)]
+struct Subscription {
+    since: Moment,
+    relay: Option<HostId>,
+    /// When the relay was chosen, or last heard.
+    heard: Moment,
+    /// Of the last bulletin, unless one is missing.
+    number: Option<u64>,
+    /// The relay is full, or silent.
+    must_move: bool,
+    /// How many relays in a row have been passed over.
+    moves: u32,
+    has_news: bool,
+    ask_at: Moment,
+}
+
+pub(crate) struct Sample {
+    heartbeat: Micros,
+    size: u32,
+    blocks: BTreeMap<Block, Subscription>,
+    wanted_until: Moment,
+    /// Until then, someone is looking at the whole cluster.
+    whole_until: Moment,
+    due: Option<Moment>,
+}
+
+impl Sample {
+    pub fn new(tuning: Tuning) -> Self {
+        let (blocks, wanted_until, whole_until, due) = Default::default();
+        Self { heartbeat: tuning.heartbeat, size: tuning.sample, blocks, wanted_until, whole_until, due }
+    }
+
+    pub fn due(&self) -> Option<Moment> {
+        self.due
+    }
+
+    pub fn hurry(&mut self, now: Moment) {
+        self.due = Some(now);
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = Block> {
+        self.blocks.keys().copied()
+    }
+
+    pub fn has(&self, block: Block) -> bool {
+        self.blocks.contains_key(&block)
+    }
+
+    pub fn is_whole(&self, roster: &Roster) -> bool {
+        self.blocks.len() >= roster.block_count() && self.blocks.values().all(|block| block.has_news)
+    }
+
+    /// True if nobody was looking.
+    pub fn want_whole(&mut self, now: Moment) -> bool {
+        let is_new = std::mem::replace(&mut self.whole_until, now + self.heartbeat * ASK_LASTS) <= now;
+        self.due = if is_new { Some(now) } else { self.due };
+        is_new
+    }
+
+    fn hosts(&self, roster: &Roster) -> u32 {
+        self.blocks().map(|block| roster.count(block)).sum()
+    }
+
+    /// Takes in the `blocks` until there are `hosts` hosts.
+    fn grow(&mut self, now: Moment, roster: &Roster, hosts: u32, mut next: impl FnMut(&Self) -> Option<Block>) {
+        let mut present = self.hosts(roster);
+        while present < hosts
+            && let Some(block) = next(self)
+        {
+            self.blocks.insert(block, Subscription { since: now, ..Subscription::default() });
+            (present, self.due) = (present + roster.count(block), Some(now));
+        }
+    }
+
+    /// False if the cluster is small enough to be in it whole.
+    pub fn seek(&mut self, now: Moment, roster: &Roster, needs: Needs, rng: &mut Rng) -> bool {
+        if self.blocks.values().all(|block| block.has_news || now - block.since >= LEAST_STAY) {
+            let suits = |&block: &Block| {
+                roster.members(block).any(|host| host.takes_work() && host.profile.fit(needs).is_some())
+            };
+            let (mut others, more) = (roster.blocks_from(rng.u64(..)), self.hosts(roster) + self.size.div_ceil(2));
+            let next = |sample: &Self| others.find(|block| !sample.has(*block) && suits(block));
+            self.grow(now, roster, more.min(2 * self.size), next);
+        }
+        roster.records().len() > self.size as usize
+    }
+
+    /// False if the sender is not one of its relays.
+    pub fn on_bulletin(&mut self, now: Moment, block: Block, from: HostId, bulletin: &Bulletin) -> bool {
+        let Some(own) = self.blocks.get_mut(&block).filter(|own| own.relay == Some(from)) else { return false };
+        (own.heard, own.moves) = (now, 0);
+        own.has_news |= !bulletin.reports.is_empty();
+        match own.number {
+            _ if bulletin.is_whole => own.number = Some(bulletin.number),
+            Some(last) if bulletin.number <= last.saturating_add(1) => own.number = Some(bulletin.number.max(last)),
+            _ => self.on_gap(now, block),
+        }
+        true
+    }
+
+    /// Something that a bulletin builds on is missing here.
+    pub fn on_gap(&mut self, now: Moment, block: Block) {
+        if let Some(own) = self.blocks.get_mut(&block) {
+            (own.number, own.ask_at) = (None, now);
+        }
+    }
+
+    pub fn on_full(&mut self, now: Moment, roster: &Roster, from: HostId) {
+        let block = roster.block_of(from);
+        // If all are full, it goes on at the pace of silence.
+        if let Some(own) =
+            self.blocks.get_mut(&block).filter(|own| own.relay == Some(from) && own.moves < roster.count(block))
+        {
+            (own.must_move, self.due) = (true, Some(now));
+        }
+    }
+
+    pub fn on_own_pause(&mut self, now: Moment) {
+        self.blocks.values_mut().for_each(|own| own.heard = now);
+    }
+
+    /// Takes in and lets go of blocks. `room` says how much is free in one.
+    pub fn choose(
+        &mut self,
+        now: Moment,
+        roster: &Roster,
+        has_managers: bool,
+        room: impl Fn(Block) -> MilliCpus,
+        rng: &mut Rng,
+    ) {
+        if has_managers {
+            self.wanted_until = now + self.heartbeat * ASK_LASTS;
+        }
+        let is_whole = now < self.whole_until;
+        let is_wanted = roster.is_large() && (is_whole || now < self.wanted_until);
+        self.blocks.retain(|&block, _| is_wanted && roster.count(block) > 0);
+        if is_wanted {
+            let next = |sample: &Self| roster.blocks_from(rng.u64(..)).find(|&block| !sample.has(block));
+            self.grow(now, roster, if is_whole { u32::MAX } else { self.size }, next);
+        }
+        let mut surplus = if is_whole { 0 } else { self.hosts(roster).saturating_sub(self.size) };
+        if surplus > 0 {
+            let tried = self.blocks.iter().filter(|(_, own)| now - own.since >= LEAST_STAY);
+            let mut tried: Vec<_> = tried.map(|(&block, own)| (room(block), own.since, block)).collect();
+            tried.sort_unstable();
+            for (.., block) in tried {
+                let Some(left) = surplus.checked_sub(roster.count(block)) else { break };
+                (surplus, _) = (left, self.blocks.remove(&block));
+            }
+        }
+        self.due = is_wanted
+            .then(|| now + (self.heartbeat / 4).min(if surplus >= self.size / 2 { LEAST_STAY } else { Micros::MAX }));
+    }
+
+    /// Asks the relays, and turns from one that is full or silent to the next.
+    pub fn ask(&mut self, now: Moment, roster: &Roster, notes: &mut Vec<(HostId, Note)>) {
+        for (&block, own) in &mut self.blocks {
+            if own.relay.is_none() || own.must_move || now - own.heard > self.heartbeat {
+                let relays = roster.relays(block);
+                let next = relays
+                    .clone()
+                    .skip_while(|&relay| Some(relay) != own.relay)
+                    .nth(1)
+                    .or_else(|| relays.clone().next());
+                *own = Subscription {
+                    since: own.since,
+                    relay: next,
+                    heard: now,
+                    moves: own.moves.saturating_add(1),
+                    has_news: own.has_news,
+                    ..Subscription::default()
+                };
+            }
+            if own.ask_at <= now {
+                own.ask_at = now + self.heartbeat * ASK_AGAIN_AFTER;
+                notes.extend(own.relay.map(|relay| (relay, Note::Subscribe(own.number.is_none()))));
+            }
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! What managers ask of the view.
+
+use apollo_shared::ids::HostId;
+use apollo_shared::matrix::{CPU_SIZES, MEM_SIZES, Report};
+use apollo_shared::message::LOOKAHEAD;
+use apollo_shared::named::Named;
+use apollo_shared::record::HostRecord;
+use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::sharing::Class;
+use apollo_shared::spec::Needs;
+use apollo_shared::time::{Micros, Moment};
+use apollo_shared::timeline::Timeline;
+use apollo_shared::view::ClusterView;
+use fastrand::Rng;
+use ndarray::s;
+
+use super::{Booking, Host, NEVER, View};
+use crate::broadcast::LEAST_GAP;
+use crate::shortlist::shortlist;
+
+/// In a view of more hosts than this, only a shortlist from the cell is looked at more closely.
+const LOOKED_AT: usize = 256;
+/// In a large cluster, this many hosts that may be out of view are weighed as partners too.
+const STRANGERS: usize = 64;
+
+impl ClusterView for View {
+    fn record(&self, id: HostId) -> Option<&HostRecord> {
+        self.host(id).map(|host| &host.record).or_else(|| self.roster.get(id)).map(|record| &**record)
+    }
+
+    fn report(&self, id: HostId) -> Option<(&Report, Moment)> {
+        self.host(id)?.report.as_ref().map(|(report, at)| (&**report, *at))
+    }
+
+    fn is_up(&self, id: HostId) -> bool {
+        self.host(id).is_some_and(|host| host.up)
+    }
+
+    fn is_down(&self, id: HostId) -> bool {
+        self.host(id).is_some_and(|host| host.is_down)
+    }
+
+    fn host_ids(&self) -> Vec<HostId> {
+        self.records().map(|record| record.id).collect()
+    }
+
+    fn may_answer(&self, now: Moment, id: HostId) -> bool {
+        match self.roster.is_large() {
+            true => {
+                self.record(id).is_some_and(|record| self.seems_up(record)) && self.silence(now, id) == Micros::ZERO
+            }
+            false => self.is_heard(now, id),
+        }
+    }
+
+    fn seek(&mut self, now: Moment, needs: Needs, rng: &mut Rng) -> bool {
+        self.roster.is_large() && self.sample.seek(now, &self.roster, needs, rng)
+    }
+
+    fn partner(&self, now: Moment, holders: &[HostId], shunned: &[HostId], salt: u64) -> Option<HostId> {
+        let racks: Vec<_> = holders.iter().filter_map(|&id| self.record(id)?.profile.label("rack")).collect();
+        let is_free = |host: &&HostRecord| {
+            self.may_answer(now, host.id) && !holders.contains(&host.id) && !shunned.contains(&host.id)
+        };
+        let order = |host: &&HostRecord| {
+            let is_near = host.profile.label("rack").is_some_and(|rack| racks.contains(&rack));
+            (
+                self.pressed.contains(&host.id),
+                is_near,
+                !self.is_up(host.id),
+                Rng::with_seed(salt ^ u64::from(host.id.0)).u64(..),
+            )
+        };
+        let strangers = self.roster.records_from(Rng::with_seed(salt).u64(..)).filter(|host| host.takes_work());
+        let working = self.hosts.iter().filter(|host| host.is_working()).map(|host| &host.record);
+        let hosts = working.chain(strangers.take(if self.roster.is_large() { STRANGERS } else { 0 }));
+        hosts.map(|record| &**record).filter(is_free).min_by_key(order).map(|host| host.id)
+    }
+
+    fn largest_disk(&self, needs: Needs) -> Option<Bytes> {
+        let fits = |host: &&HostRecord| !host.is_forgotten && host.profile.fit(needs).is_some();
+        let budget =
+            |host: &HostRecord| self.report(host.id).map(|(report, _)| report.load.disk).unwrap_or_default().budget;
+        self.records().filter(fits).map(budget).max()
+    }
+
+    fn is_disk_pressed(&self) -> bool {
+        !self.pressed.is_empty()
+    }
+
+    fn cpus_up(&self) -> MilliCpus {
+        self.sizes_up().cpus()
+    }
+
+    fn slots(&self, needs: Needs) -> u64 {
+        if needs.on.is_empty() && needs.named.is_empty() && needs.amount.named == Named::NONE {
+            return self.sizes_up().slots(needs.amount);
+        }
+        self.records_working().filter_map(|host| Some(host.profile.capacity.slots(host.profile.fit(needs)?))).sum()
+    }
+
+    fn fit(&self, id: HostId, needs: Needs) -> Option<Resources> {
+        self.host(id)?.fit(needs)
+    }
+
+    /// One scan of the cell at or just below what is needed. The caller refines its picks with their timelines. No cell
+    /// knows of spare room or of named resources, so for those it is a scan of the timelines.
+    fn best(&self, now: Moment, class: Class, needs: Needs, count: usize, rng: &mut Rng) -> Vec<HostId> {
+        let row = CPU_SIZES.iter().rposition(|&cpus| cpus <= needs.amount.cpus).unwrap_or(0);
+        let column = MEM_SIZES.iter().rposition(|&mem| mem <= needs.amount.mem).unwrap_or(0);
+        let cell = self.free_at.slice(s![row, column, ..self.hosts.len().min(self.free_at.dim().2)]);
+        let cell = cell.as_slice().unwrap_or_default();
+        let free_at = |cell: Moment, host: &Host| {
+            let need = (cell != NEVER).then(|| host.fit(needs))??;
+            if class == Class::Regular && need.named == Named::NONE {
+                return Some(cell);
+            }
+            let (report, at) = host.report.as_ref()?;
+            Some(*at + report.timeline(class).earliest(need, Micros::ZERO, Micros::MAX)?)
+        };
+        let weigh = |position: usize, rng: &mut Rng| {
+            let host = &self.hosts[position];
+            let free_at = free_at(cell[position], host)?;
+            // Others may have acted on a report since it was made, though news would have come within a gap.
+            // Chance in that proportion keeps managers with the same reports from all picking the same hosts.
+            let unseen = (now - host.heard).min(LEAST_GAP) + LOOKAHEAD;
+            Some((free_at.max(now) + self.silence_of(now, host) + Micros(rng.u64(..unseen.0)), host.record.id))
+        };
+        let mut found = Vec::new();
+        if cell.len() > LOOKED_AT
+            && class == Class::Regular
+            && needs.named.is_empty()
+            && needs.amount.named == Named::NONE
+        {
+            let listed = shortlist(cell, now, 2 * count, rng.usize(..cell.len()));
+            found.extend(listed.into_iter().filter_map(|position| weigh(position, rng)));
+        }
+        // Labels may rule out most of a shortlist.
+        if found.len() < count {
+            found = (0..cell.len()).filter_map(|position| weigh(position, rng)).collect();
+        }
+        if found.len() > count {
+            found.select_nth_unstable(count);
+            found.truncate(count);
+        }
+        found.sort_unstable();
+        found.into_iter().map(|(_, id)| id).collect()
+    }
+
+    fn outlook(&self, now: Moment, id: HostId, class: Class, offered: Option<&Timeline>) -> Option<Timeline> {
+        let host = self.host(id).filter(|host| host.up)?;
+        let (report, at) = host.report.as_ref()?;
+        let mut timeline = offered.unwrap_or(report.timeline(class)).aged(now - *at, report.doubt);
+        for booking in host.bookings.iter().filter(|booking| booking.class <= class) {
+            if let Some(start) = timeline.earliest(booking.need, booking.ready_in, booking.runtime) {
+                timeline.book(booking.need.packed(), start, booking.runtime);
+            }
+        }
+        Some(timeline)
+    }
+
+    fn silence(&self, now: Moment, id: HostId) -> Micros {
+        self.host(id).map_or(Micros::ZERO, |host| self.silence_of(now, host))
+    }
+
+    fn fetching(&self, now: Moment, id: HostId) -> Micros {
+        let reported = self.report(id).map_or(Micros::ZERO, |(report, at)| report.load.fetching - (now - at));
+        let booked = self.host(id).into_iter().flat_map(|host| &host.bookings).map(|booking| booking.ready_in);
+        booked.fold(reported, Micros::max)
+    }
+
+    fn book(&mut self, id: HostId, class: Class, need: Resources, ready_in: Micros, runtime: Micros) {
+        if let Some(host) = self.host_mut(id) {
+            host.bookings.push_back(Booking { class, need, ready_in, runtime, included_at: None });
+        }
+    }
+}
