@@ -36,3 +36,28 @@ fn it_spreads_from_peer_to_peer_and_no_host_sends_more_than_a_few_copies() {
     // Two each, unless this machine is so slow that the tree is given up and begun again.
     assert!(sent.iter().all(|&copies| copies <= 4), "{sent:?}");
 }
+
+#[test]
+fn a_host_that_is_referred_to_a_dead_one_gets_the_file_from_its_source() {
+    let [a, _b, _c, mut d, mut e, _f] = Host::cluster(1);
+    a.write("wanted", noise("wanted", SIZE));
+    // The tree's two branches are `d` and `e`, and the last reader comes once they are dead.
+    a.write(
+        "job.toml",
+        format!(
+            "step.make = {{ on.name = 'a', out.f = 'big', run = \"cp {wanted} $f\" }}
+            step.d = {{ on.name = 'd', in.f = 'big', run = 'true' }}
+            step.e = {{ on.name = 'e', in.f = 'big', run = 'true' }}
+            step.wait = {{ on.name = 'a', after = ['d', 'e'], run = \"{}\" }}
+            step.f = {{ on.name = 'f', after = ['wait'], in.f = 'big', run = \"cmp $f {wanted}\" }}",
+            a.gate("go"),
+            wanted = a.path("wanted")
+        ),
+    );
+    let job = a.submit(&["job.toml"]);
+    a.wait_for_tasks(&job, "succeeded", 3);
+    [&mut d, &mut e].into_iter().for_each(Host::kill);
+    a.open("go");
+    a.ok(&["wait", &job]);
+    assert_eq!(a.outcomes(&job), [["succeeded"]; 5]);
+}

@@ -16,6 +16,7 @@ use apollo_shared::record::{Command, HostProfile, HostRecord, JobRecord, Submit,
 use apollo_shared::spec::Submission;
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::tuning::Tuning;
+use apollo_shared::view::ClusterView;
 use fastrand::Rng;
 
 pub const BATCH: u32 = 100;

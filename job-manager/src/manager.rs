@@ -165,6 +165,9 @@ pub struct Manager {
     hosts_used: BTreeSet<HostId>,
     /// Some host has come, gone or changed since the manager last acted.
     hosts_changed: bool,
+    has_files: bool,
+    /// It has files, and has yet to hear from their holders.
+    is_greeting: bool,
     adoption: Adoption,
     clearance: Clearance,
     keeper: Keeper,
@@ -209,6 +212,7 @@ impl Manager {
         };
         let plan = Arc::new(plan);
         let has_volunteers = plan.steps().any(|(_, step)| step.class == Some(Class::Opportunistic));
+        let has_files = plan.steps().any(|(_, step)| step.is_sandboxed());
         let counts = TaskCounts { total: plan.task_count(), ..TaskCounts::default() };
         let mut manager = Self {
             job: record.id,
@@ -238,6 +242,8 @@ impl Manager {
             recheck: None,
             hosts_used: BTreeSet::new(),
             hosts_changed: true,
+            is_greeting: has_files,
+            has_files,
             adoption: if record.epoch > Epoch(1) && !record.is_repairing {
                 Adoption::of_all(now, cx.view)
             } else {
@@ -284,7 +290,7 @@ impl Manager {
 
     /// Those whose silence would matter to the job, some more than once.
     pub fn hosts_relied_on(&self) -> impl Iterator<Item = HostId> {
-        let holders = self.hosts_used.iter().take_while(|_| !self.catalog.is_empty());
+        let holders = self.hosts_used.iter().take_while(|_| self.has_files);
         let interests = Class::BOTH.into_iter().flat_map(|class| self.interests[class].keys());
         holders.chain(interests).copied().chain(self.live.values().map(|live| live.host)).chain(self.adoption.hosts())
     }
@@ -377,6 +383,12 @@ impl Manager {
     /// Dispatches, answers offers, and moves the job towards its end.
     pub fn act(&mut self, cx: &mut Context) {
         (self.recheck, self.skew) = (None, cx.skew);
+        // In a large cluster, a holder that has not been listened to yet must not pass for one that is silent.
+        let is_unheard = |&host: &HostId| cx.view.may_answer(cx.now, host) && !cx.view.is_up(host);
+        self.is_greeting = self.is_greeting && self.hosts_used.iter().any(is_unheard);
+        if self.is_greeting {
+            return self.recheck_by(cx.now + cx.tuning.heartbeat / 4);
+        }
         if !self.is_ending {
             if std::mem::take(&mut self.hosts_changed) {
                 self.review_hosts(cx);
@@ -429,7 +441,8 @@ impl Manager {
     /// The caller offers it to the ledger until it is taken, and takes no other from this manager meanwhile.
     pub fn take_batch(&mut self, now: Moment, view: &dyn ClusterView) -> Batch {
         // A task with files may have to run again, or to have them copied, long after it has ended.
-        let tasks = self.journal.take(now, |task| self.plan.step(self.plan.step_of(task)).is_sandboxed());
+        let tasks =
+            self.journal.take(now, view.host_count(), |task| self.plan.step(self.plan.step_of(task)).is_sandboxed());
         let end = (self.is_ending && self.journal.is_empty()).then(|| {
             let (state, cause) = match &self.stop {
                 Some(stop) => (stop.state, stop.cause.clone()),

@@ -16,7 +16,7 @@ mod reach;
 use std::sync::Arc;
 
 use apollo_job_manager::manager::{Assignment, Context, News};
-use apollo_resource_monitor::{Broadcast, DOWN_AFTER, Roster, View};
+use apollo_resource_monitor::{Broadcast, DOWN_AFTER, Heard, Roster, View};
 use apollo_shared::files::Pin;
 use apollo_shared::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey, TaskId, Tenure};
 use apollo_shared::lease::{Activity, Grant, Renewal};
@@ -178,7 +178,6 @@ impl Node {
                 self.with_managers(now, |managers, cx| managers.on_assignment(cx, *assignment));
                 self.picks.on_counted(self.here);
                 self.view.rescope_soon(now);
-                self.renewer.on_managing();
             }
             Input::Cancel(job) => self.managers.on_cancel(now, job),
             Input::Recorded(deposed) => self.with_managers(now, |managers, cx| managers.on_recorded(cx, deposed)),
@@ -279,8 +278,6 @@ impl Node {
     }
 
     fn on_report(&mut self, now: Moment, host: HostId, report: Arc<Report>, age: Micros, taken: u64) {
-        let boot = report.sequence.0;
-        let came_up = !self.view.is_up(host) || self.view.report(host).is_some_and(|(last, _)| last.sequence.0 != boot);
         // Reclamation always leaves scraps, which only the jobs that have asked for them need to hear of.
         let has_spare = report.spare.timeline.free_now().covers(Resources::new(MilliCpus::whole(1), Bytes(1)));
         let unclaimed = ByClass {
@@ -288,12 +285,12 @@ impl Node {
             opportunistic: report.spare.claim.is_none() && has_spare,
         };
         match self.view.on_report(now, host, report, age, taken) {
-            true if came_up => self.managers.on_hosts_changed(now),
-            true => Class::BOTH
+            Heard::CameUp => self.managers.on_hosts_changed(now),
+            Heard::Again => Class::BOTH
                 .into_iter()
                 .filter(|&class| unclaimed[class])
                 .for_each(|class| self.managers.on_unclaimed_room(now, class)),
-            false => {}
+            Heard::Nothing => {}
         }
     }
 
@@ -331,7 +328,11 @@ impl Node {
                 let mut count = 0;
                 if to == self.here {
                     self.deliver(now, to, message);
-                } else if self.view.is_up(to) || (self.view.roster().is_large() && !self.view.is_down(to)) {
+                } else if self.view.is_up(to) || self.view.roster().is_large() {
+                    // A partner may be a stranger, and counts only if its answer is heard.
+                    if matches!(message.body, Body::ToHost(ToHost::Keep(_))) && !self.view.expects(to) {
+                        self.view.include(now, to);
+                    }
                     let urgent = !matches!(
                         message.body,
                         Body::ToManager(ToManager::Started { .. })
@@ -369,7 +370,6 @@ impl Node {
             if !is_due(self.managers.acts_due()) {
                 break;
             }
-            self.view.refresh();
             self.with_managers(now, Managers::act);
             self.route(now);
         }
@@ -378,15 +378,18 @@ impl Node {
 
         self.renew(now);
         // A report must include every message that its packet acknowledges.
-        if broadcasting || is_due(self.links.first_due().map(|(at, _)| at)) {
-            let report = report.filter(|_| !is_due(self.queue.due())).unwrap_or_else(|| self.settle(now));
-            if broadcasting {
-                self.send_broadcast(now, &report);
+        report.take_if(|_| is_due(self.queue.due()));
+        if broadcasting {
+            let report = report.get_or_insert_with(|| self.settle(now));
+            self.send_broadcast(now, report);
+        }
+        while let Some((_, host)) = self.links.first_due().filter(|&(at, _)| at <= now) {
+            let take = |link: &mut Link| (link.take_packet(now, self.here), std::mem::take(&mut link.owes_report));
+            let (mut packet, is_owed) = self.links.change(host, take);
+            if is_owed || !self.view.roster().is_large() {
+                packet.report = Some(report.get_or_insert_with(|| self.settle(now)).clone());
             }
-            while let Some((_, host)) = self.links.first_due().filter(|&(at, _)| at <= now) {
-                let packet = self.links.change(host, |link| link.take_packet(now, self.here));
-                self.out.effects.push(Effect::Send(host, Packet { report: Some(report.clone()), ..packet }));
-            }
+            self.out.effects.push(Effect::Send(host, packet));
         }
         effects.append(&mut self.out.effects);
     }
@@ -395,13 +398,21 @@ impl Node {
         if self.managers.take_urgency() {
             self.renewer.ask_soon();
         }
+        if self.managers.count() > 0
+            || (self.renewer.is_calm && !self.view.roster().is_large() && !self.queue.is_idle())
+        {
+            self.renewer.on_busy();
+        }
         let mut renewals = self.renewer.take_passed(now);
         if self.renewer.own_due() <= now {
             let (demands, managers, roster) =
                 (self.managers.demands(now, &self.view), self.managers.count() as u32, self.view.roster());
             let jobs = || self.queue.jobs().chain(self.managers.jobs()).collect();
-            let is_calm = roster.is_large() && managers == 0;
-            let relay = self.renewer.relay(now, roster.relays(roster.block_of(self.here))).filter(|_| is_calm);
+            let is_calm = managers == 0 && (roster.is_large() || self.queue.is_idle());
+            let relay = self
+                .renewer
+                .relay(now, roster.relays(roster.block_of(self.here)))
+                .filter(|_| is_calm && roster.is_large());
             let activity =
                 self.view.report(self.here).filter(|_| roster.is_large()).map(|(report, _)| (&report.load).into());
             let renewal =
@@ -513,7 +524,6 @@ impl Node {
     /// `None` unless this host manages the job, and the task waits.
     pub fn explain(&mut self, now: Moment, job: JobId, task: TaskId) -> Option<Why> {
         let mut why = None;
-        self.view.refresh();
         self.with_managers(now, |managers, cx| why = managers.explain(cx, job, task));
         why
     }

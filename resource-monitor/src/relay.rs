@@ -1,5 +1,8 @@
 //! Passes the reports of this host's block on to those who subscribe. With no subscriber it does nothing.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -13,9 +16,9 @@ use crate::broadcast::{LEAST_GAP, is_news};
 use crate::roster::Roster;
 
 /// The next one turns to another of the block's hosts. This bounds what a relay sends.
-pub const MOST_SUBSCRIBERS: usize = 32;
+const MOST_SUBSCRIBERS: usize = 32;
 /// A bulletin goes out this many times a heartbeat, even with no news.
-pub(crate) const BULLETINS_PER_HEARTBEAT: u64 = 4;
+const BULLETINS_PER_HEARTBEAT: u64 = 4;
 /// Enough to gather the block's first answers.
 const FIRST_GAP: Micros = Micros::from_millis(5);
 /// What is no news may still drift, so after this many heartbeats a report is passed on whatever it says.

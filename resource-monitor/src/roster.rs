@@ -18,7 +18,7 @@ pub struct Roster {
     block: u32,
     records: BTreeMap<HostId, Arc<HostRecord>>,
     /// How many are not forgotten.
-    remembered: u32,
+    pub(crate) remembered: u32,
     /// How many are present, in each block that has any.
     blocks: BTreeMap<Block, u32>,
     /// Of those that take work.
@@ -60,7 +60,7 @@ impl Roster {
         self.records.get(&id)
     }
 
-    pub fn records(&self) -> impl ExactSizeIterator<Item = &Arc<HostRecord>> {
+    pub fn records(&self) -> impl Iterator<Item = &Arc<HostRecord>> {
         self.records.values()
     }
 

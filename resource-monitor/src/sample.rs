@@ -7,10 +7,12 @@ use std::collections::BTreeMap;
 
 use apollo_shared::ids::HostId;
 use apollo_shared::note::{ASK_AGAIN_AFTER, ASK_LASTS, Bulletin, Note};
+use apollo_shared::record::HostRecord;
 use apollo_shared::resources::MilliCpus;
-use apollo_shared::spec::Needs;
+
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::tuning::Tuning;
+use apollo_shared::view::Sought;
 use fastrand::Rng;
 
 use crate::roster::{Block, Roster};
@@ -42,12 +44,14 @@ pub(crate) struct Sample {
     /// Until then, someone is looking at the whole cluster.
     whole_until: Moment,
     due: Option<Moment>,
+    /// Where the next search begins, so that searches go round all blocks.
+    turn: Option<u64>,
 }
 
 impl Sample {
     pub fn new(tuning: Tuning) -> Self {
         let (blocks, wanted_until, whole_until, due) = Default::default();
-        Self { heartbeat: tuning.heartbeat, size: tuning.sample, blocks, wanted_until, whole_until, due }
+        Self { heartbeat: tuning.heartbeat, size: tuning.sample, blocks, wanted_until, whole_until, due, turn: None }
     }
 
     pub fn due(&self) -> Option<Moment> {
@@ -92,17 +96,29 @@ impl Sample {
         }
     }
 
-    /// False if the cluster is small enough to be in it whole.
-    pub fn seek(&mut self, now: Moment, roster: &Roster, needs: Needs, rng: &mut Rng) -> bool {
-        if self.blocks.values().all(|block| block.has_news || now - block.since >= LEAST_STAY) {
-            let suits = |&block: &Block| {
-                roster.members(block).any(|host| host.takes_work() && host.profile.fit(needs).is_some())
-            };
-            let (mut others, more) = (roster.blocks_from(rng.u64(..)), self.hosts(roster) + self.size.div_ceil(2));
-            let next = |sample: &Self| others.find(|block| !sample.has(*block) && suits(block));
-            self.grow(now, roster, more.min(2 * self.size), next);
+    /// Takes in the next few blocks that have a host which is `wanted`.
+    pub fn seek(
+        &mut self,
+        now: Moment,
+        roster: &Roster,
+        wanted: impl Fn(&HostRecord) -> bool,
+        rng: &mut Rng,
+    ) -> Sought {
+        let (hosts, is_awaited) =
+            (self.hosts(roster), |own: &Subscription| !own.has_news && now - own.since < LEAST_STAY);
+        if !roster.is_large() || roster.remembered <= self.size {
+            return Sought::Needless;
+        } else if hosts >= 2 * self.size || self.blocks.values().any(is_awaited) {
+            return Sought::NotYet;
         }
-        roster.records().len() > self.size as usize
+        let mut turn = self.turn.unwrap_or_else(|| rng.u32(..).into());
+        let mut others = roster.blocks_from(turn).inspect(|_| turn += 1);
+        let next =
+            |sample: &Self| others.find(|&block| !sample.has(block) && roster.members(block).any(|host| wanted(host)));
+        self.grow(now, roster, hosts + self.size.div_ceil(2), next);
+        drop(others);
+        self.turn = Some(turn);
+        Sought::Begun
     }
 
     /// False if the sender is not one of its relays.

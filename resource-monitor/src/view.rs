@@ -7,7 +7,7 @@ mod scope;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use apollo_shared::ids::HostId;
+use apollo_shared::ids::{Boot, HostId};
 use apollo_shared::matrix::{CPU_SIZES, MEM_SIZES, Report};
 use apollo_shared::record::HostRecord;
 use apollo_shared::resources::Resources;
@@ -35,6 +35,8 @@ struct Host {
     up: bool,
     is_down: bool,
     report: Option<(Arc<Report>, Moment)>,
+    /// That report's.
+    sequence: (Boot, u64),
     /// Dispatches that the report does not include yet, oldest first.
     bookings: VecDeque<Booking>,
     /// It is listed in [`View::stale`].
@@ -50,6 +52,15 @@ struct Booking {
     runtime: Micros,
     /// How many messages the host has taken once it has this dispatch. `None` until it is sent.
     included_at: Option<u64>,
+}
+
+/// What a report came to.
+pub enum Heard {
+    /// Its host is not in view, or a newer one is known.
+    Nothing,
+    Again,
+    /// Its host is new, has restarted or is back.
+    CameUp,
 }
 
 pub struct View {
@@ -125,6 +136,7 @@ impl View {
                 up: false,
                 is_down: false,
                 report: None,
+                sequence: Default::default(),
                 bookings: VecDeque::new(),
                 is_stale: false,
                 counted: None,
@@ -133,15 +145,16 @@ impl View {
         self.on_membership(position);
     }
 
-    /// Takes a report of this `age`, made after the host acted on `taken` of our messages. False if a newer one is known.
-    pub fn on_report(&mut self, now: Moment, id: HostId, report: Arc<Report>, age: Micros, taken: u64) -> bool {
-        let Some(&position) = self.positions.get(&id) else { return false };
+    /// Takes a report of this `age`, made after the host acted on `taken` of our messages.
+    pub fn on_report(&mut self, now: Moment, id: HostId, report: Arc<Report>, age: Micros, taken: u64) -> Heard {
+        let Some(&position) = self.positions.get(&id) else { return Heard::Nothing };
         let host = &mut self.hosts[position];
         // A relay may have brought a newer one first.
         while host.bookings.pop_front_if(|booking| booking.included_at.is_some_and(|at| at <= taken)).is_some() {}
-        if host.report.as_ref().is_some_and(|(known, _)| known.sequence > report.sequence) {
-            return false;
+        if host.sequence > report.sequence {
+            return Heard::Nothing;
         }
+        let came_up = std::mem::replace(&mut host.sequence, report.sequence).0 != report.sequence.0 || !host.up;
         if report.load.disk.is_pressed() {
             self.pressed.insert(id);
         } else {
@@ -149,8 +162,12 @@ impl View {
         }
         (host.report, host.heard, host.is_down, host.up) =
             (Some((report, Moment(now.0.saturating_sub(age.0)))), now, false, true);
-        self.on_membership(position);
-        true
+        if came_up {
+            self.on_membership(position)
+        } else {
+            self.mark_stale(position)
+        }
+        if came_up { Heard::CameUp } else { Heard::Again }
     }
 
     pub fn on_down(&mut self, id: HostId) {
@@ -265,8 +282,7 @@ impl View {
         }
     }
 
-    /// Call it before placing tasks. Most reports are replaced before anyone does, and so cost nothing.
-    pub fn refresh(&mut self) {
+    fn fill_stale_cells(&mut self) {
         let (rows, columns, room) = self.free_at.dim();
         if self.hosts.len() > room {
             let mut grown = Array3::from_elem((rows, columns, self.hosts.len().next_power_of_two()), NEVER);
@@ -295,9 +311,7 @@ impl View {
 impl Host {
     /// A daemon that has restarted gets no work until the ledger knows, since that ends the tenure that the work would name.
     fn is_working(&self) -> bool {
-        self.up
-            && self.record.takes_work()
-            && self.report.as_ref().is_some_and(|(report, _)| report.sequence.0 == self.record.boot)
+        self.up && self.record.takes_work() && self.sequence.0 == self.record.boot
     }
 
     fn fit(&self, needs: Needs) -> Option<Resources> {

@@ -13,7 +13,7 @@ pub const LEASE: Micros = Micros::from_secs(10);
 
 /// Renewals are also how the leader knows that a host is alive, so they come far more often than leases end.
 pub const RENEWAL_GAP: Micros = Micros::from_millis(500);
-/// In a large cluster, for a host that manages no job. Nothing needs to be moved from it in a hurry.
+/// For a host that is idle, or in a large cluster manages no job. Nothing needs to be moved from it in a hurry.
 pub const CALM_GAP: Micros = Micros::from_secs(2);
 
 /// A leader acts for this long after it began to ask a majority whether it still leads.

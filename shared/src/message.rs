@@ -90,6 +90,13 @@ pub enum ToHost {
     },
 }
 
+impl ToHost {
+    /// Whether it may change the host's report.
+    pub fn bears_on_room(&self) -> bool {
+        !matches!(self, Self::Recorded(_) | Self::Unpin(_))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ToManager {
     /// The attempt has not started and never will. With `fetched`, the host keeps its inputs all the same.

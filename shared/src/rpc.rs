@@ -213,6 +213,8 @@ pub enum Reply {
     Present(Roster, Vec<JobRecord>),
     /// That host has something to do about the job.
     Duty(HostId, JobRecord),
+    /// This many bytes follow the frame. A channel gives them to its reader as [`Reply::Data`].
+    Raw(u32),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

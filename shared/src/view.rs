@@ -11,10 +11,23 @@ use crate::spec::Needs;
 use crate::time::{Micros, Moment};
 use crate::timeline::Timeline;
 
+/// What came of [`ClusterView::seek`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sought {
+    /// All hosts are always in view.
+    Needless,
+    /// The last search is still under way.
+    NotYet,
+    Begun,
+}
+
 pub trait ClusterView {
     fn record(&self, id: HostId) -> Option<&HostRecord>;
 
     fn host_ids(&self) -> Vec<HostId>;
+
+    /// In view or not.
+    fn host_count(&self) -> usize;
 
     /// The newest report, and when it came.
     fn report(&self, id: HostId) -> Option<(&Report, Moment)>;
@@ -32,8 +45,8 @@ pub trait ClusterView {
     /// Whether it is heard, or in a large cluster has only not been listened to.
     fn may_answer(&self, now: Moment, id: HostId) -> bool;
 
-    /// The view has no room for such a task, so other hosts should be looked at. False if it always has them all.
-    fn seek(&mut self, now: Moment, needs: Needs, rng: &mut Rng) -> bool;
+    /// The view has no room for such a task, so other hosts should be looked at.
+    fn seek(&mut self, now: Moment, needs: Needs, rng: &mut Rng) -> Sought;
 
     /// A host for another copy of what `holders` have: in another rack if there is one, and else by `salt`.
     fn partner(&self, now: Moment, holders: &[HostId], shunned: &[HostId], salt: u64) -> Option<HostId>;
@@ -51,6 +64,9 @@ pub trait ClusterView {
 
     /// What the task would take of the host, if that is up, takes work, and has all that it needs.
     fn fit(&self, id: HostId, needs: Needs) -> Option<Resources>;
+
+    /// Call it before [`Self::best`]. Most reports are replaced before anyone does, and so cost nothing.
+    fn refresh(&mut self);
 
     /// Up to `count` hosts that suit, the least matrix wait first. Ties fall at random, so that managers do not all
     /// pick the same idle hosts.

@@ -1,3 +1,4 @@
+mod large;
 mod sharing;
 
 use apollo_shared::ids::TaskId;

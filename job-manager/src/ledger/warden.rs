@@ -66,7 +66,7 @@ pub struct Warden {
 
 impl Warden {
     /// How often to call [`Self::tick`].
-    pub const TICK: Micros = Micros::from_millis(200);
+    pub const TICK: Micros = Micros::from_millis(250);
 
     pub fn new(now: Moment) -> Self {
         Self {

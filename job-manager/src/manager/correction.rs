@@ -96,6 +96,9 @@ impl Manager {
     fn correct_as(&mut self, cx: &mut Context, class: Class, cases: Vec<Case>, offers: &mut Offers) {
         let (plan, standing, mut chosen) = (self.plan.clone(), self.standing(cx.now, class, cx.view), Vec::new());
         let (mut rng, mut copies, mut unhelped) = (cx.rng.fork(), Chosen::default(), BTreeSet::new());
+        if !cases.is_empty() {
+            cx.view.refresh();
+        }
         let mut pass = Pass::new(cx, class, standing, offers, MOST_REVIEWED);
         for case in cases {
             let live = self.live[&case.attempt];
@@ -162,7 +165,9 @@ impl Manager {
         for (&attempt, live) in
             self.live.iter().filter(|(attempt, live)| live.twin.is_none() && !self.promised.contains_key(attempt))
         {
-            if let (Some(frozen), Some(started), true) = (live.frozen, live.started, cx.view.is_heard(now, live.host)) {
+            if let (Some(frozen), Some(started)) = (live.frozen, live.started)
+                && cx.view.is_heard(now, live.host)
+            {
                 let due = (frozen + (frozen - started).max(LEAST_FROZEN)).max(live.rests_until);
                 cases.extend((due <= now).then_some(Case { attempt, remedy: Remedy::Recall, worth: Micros::MAX / 4 }));
                 next = next.into_iter().chain([due.max(now + cx.tuning.heartbeat / 4)]).min();

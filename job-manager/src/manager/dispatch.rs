@@ -169,6 +169,7 @@ impl Manager {
         let (standing, pool_size) =
             (self.standing(cx.now, class, cx.view), LARGEST_POOL.min(self.agenda.backlog() + MOST_INTERESTS));
         let (horizon, mut rng) = (cx.view.cpus_up().time_for(standing.work), cx.rng.fork());
+        cx.view.refresh();
         let mut pass = Pass::new(cx, class, standing, offers, pool_size);
         let (mut outcome, may_promise) = (Outcome::default(), self.promised.is_empty());
         while outcome.held.len() < MOST_HELD

@@ -25,6 +25,7 @@ fn why(obstacle: Obstacle, start_in: Option<Micros>) -> Why {
 impl Manager {
     /// `None` unless the task waits.
     pub fn explain(&mut self, cx: &mut Context, task: TaskId) -> Option<Why> {
+        cx.view.refresh();
         (self.plan.contains(task) && !self.agenda.is_done(task) && self.stop.is_none()).then_some(())?;
         if let Some(live) = self.live.values().filter(|live| live.ready.task == task).max_by_key(|live| live.started) {
             return live.started.is_none().then(|| why(Obstacle::Queue(live.host), Some(live.due_to_start() - cx.now)));

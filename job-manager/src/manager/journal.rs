@@ -9,6 +9,8 @@ use apollo_shared::time::{Micros, Moment};
 use rustc_hash::FxHashMap;
 
 const INTERVAL: Micros = Micros::from_millis(100);
+/// One ledger takes the batches of all jobs, so beyond 2,000 hosts they are further apart.
+const INTERVAL_PER_HOST: Micros = Micros(50);
 /// After a quiet spell, long enough for a very short job to need only its last batch.
 const FIRST_DELAY: Micros = Micros::from_millis(10);
 const BATCH_TASKS: usize = 4_096;
@@ -23,7 +25,8 @@ pub(super) struct Journal {
     /// Oldest first, so that a task is recorded before any that read its outputs. One with no record was skipped.
     changed: VecDeque<TaskId>,
     due: Option<Moment>,
-    last_batch: Moment,
+    /// The next is not due before then, unless it is hurried.
+    rests_until: Moment,
 }
 
 impl Journal {
@@ -60,7 +63,7 @@ impl Journal {
     }
 
     pub fn schedule(&mut self, now: Moment) {
-        self.due.get_or_insert((now + FIRST_DELAY).max(self.last_batch + INTERVAL));
+        self.due.get_or_insert((now + FIRST_DELAY).max(self.rests_until));
     }
 
     pub fn hurry(&mut self, now: Moment) {
@@ -80,7 +83,7 @@ impl Journal {
     }
 
     /// Forgets the tasks that have ended, unless they are to be `kept`.
-    pub fn take(&mut self, now: Moment, kept: impl Fn(TaskId) -> bool) -> Vec<TaskRecord> {
+    pub fn take(&mut self, now: Moment, hosts: usize, kept: impl Fn(TaskId) -> bool) -> Vec<TaskRecord> {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         while batch.len() < BATCH_TASKS
             && bytes < BATCH_BYTES
@@ -97,7 +100,7 @@ impl Journal {
             bytes += encoded_size(&record);
             batch.push(record);
         }
-        self.last_batch = now;
+        self.rests_until = now + INTERVAL.max(INTERVAL_PER_HOST * hosts as u64);
         self.due = (!self.is_empty()).then_some(now);
         batch
     }

@@ -197,6 +197,7 @@ pub(super) struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
+    /// The view must have been refreshed.
     pub fn new(cx: &'a Context, class: Class, standing: Standing, offers: &'a Offers, pool_size: usize) -> Self {
         Self {
             now: cx.now,

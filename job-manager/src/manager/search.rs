@@ -2,6 +2,7 @@
 //! finds it nothing, so a cluster that is full stays quiet.
 
 use apollo_shared::time::{Micros, Moment};
+use apollo_shared::view::Sought;
 
 use super::{Context, Manager};
 use crate::agenda::Ready;
@@ -32,10 +33,13 @@ impl Manager {
         let Search { last, gap, turn } = &mut self.search;
         if *last + *gap <= cx.now {
             let Ready { step, shape, .. } = unplaced[*turn % unplaced.len()];
-            if !cx.view.seek(cx.now, self.plan.step(step).needs(shape.tier.rung), cx.rng) {
-                return;
+            match cx.view.seek(cx.now, self.plan.step(step).needs(shape.tier.rung), cx.rng) {
+                Sought::Needless => return,
+                Sought::NotYet => return self.recheck_by(cx.now + LEAST_GAP),
+                Sought::Begun => {
+                    (*last, *gap, *turn) = (cx.now, (*gap * 2).clamp(LEAST_GAP, LONGEST_GAP), turn.wrapping_add(1))
+                }
             }
-            (*last, *gap, *turn) = (cx.now, (*gap * 2).clamp(LEAST_GAP, LONGEST_GAP), turn.wrapping_add(1));
         }
         self.recheck_by(self.search.last + self.search.gap);
     }

@@ -18,9 +18,10 @@ use super::transfer::blocking;
 use crate::node::Input;
 
 const MEASURE_GAP: Duration = Duration::from_secs(1);
-/// The more jobs there are to ask after, the less often.
+/// The more jobs there are to ask after, and hosts that ask, the less often.
 const SWEEP_GAP: Duration = Duration::from_secs(4);
 const SWEEP_GAP_PER_JOB: Duration = Duration::from_millis(10);
+const SWEEP_GAP_PER_HOST: Duration = Duration::from_millis(5);
 const ASKED_AT_ONCE: usize = 4_096;
 /// A submit that got no answer may take effect, or be repeated, for this long.
 const SUBMIT_TIME: Duration = Duration::from_secs(60);
@@ -50,7 +51,7 @@ pub(super) async fn run(host: Arc<Host>) {
         if told.replace(disk) != Some(disk) {
             host.node.tell(Input::Disk(disk)).await;
         }
-        let gap = SWEEP_GAP + SWEEP_GAP_PER_JOB * sizes.len() as u32;
+        let gap = SWEEP_GAP + SWEEP_GAP_PER_JOB * sizes.len() as u32 + SWEEP_GAP_PER_HOST * host.peers.count() as u32;
         if swept.elapsed() >= if disk.used > disk.budget || disk.is_pressed() { gap / 8 } else { gap } {
             match sweep(&host, &sizes, &stages).await {
                 Ok(found) => stages = found,
@@ -108,7 +109,7 @@ async fn sweep(
             Holding::Files(key) => keys.push(key),
             Holding::Logs(id) => ids.push(id),
         });
-        let Reply::Stages(found) = host.ledger.call(LedgerRequest::Stages(keys, ids)).await? else {
+        let Reply::Stages(found) = host.ledger.call_through_relay(LedgerRequest::Stages(keys, ids)).await? else {
             return Err(Refusal::unexpected());
         };
         stages.extend(asked.iter().copied().zip(found));

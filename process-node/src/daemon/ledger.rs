@@ -75,6 +75,8 @@ pub(super) struct Ledger {
     failure: Mutex<Option<(Instant, String)>>,
     seek: Notify,
     passed_on: watch::Sender<Passing>,
+    /// That of this host's feed.
+    relay: Mutex<Option<HostId>>,
     is_closed: watch::Sender<bool>,
 }
 
@@ -105,6 +107,7 @@ impl Ledger {
             failure: Mutex::default(),
             seek: Notify::new(),
             passed_on: watch::Sender::default(),
+            relay: Mutex::default(),
             is_closed: watch::Sender::new(false),
         });
         let (replica, damage) = ledger.open_replica(is_new).await?;

@@ -23,7 +23,8 @@ use super::home::Contact;
 /// Packets beyond this are dropped, and the node sends their messages again.
 const OUTBOX: usize = 256;
 
-type Outbox = mpsc::Sender<Packet>;
+/// `None` until there is something to send.
+type Outbox = Option<mpsc::Sender<Packet>>;
 
 #[derive(Default)]
 struct Route {
@@ -58,7 +59,7 @@ struct Own {
 
 pub(super) struct Peers {
     own: Arc<Own>,
-    lines: Mutex<BTreeMap<HostId, (Arc<Line>, Option<Outbox>)>>,
+    lines: Mutex<BTreeMap<HostId, (Arc<Line>, Outbox)>>,
 }
 
 impl Peers {
@@ -165,6 +166,10 @@ impl Peers {
                 *outbox = None;
             }
         }
+    }
+
+    pub fn count(&self) -> usize {
+        self.lines.lock().len()
     }
 
     pub fn known(&self) -> Vec<HostId> {

@@ -43,18 +43,17 @@ pub(super) async fn blocking<T: Send + 'static>(
 }
 
 /// Sends the rest of a file as data, and gives the file back.
-pub(super) async fn send_rest(mut file: File, channel: &mut Channel) -> Result<File, Refusal> {
-    loop {
-        let data;
-        (file, data) = blocking(move || read_up_to(&file, CHUNK).map(|data| (file, data))).await?;
-        let is_last = data.len() < CHUNK;
-        if !data.is_empty() {
-            channel.send_data(data).await?;
-        }
-        if is_last {
-            return Ok(file);
-        }
+pub(super) async fn send_rest(file: File, channel: &mut Channel) -> Result<File, Refusal> {
+    let read = |file: File| blocking(move || read_up_to(&file, CHUNK).map(|data| (file, data)));
+    let (mut file, mut data) = read(file).await?;
+    while data.len() == CHUNK {
+        let (next, sent) = tokio::join!(read(file), channel.send_data(data));
+        (file, data) = sent.map_err(Refusal::from).and(next)?;
     }
+    if !data.is_empty() {
+        channel.send_data(data).await?;
+    }
+    Ok(file)
 }
 
 fn read_up_to(file: &File, most: usize) -> io::Result<Vec<u8>> {
@@ -374,19 +373,23 @@ impl Transfers {
         let theirs = |error| if let Refusal::Failed(reason) = error { Refusal::Unreachable(reason) } else { error };
         let (mut received, mut size) =
             (Received { store: self.store.clone(), incoming: None, unwritten: Vec::new() }, Bytes::ZERO);
-        while let Some(data) = channel.data().await.map_err(theirs)? {
+        let mut next = channel.data().await;
+        while let Some(data) = next.map_err(theirs)? {
             size += Bytes(data.len() as u64);
             if size > most {
                 return Err(Refusal::Absent("more came than was expected".into()));
             }
             // Writing lags one piece behind, so that a small file takes one trip to the pool of threads.
-            if !received.unwritten.is_empty() {
-                received = blocking(move || {
-                    received.write().map(|incoming| Received { incoming: Some(incoming), ..received })
-                })
-                .await?;
-            }
-            received.unwritten = data;
+            let writing = async move {
+                if received.unwritten.is_empty() {
+                    return Ok(received);
+                }
+                blocking(move || received.write().map(|incoming| Received { incoming: Some(incoming), ..received }))
+                    .await
+            };
+            let written;
+            (written, next) = tokio::join!(writing, channel.data());
+            received = Received { unwritten: data, ..written? };
         }
         Ok(received)
     }

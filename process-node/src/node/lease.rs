@@ -54,7 +54,7 @@ impl Renewer {
         self.due
     }
 
-    pub fn on_managing(&mut self) {
+    pub fn on_busy(&mut self) {
         if std::mem::take(&mut self.is_calm) {
             self.due = self.due.min(self.asked + RENEWAL_GAP);
         }

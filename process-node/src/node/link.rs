@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use apollo_shared::codec::encoded_size;
 use apollo_shared::ids::{Boot, HostId};
-use apollo_shared::message::{Message, Packet, Session};
+use apollo_shared::message::{Body, Message, Packet, Session};
 use apollo_shared::note::Note;
 use apollo_shared::time::{Micros, Moment};
 
@@ -27,6 +27,8 @@ pub(super) struct Link {
     greeted: bool,
     conversation: Conversation,
     notes: Vec<Note>,
+    /// The peer has a use for a report with the next packet, as a manager or a watcher does.
+    pub owes_report: bool,
     send_at: Option<Moment>,
     /// When a packet last came.
     pub heard: Option<Moment>,
@@ -96,6 +98,11 @@ impl Link {
         self.conversation.acked + self.conversation.unacked.len() as u64
     }
 
+    pub fn report(&mut self, now: Moment) {
+        self.owes_report = true;
+        self.send_by(now);
+    }
+
     pub fn send_by(&mut self, at: Moment) {
         self.send_at = Some(self.send_at.map_or(at, |earlier| earlier.min(at)));
     }
@@ -141,6 +148,8 @@ impl Link {
         }
         let mut messages = std::mem::take(&mut packet.messages);
         let wants_ack = !messages.is_empty();
+        self.owes_report |=
+            messages.iter().any(|message| matches!(&message.body, Body::ToHost(sent) if sent.bears_on_room()));
         // After a gap nothing is taken: the sender will go back to it.
         let repeats = talk.taken.checked_sub(packet.offset).map_or(usize::MAX, |repeats| repeats as usize);
         messages.drain(..repeats.min(messages.len()));
@@ -171,6 +180,7 @@ impl Link {
         let sendable = if self.theirs.is_some() { talk.unacked.len() } else { 0 };
         while talk.sent < sendable && bytes < PACKET_BYTES {
             bytes += encoded_size(&talk.unacked[talk.sent]);
+            self.owes_report |= matches!(talk.unacked[talk.sent].body, Body::ToManager(_));
             messages.push(talk.unacked[talk.sent].clone());
             talk.sent += 1;
         }
@@ -192,7 +202,7 @@ impl Link {
 #[cfg(test)]
 mod tests {
     use apollo_shared::ids::{Epoch, JobId};
-    use apollo_shared::message::{Body, ToHost};
+    use apollo_shared::message::ToHost;
 
     use proptest::prelude::*;
 

@@ -139,7 +139,9 @@ impl Queue {
         if !self.obeys(now, sender.job, sender.epoch, out) {
             return;
         }
-        self.due = Some(now);
+        if message.bears_on_room() {
+            self.due = Some(now);
+        }
         match message {
             ToHost::Dispatch(dispatch) => self.on_dispatch(now, sender, dispatch, out),
             ToHost::Interest { class, standing: Some(standing), answer } => {

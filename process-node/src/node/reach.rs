@@ -64,7 +64,7 @@ impl Node {
     /// Sends it this host's report.
     pub(super) fn greet(&mut self, now: Moment, host: HostId) {
         if host != self.here {
-            self.links.change(host, |link| link.send_by(now));
+            self.links.change(host, |link| link.report(now));
         } else {
             self.broadcast.hurry();
         }
@@ -167,7 +167,12 @@ impl Node {
         }
         let all = self.view.ids().take_while(|_| is_small);
         for host in all.chain(self.reach.watchers.keys().copied()).filter(|&host| host != self.here) {
-            self.links.change(host, |link| if asks { link.note(now, Note::Watch) } else { link.send_by(now) });
+            self.links.change(host, |link| {
+                link.report(now);
+                if asks {
+                    link.note(now, Note::Watch);
+                }
+            });
         }
     }
 }

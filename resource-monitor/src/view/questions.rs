@@ -10,7 +10,7 @@ use apollo_shared::sharing::Class;
 use apollo_shared::spec::Needs;
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::timeline::Timeline;
-use apollo_shared::view::ClusterView;
+use apollo_shared::view::{ClusterView, Sought};
 use fastrand::Rng;
 use ndarray::s;
 
@@ -40,6 +40,10 @@ impl ClusterView for View {
         self.host(id).is_some_and(|host| host.is_down)
     }
 
+    fn host_count(&self) -> usize {
+        self.roster.remembered as usize
+    }
+
     fn host_ids(&self) -> Vec<HostId> {
         self.records().map(|record| record.id).collect()
     }
@@ -53,8 +57,11 @@ impl ClusterView for View {
         }
     }
 
-    fn seek(&mut self, now: Moment, needs: Needs, rng: &mut Rng) -> bool {
-        self.roster.is_large() && self.sample.seek(now, &self.roster, needs, rng)
+    fn seek(&mut self, now: Moment, needs: Needs, rng: &mut Rng) -> Sought {
+        let is_new = |host: &HostRecord| {
+            host.takes_work() && !self.positions.contains_key(&host.id) && host.profile.fit(needs).is_some()
+        };
+        self.sample.seek(now, &self.roster, is_new, rng)
     }
 
     fn partner(&self, now: Moment, holders: &[HostId], shunned: &[HostId], salt: u64) -> Option<HostId> {
@@ -101,6 +108,10 @@ impl ClusterView for View {
 
     fn fit(&self, id: HostId, needs: Needs) -> Option<Resources> {
         self.host(id)?.fit(needs)
+    }
+
+    fn refresh(&mut self) {
+        self.fill_stale_cells();
     }
 
     /// One scan of the cell at or just below what is needed. The caller refines its picks with their timelines. No cell

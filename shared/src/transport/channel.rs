@@ -15,9 +15,11 @@ use crate::rpc::{Refusal, Reply, Request, Response};
 /// How much of a file or log goes in one frame.
 pub const CHUNK: usize = 256 << 10;
 const HEADER: usize = 4;
+/// From this size on, data is spared the copies into and out of a frame.
+const LEAST_RAW: usize = 16 << 10;
 /// How long a host may say nothing while it owes an answer, and how often it gives a sign of life meanwhile.
 pub const SILENCE: Duration = Duration::from_secs(3);
-const SIGN_OF_LIFE: Duration = Duration::from_millis(500);
+const SIGN_OF_LIFE: Duration = Duration::from_millis(750);
 
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
@@ -82,6 +84,14 @@ async fn read_frame_within<T: DeserializeOwned>(
     patience: Option<Duration>,
 ) -> Result<T, FrameError> {
     let length = checked(within(patience, reader.read_u32_le()).await? as usize)?;
+    Ok(WIRE.decode(&read_bytes(reader, length, patience).await?)?)
+}
+
+async fn read_bytes(
+    reader: &mut (impl AsyncRead + Unpin),
+    length: usize,
+    patience: Option<Duration>,
+) -> Result<Vec<u8>, FrameError> {
     let mut body = Vec::new();
     while body.len() < length {
         let left = length - body.len();
@@ -90,7 +100,7 @@ async fn read_frame_within<T: DeserializeOwned>(
             return Err(FrameError::Closed);
         }
     }
-    Ok(WIRE.decode(&body)?)
+    Ok(body)
 }
 
 async fn within<T>(patience: Option<Duration>, read: impl Future<Output = io::Result<T>>) -> Result<T, FrameError> {
@@ -171,6 +181,10 @@ impl Channel {
         loop {
             match read_frame_within(&mut self.reader, self.patience).await? {
                 Ok(Reply::Working) => {}
+                Ok(Reply::Raw(length)) => {
+                    let data = read_bytes(&mut self.reader, checked(length as usize)?, self.patience).await?;
+                    return Ok(Ok(Reply::Data(ByteBuf::from(data))));
+                }
                 response => return Ok(response),
             }
         }
@@ -181,7 +195,11 @@ impl Channel {
     }
 
     pub async fn send_data(&mut self, data: Vec<u8>) -> Result<(), FrameError> {
-        self.answer(Reply::Data(ByteBuf::from(data))).await
+        if data.len() < LEAST_RAW {
+            return self.answer(Reply::Data(ByteBuf::from(data))).await;
+        }
+        self.answer(Reply::Raw(checked(data.len())? as u32)).await?;
+        Ok(self.writer.write_all(&data).await?)
     }
 
     /// The next piece of a run of data, or `None` after the last. The end is explicit, because a dropped QUIC stream

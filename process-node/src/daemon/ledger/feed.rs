@@ -25,6 +25,7 @@ pub(in crate::daemon) enum Passing {
 
 impl Ledger {
     pub async fn feed(self: &Arc<Self>, relay: Option<HostId>, following: Following) -> Result<Channel, Refusal> {
+        *self.relay.lock() = relay;
         let open = async |source| {
             if source != self.common.here {
                 let mut channel = self.common.peers.channel(source).await?;
@@ -44,6 +45,12 @@ impl Ledger {
             Some(relay) => open(relay).await,
             None => self.with_leader(PATIENCE, open).await,
         }
+    }
+
+    /// For what every host asks now and then, so that the leader needs no connection to each.
+    pub async fn call_through_relay(&self, request: LedgerRequest) -> Response {
+        let Some(relay) = *self.relay.lock() else { return self.call(request).await };
+        self.common.peers.channel(relay).await?.call(&Request::Ledger(request)).await
     }
 
     /// This ends the feeds that it was passing on.

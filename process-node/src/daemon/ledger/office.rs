@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use super::network::Network;
 use super::replica::{Replica, not_leading};
 
-const HEARTBEAT: Duration = Duration::from_millis(200);
+const HEARTBEAT: Duration = Duration::from_micros(Warden::TICK.0);
 /// A new voter has to be within this many entries of the leader, so that no commit waits for it to catch up.
 const MOST_LAG: u64 = 16;
 const CATCHING_UP: Duration = Duration::from_millis(10);
@@ -39,6 +39,12 @@ pub(super) struct Office {
 impl Replica {
     pub fn leads(&self) -> bool {
         self.office.lock().as_ref().is_some_and(|office| self.common.clock.now() < office.until)
+    }
+
+    /// An idle leader's time goes mostly on waking up, so all that it does again and again keeps to one beat.
+    fn until_beat(&self, beats: u64) -> Duration {
+        let gap = Micros::from(HEARTBEAT).0 * beats;
+        Micros(gap - self.common.clock.now().0 % gap).into()
     }
 
     fn may_lead(&self) -> bool {
@@ -109,7 +115,7 @@ impl Replica {
     /// Asking the voters whether this host still leads is also the heartbeat.
     pub async fn hold_office(&self) -> Infallible {
         let (mut server, clock) = (self.raft.server_metrics(), self.common.clock);
-        for beat in (0..5).cycle() {
+        for beat in (0..4).cycle() {
             let (term, is_leader, has_spare) = {
                 let server = server.borrow_and_update();
                 let members = server.membership_config.membership();
@@ -150,7 +156,7 @@ impl Replica {
                 let _ = self.raft.trigger().heartbeat().await;
             }
             let _ = timeout(
-                if clock.now() - began < MANDATE / 2 && self.leads() { HEARTBEAT } else { HEARTBEAT / 10 },
+                if clock.now() - began < MANDATE / 2 && self.leads() { self.until_beat(1) } else { HEARTBEAT / 10 },
                 server.changed(),
             )
             .await;
@@ -181,7 +187,7 @@ impl Replica {
                 _ = proposals.join_all() => {}
                 () = self.stay_awake() => {}
             }
-            let _ = timeout(Warden::TICK.into(), stir.changed()).await;
+            let _ = timeout(self.until_beat(1), stir.changed()).await;
         }
     }
 
@@ -216,7 +222,7 @@ impl Replica {
         loop {
             self.in_term().await;
             let is_settled = timeout(CHANGE_TIME, self.reseat()).await.is_ok_and(|step| step.unwrap_or(true));
-            let _ = timeout(if is_settled { HEARTBEAT * 2 } else { CATCHING_UP }, stir.changed()).await;
+            let _ = timeout(if is_settled { self.until_beat(2) } else { CATCHING_UP }, stir.changed()).await;
         }
     }
 

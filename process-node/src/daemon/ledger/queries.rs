@@ -43,6 +43,10 @@ impl Replica {
                 self.mandate().await?;
             }
             LedgerRequest::Renew(_) | LedgerRequest::Groups => self.mandate().await?,
+            // Whoever follows a job asks again, so an answer only has to be no older than the last.
+            LedgerRequest::Changes { job, seen: Some(seen), .. } if self.has_as_much_as(*job, seen)? => {
+                self.mandate().await?
+            }
             _ => self.catch_up().await?,
         }
         Ok(match request {
@@ -99,6 +103,11 @@ impl Replica {
                 Reply::Tasks(self.read_job(job, move |reader, _| reader.some_tasks(job, &tasks).map(Some)).await?)
             }
         })
+    }
+
+    fn has_as_much_as(&self, job: JobId, seen: &JobRecord) -> Result<bool, Refusal> {
+        let progress = |job: &JobRecord| (job.epoch, job.batches);
+        Ok(self.read_now(|reader| reader.job(job))?.is_some_and(|own| own == *seen || progress(&own) > progress(seen)))
     }
 
     /// Reads something of a job that must exist.

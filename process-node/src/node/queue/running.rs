@@ -1,6 +1,7 @@
 //! One attempt that has started on this host.
 
 use apollo_resource_monitor::Reservation;
+use apollo_shared::estimate::Estimate;
 use apollo_shared::message::Held;
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::sharing::Class;
@@ -30,12 +31,18 @@ pub(super) struct Running {
     /// And when it became regular.
     reservation: (Reservation, Moment),
     mem: Bytes,
+    /// Copied from the dispatch, since each report reads them.
+    need: Resources,
+    runtime: Estimate,
 }
 
 impl Running {
     pub fn new(now: Moment, task: Waiting, devices: Vec<Portion>) -> Self {
-        let reservation = (Reservation::new(task.dispatch.need), now);
+        let (need, runtime) = (task.dispatch.need, task.dispatch.runtime);
+        let reservation = (Reservation::new(need), now);
         Self {
+            need,
+            runtime,
             task,
             started: now,
             superseded: false,
@@ -48,7 +55,7 @@ impl Running {
     }
 
     pub fn need(&self) -> Resources {
-        self.task.dispatch.need
+        self.need
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -73,7 +80,7 @@ impl Running {
     }
 
     pub fn left(&self, now: Moment) -> Micros {
-        self.task.dispatch.runtime.remaining(self.progress(now))
+        self.runtime.remaining(self.progress(now))
     }
 
     pub fn observe(&mut self, now: Moment, used: Resources, may_reclaim: bool) {
