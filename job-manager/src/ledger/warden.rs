@@ -57,6 +57,7 @@ pub struct Warden {
     cautious_skew: Skew,
     /// As of the last tick.
     activity: Activity,
+    is_idle: bool,
     /// The next job whose files are to be checked, and not before when.
     sweep: (JobId, Moment),
     repairing: Vec<JobId>,
@@ -82,6 +83,7 @@ impl Warden {
             skew: Skew::default(),
             cautious_skew: Skew::default(),
             activity: Activity::default(),
+            is_idle: false,
             sweep: (JobId(0), now),
             repairing: Vec::new(),
             repaired: BTreeMap::new(),
@@ -180,6 +182,11 @@ impl Warden {
         self.heard.get(&host).filter(|heard| now - heard.at < SUSPECTED_AFTER / 2 + heard.slack)
     }
 
+    /// Whether every host was calm at the last tick.
+    pub fn is_idle(&self) -> bool {
+        self.is_idle
+    }
+
     /// In place of a tick, while proposals are under way.
     pub fn stay_awake(&mut self, now: Moment) {
         if now - std::mem::replace(&mut self.last_tick, now) > LONGEST_GAP {
@@ -222,6 +229,10 @@ impl Warden {
         }
         self.repair(now, ledger, &mut commands)?;
         self.prune(now, ledger, &mut commands)?;
+        let is_calm = |host: &HostRecord| {
+            host.is_gone() || self.just_heard(now, host.id).is_some_and(|heard| heard.slack > Micros::ZERO)
+        };
+        self.is_idle = commands.is_empty() && self.hosts.values().all(is_calm);
         Ok(commands)
     }
 

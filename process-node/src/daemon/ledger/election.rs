@@ -13,7 +13,7 @@ use super::probe_all;
 use super::replica::Replica;
 
 pub(super) const VOTE_TIME: Duration = Duration::from_millis(400);
-/// A leader speaks four times a second. After this long without it, a voter would support another.
+/// A leader speaks two to four times a second. After this long without it, a voter would support another.
 const LEADERLESS: Duration = Duration::from_millis(800);
 /// On top of that, at random, so that voters seldom stand at once.
 const STAGGER_MS: std::ops::Range<u64> = 50..350;

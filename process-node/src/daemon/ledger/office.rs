@@ -42,8 +42,10 @@ impl Replica {
     }
 
     /// An idle leader's time goes mostly on waking up, so all that it does again and again keeps to one beat.
+    /// That is half as fast while no job runs.
     fn until_beat(&self, beats: u64) -> Duration {
-        let gap = Micros::from(HEARTBEAT).0 * beats;
+        let is_idle = self.office.lock().as_ref().is_some_and(|office| office.warden.is_idle());
+        let gap = Micros::from(HEARTBEAT).0 * beats * if is_idle { 2 } else { 1 };
         Micros(gap - self.common.clock.now().0 % gap).into()
     }
 
