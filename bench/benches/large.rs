@@ -30,7 +30,7 @@ struct Args {
     #[arg(long, value_delimiter = ',', default_value = "1,3,5")]
     voters: Vec<usize>,
     /// Task records in each command, as the `scale` benchmark finds
-    #[arg(long, default_value_t = 48)]
+    #[arg(long, default_value_t = 64)]
     records: u32,
     /// Cargo passes this when it means to benchmark, and not to test.
     #[arg(long, hide = true)]

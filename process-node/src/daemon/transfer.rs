@@ -12,7 +12,7 @@ use apollo_shared::ids::HostId;
 use apollo_shared::message::{Absent, Dispatch, FetchFailure, InputFile, Keep};
 use apollo_shared::resources::Bytes;
 use apollo_shared::rpc::{Refusal, Reply, Request};
-use apollo_shared::transport::{CHUNK, Channel};
+use apollo_shared::transport::{CHUNK, Channel, LARGE_CHUNK};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
@@ -27,6 +27,8 @@ const PER_HOST: usize = 32;
 const MOST_ABSENT: usize = 4_096;
 /// A stream and its trips to the pool of threads cost more than the bytes of a file this small, so many share them.
 const SMALL: Bytes = Bytes(16 << 10);
+/// Beyond this, a file goes in larger pieces, which take fewer trips to the pool of threads.
+const LARGE: usize = 16 << 20;
 const GATHERED: usize = 256;
 /// A host that has not answered one fetch is not tried by the others that were waiting their turn.
 const PASSED_OVER: Duration = Duration::from_secs(1);
@@ -44,11 +46,13 @@ pub(super) async fn blocking<T: Send + 'static>(
 
 /// Sends the rest of a file as data, and gives the file back.
 pub(super) async fn send_rest(file: File, channel: &mut Channel) -> Result<File, Refusal> {
-    let read = |file: File| blocking(move || read_up_to(&file, CHUNK).map(|data| (file, data)));
-    let (mut file, mut data) = read(file).await?;
-    while data.len() == CHUNK {
-        let (next, sent) = tokio::join!(read(file), channel.send_data(data));
-        (file, data) = sent.map_err(Refusal::from).and(next)?;
+    let read = |file: File, piece| blocking(move || read_up_to(&file, piece).map(|data| (file, data)));
+    let ((mut file, mut data), mut piece, mut sent) = (read(file, CHUNK).await?, CHUNK, 0);
+    while data.len() == piece {
+        sent += piece;
+        piece = if sent < LARGE { CHUNK } else { LARGE_CHUNK };
+        let (next, sending) = tokio::join!(read(file, piece), channel.send_data(data));
+        (file, data) = sending.map_err(Refusal::from).and(next)?;
     }
     if !data.is_empty() {
         channel.send_data(data).await?;

@@ -14,6 +14,7 @@ use crate::rpc::{Refusal, Reply, Request, Response};
 
 /// How much of a file or log goes in one frame.
 pub const CHUNK: usize = 256 << 10;
+pub const LARGE_CHUNK: usize = 4 * CHUNK;
 const HEADER: usize = 4;
 /// From this size on, data is spared the copies into and out of a frame.
 const LEAST_RAW: usize = 16 << 10;
@@ -95,7 +96,7 @@ async fn read_bytes(
     let mut body = Vec::new();
     while body.len() < length {
         let left = length - body.len();
-        body.reserve(left.min(2 * CHUNK));
+        body.reserve(left.min(LARGE_CHUNK));
         if within(patience, (&mut *reader).take(left as u64).read_buf(&mut body)).await? == 0 {
             return Err(FrameError::Closed);
         }

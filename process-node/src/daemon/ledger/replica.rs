@@ -13,6 +13,7 @@ use apollo_shared::rpc::Refusal;
 use openraft::{Config, Raft, SnapshotPolicy};
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
+use tokio::task::JoinSet;
 
 use super::disk::{Disk, RECORDS, RecordTable};
 use super::election::VOTE_TIME;
@@ -23,8 +24,9 @@ use super::{Common, recovery};
 use crate::daemon::transfer::blocking;
 
 const PROPOSAL_QUEUE: usize = 256;
-/// With the largest command on top, an entry still fits in a frame.
-const ENTRY_BYTES: usize = 4 << 20;
+/// An entry of this size does not wait for the last, so that writing, replicating and applying overlap under load.
+const ENTRY_BYTES: usize = 512 << 10;
+const ENTRIES_UNDER_WAY: usize = 4;
 /// A follower that falls this far behind is dropped, and starts again from the present.
 const FEED: usize = 1_024;
 
@@ -168,6 +170,7 @@ fn read_records<T>(disk: &Disk, read: impl FnOnce(Reader) -> ledger::Result<T>) 
 
 /// The disk has no group commit, so all that arrives during one sync shares the next.
 async fn commit_in_groups(raft: Raft<Types>, mut queued: mpsc::Receiver<Proposal>) {
+    let mut writes = JoinSet::new();
     while let Some(first) = queued.recv().await {
         let (mut commands, mut answers, mut bytes, mut next) = (Vec::new(), Vec::new(), 0, Some(first));
         while let Some((command, answer)) = next {
@@ -178,10 +181,17 @@ async fn commit_in_groups(raft: Raft<Types>, mut queued: mpsc::Receiver<Proposal
             }
             next = (bytes < ENTRY_BYTES).then(|| queued.try_recv().ok()).flatten();
         }
-        if !commands.is_empty()
-            && let Ok(written) = raft.client_write(commands).await
-        {
-            answers.into_iter().zip(written.data).for_each(|(answer, verdict)| _ = answer.send(Ok(verdict)));
+        if !commands.is_empty() {
+            let raft = raft.clone();
+            writes.spawn(async move {
+                if let Ok(written) = raft.client_write(commands).await {
+                    answers.into_iter().zip(written.data).for_each(|(answer, verdict)| _ = answer.send(Ok(verdict)));
+                }
+            });
+        }
+        let is_behind = bytes >= ENTRY_BYTES;
+        while writes.len() >= if is_behind { ENTRIES_UNDER_WAY } else { 1 } {
+            writes.join_next().await;
         }
     }
 }
