@@ -64,3 +64,20 @@ fn a_relay_that_is_killed_is_replaced_and_costs_no_other_host_its_task_its_lease
     assert_eq!(Vec::from_iter(failed.map(|attempt| text(&attempt["host"]))), ["h7"]);
     assert_eq!(hosts[5].names_where(|host| host["state"] == "down"), ["h7"]);
 }
+
+#[test]
+fn no_result_is_lost_when_the_cluster_shrinks_until_it_needs_no_relays() {
+    let mut hosts = cluster(5);
+    let (mut last, first) = (hosts.remove(4), &hosts[0]);
+    last.down();
+    let job = first.submit(&["--each=i=1-100000", "--", "true"]);
+    let succeeded = || first.json(&["status", &job])["tasks"]["succeeded"].as_u64().unwrap();
+    wait_until("the job is under way", || succeeded() > 20);
+    first.ok(&["forget", "h5"]);
+    wait_until("all are in view", || metric(&hosts[1], "view_hosts") > 1);
+    let before = succeeded();
+    wait_until("the job goes on", || succeeded() > before + 20);
+    // It settles only once every attempt has been answered for.
+    first.ok(&["cancel", &job]);
+    wait_until("it has no manager", || metric(first, "managers") == 0);
+}

@@ -14,7 +14,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
 struct Args {
-    #[arg(long, value_delimiter = ',', default_value = "1250,5000,20000")]
+    #[arg(long, value_delimiter = ',', default_value = "2500,20000")]
     hosts: Vec<u32>,
     #[arg(long, default_value_t = 16)]
     cpus: u32,

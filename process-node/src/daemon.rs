@@ -107,6 +107,7 @@ struct Host {
     transfers: Arc<Transfers>,
     executor: Arc<Executor>,
     counts: Counts,
+    connections: parking_lot::Mutex<listeners::Connections>,
     history: parking_lot::Mutex<overview::History>,
     /// How many commands are connected.
     commands: watch::Sender<usize>,
@@ -208,6 +209,7 @@ impl Daemon {
             store,
             executor,
             counts: Counts::new()?,
+            connections: Default::default(),
             history: Default::default(),
             commands: watch::Sender::new(0),
             has_joined: watch::Sender::new(false),

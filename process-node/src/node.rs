@@ -328,7 +328,7 @@ impl Node {
                 let mut count = 0;
                 if to == self.here {
                     self.deliver(now, to, message);
-                } else if self.view.is_up(to) || self.view.roster().is_large() {
+                } else {
                     // A partner may be a stranger, and counts only if its answer is heard.
                     if matches!(message.body, Body::ToHost(ToHost::Keep(_))) && !self.view.expects(to) {
                         self.view.include(now, to);

@@ -15,7 +15,8 @@ use apollo_shared::time::{Micros, Moment};
 use crate::broadcast::{LEAST_GAP, is_news};
 use crate::roster::Roster;
 
-/// The next one turns to another of the block's hosts. This bounds what a relay sends.
+/// The next one turns to another of the block's hosts. This bounds what a relay sends. A block that is not full has
+/// fewer hosts to turn to, and less to send, so each takes more.
 const MOST_SUBSCRIBERS: usize = 32;
 /// A bulletin goes out this many times a heartbeat, even with no news.
 const BULLETINS_PER_HEARTBEAT: u64 = 4;
@@ -61,8 +62,11 @@ impl Relay {
     }
 
     /// Gives the answer, if one is due.
-    pub fn on_subscribe(&mut self, now: Moment, from: HostId, wants_whole: bool) -> Option<Note> {
-        if self.subscribers.len() >= MOST_SUBSCRIBERS && !self.subscribers.contains_key(&from) {
+    pub fn on_subscribe(&mut self, now: Moment, roster: &Roster, from: HostId, wants_whole: bool) -> Option<Note> {
+        let block = roster.block_of(self.here);
+        let places = roster.ids(block).end.0 - roster.ids(block).start.0;
+        let most = MOST_SUBSCRIBERS * (places / roster.count(block).max(1)) as usize;
+        if self.subscribers.len() >= most && !self.subscribers.contains_key(&from) {
             return Some(Note::Full);
         }
         let is_new = self.subscribers.insert(from, now + self.heartbeat * ASK_LASTS).is_none();

@@ -16,7 +16,7 @@ const WAVES: usize = 12;
 /// What the `hosts` send while they are watched, and their connections at the end.
 fn traffic(fleet: &Fleet, hosts: usize, name: &str) -> Result<()> {
     let read = || {
-        (0..hosts).map(|host| fleet.metrics(host, ["packet_bytes_total", "connections"])).collect::<Result<Vec<_>>>()
+        (0..hosts).map(|host| fleet.metrics(host, ["udp_sent_bytes_total", "connections"])).collect::<Result<Vec<_>>>()
     };
     let (start, before) = (Instant::now(), read()?);
     sleep(WATCHED);
@@ -60,7 +60,7 @@ pub fn run(binary: &Path, hosts: usize) -> Result<()> {
         let ages = others
             .iter()
             .filter(|host| host["name"] != *relay.to_string())
-            .filter_map(|host| host["report_age_ms"].as_f64());
+            .map(|host| host["report_age_ms"].as_f64().unwrap_or(f64::INFINITY));
         oldest = ages.fold(oldest, f64::max);
         moved = moved.or((fleet.metrics(relay + 1, ["relay_subscribers"])?[0] > 0.0).then(|| killed.elapsed()));
         sleep(Duration::from_millis(100));

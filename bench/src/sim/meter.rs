@@ -1,5 +1,5 @@
-//! Counts what hosts send each other and the ledger, over a stretch of a simulation. Bytes are encoded payload: the
-//! headers and acknowledgements of QUIC are not among them.
+//! Counts what hosts send each other and the ledger, over a stretch of a simulation. Bytes are the encoded packets, leases
+//! and commands. Left out are QUIC's headers and acknowledgements, the ledger's feed, and what daemons read from the ledger.
 
 use std::ops::Range;
 

@@ -202,7 +202,13 @@ impl Manager {
                         outcome.wanted.push(best.host);
                         continue;
                     }
-                    Screened::Withheld => continue,
+                    Screened::Withheld => {
+                        let budget = cx.view.report(best.host).map(|(report, _)| report.load.disk.budget);
+                        outcome
+                            .unplaced
+                            .extend(budget.filter(|&budget| want.locality.bytes() > budget).map(|_| want.ready));
+                        continue;
+                    }
                 }
                 pass.book(&best);
                 batch.on_booked(best.host);

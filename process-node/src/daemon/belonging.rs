@@ -153,7 +153,7 @@ impl Follower<'_> {
     }
 
     async fn on_roster(&mut self, roster: Roster) {
-        let host = self.host;
+        let (host, newest) = (self.host, roster.hosts.iter().map(|record| record.version).max());
         for record in roster.hosts {
             if record.id == host.identity.host.id && record.is_forgotten {
                 tracing::warn!("this host has been forgotten, and so stops");
@@ -163,10 +163,12 @@ impl Follower<'_> {
             } else if record.id != host.identity.host.id {
                 self.contacts.insert(record.id, (&record).into());
             }
-            self.since = self.since.max(record.version);
+
             host.peers.on_host(&record);
             host.node.tell(Input::Host(record)).await;
         }
+        // Only now, as the records are not in order of version, and this may be dropped half way.
+        self.since = self.since.max(newest.unwrap_or(0));
         host.ledger.on_voters(roster.voters);
         self.remember().await;
         host.has_joined.send_replace(true);

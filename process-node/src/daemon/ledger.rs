@@ -48,6 +48,9 @@ const AGAIN: Duration = Duration::from_millis(50);
 const PROMPT: Duration = Duration::from_millis(500);
 const PROBE_TIME: Duration = Duration::from_millis(400);
 const MOST_PROBED: usize = 16;
+const PROBE_GAP_PER_HOST: Duration = Duration::from_micros(100);
+/// The hosts that are probed besides the voters stay the same for this long, since each costs a connection.
+const REDRAW_GAP: Duration = Duration::from_secs(10);
 const REOPEN_GAP: Duration = Duration::from_millis(500);
 /// A leader's copy takes up its old term when it is opened, so one that has failed stays shut until another is elected.
 const STANDING_ASIDE: Duration = Duration::from_secs(3);
@@ -238,12 +241,16 @@ impl Ledger {
             (&*self.common, fastrand::Rng::with_seed(self.common.clock.now().0));
         loop {
             self.seek.notified().await;
-            let (mut hinted, mut gap) = (Vec::new(), AGAIN / 10);
+            let (mut hinted, mut gap, mut others, mut drawn) = (Vec::new(), AGAIN / 10, Vec::new(), None::<Instant>);
+            // Every host of a large cluster may be doing this at once.
+            let longest_gap = (PROBE_TIME / 2).max(PROBE_GAP_PER_HOST * peers.count() as u32);
             'seeking: while !self.probe().leads {
-                let mut others = peers.known();
-                rng.shuffle(&mut others);
+                if others.len() < MOST_PROBED || drawn.is_none_or(|at| at.elapsed() >= REDRAW_GAP) {
+                    (others, drawn) = (peers.known(), Some(Instant::now()));
+                    rng.shuffle(&mut others);
+                }
                 let mut asked: BTreeSet<_> = voters.borrow().iter().copied().chain(hinted.drain(..)).collect();
-                asked.extend(others.into_iter().take(MOST_PROBED.saturating_sub(asked.len())));
+                asked.extend(others.iter().take(MOST_PROBED.saturating_sub(asked.len())));
                 let mut probes = probe_all(peers, asked.into_iter().filter(|host| host != here));
                 while let Some(answer) = probes.join_next().await {
                     let Ok(Some((host, probe))) = answer else { continue };
@@ -255,7 +262,7 @@ impl Ledger {
                 }
                 // This host may come to lead meanwhile.
                 let _ = timeout(gap, leader.subscribe().changed()).await;
-                gap = (gap + gap / 4).min(PROBE_TIME / 2);
+                gap = (gap + gap / 4).min(longest_gap);
             }
             if self.probe().leads {
                 self.common.set_leader(*here);

@@ -1,5 +1,6 @@
 //! Takes connections from commands and from other hosts, and reads what comes over them.
 
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -21,6 +22,29 @@ const MALFORMED: VarInt = VarInt::from_u32(1);
 const IDLE: VarInt = VarInt::from_u32(2);
 /// The host that dialled closes a connection that has not been used for this long, or twice as long at most.
 const IDLE_TIME: Duration = Duration::from_secs(10);
+
+/// For the metrics.
+#[derive(Default)]
+pub(super) struct Connections {
+    open: HashMap<usize, Connection>,
+    /// Over those that have closed.
+    sent: u64,
+}
+
+impl Connections {
+    pub fn count(&self) -> usize {
+        self.open.len()
+    }
+
+    pub fn sent_bytes(&self) -> u64 {
+        self.sent + self.open.values().map(|connection| connection.stats().udp_tx.bytes).sum::<u64>()
+    }
+
+    fn close(&mut self, connection: &Connection) {
+        self.open.remove(&connection.stable_id());
+        self.sent += connection.stats().udp_tx.bytes;
+    }
+}
 
 pub(super) async fn accept_commands(host: Arc<Host>, listener: UnixListener) {
     let (user, slots) = (rustix::process::geteuid().as_raw(), Arc::new(Semaphore::new(MOST_COMMANDS)));
@@ -67,6 +91,7 @@ pub(super) async fn accept_hosts(
 
 /// `dialled` is the host that this one dialled, if it did.
 async fn serve_connection(host: Arc<Host>, connection: Connection, dialled: Option<HostId>) {
+    host.connections.lock().open.insert(connection.stable_id(), connection.clone());
     let (peer, served) = (Arc::new(OnceLock::new()), Arc::new(()));
     let requests = async {
         while let Ok((writer, reader)) = connection.accept_bi().await {
@@ -102,6 +127,7 @@ async fn serve_connection(host: Arc<Host>, connection: Connection, dialled: Opti
         _ = async { tokio::join!(requests, packets, datagrams) } => {}
         () = fallen_idle(&connection, is_in_use), if dialled.is_some() => connection.close(IDLE, b"not in use"),
     }
+    host.connections.lock().close(&connection);
     dialled.or(peer.get().copied()).into_iter().for_each(|other| host.peers.on_closed(other));
 }
 

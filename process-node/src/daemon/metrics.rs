@@ -167,7 +167,7 @@ impl Metrics {
             ("view_age_seconds", "The longest silence of a host that is up and in view.", view_age.secs_f64()),
             ("view_hosts", "The hosts that this one has in view.", in_view as f64),
             ("relay_subscribers", "The hosts to which this one passes on its block's reports.", subscribers as f64),
-            ("connections", "The open QUIC connections.", host.peers.connections() as f64),
+            ("connections", "The open QUIC connections.", host.connections.lock().count() as f64),
             ("bandwidth_bytes_per_second", "How fast this host expects to fetch files.", load.bandwidth.0 as f64),
             ("disk_used_bytes", "What the store and the logs take.", load.disk.used.0 as f64),
             ("ledger_voters", "The hosts that vote in the ledger.", voters as f64),
@@ -184,9 +184,9 @@ impl Metrics {
                 host.transfers.sent.load(Ordering::Relaxed),
             ),
             (
-                "apollo_packet_bytes_total",
-                "Reports, bulletins and messages about tasks that this host has sent.",
-                host.peers.packet_bytes(),
+                "apollo_udp_sent_bytes_total",
+                "All that this host has sent over QUIC.",
+                host.connections.lock().sent_bytes(),
             ),
         ] {
             let counter = IntCounter::new(name, help)?;

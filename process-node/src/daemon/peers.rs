@@ -5,7 +5,6 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use apollo_shared::codec::WIRE;
 use apollo_shared::ids::{Boot, Era, HostId};
@@ -52,7 +51,7 @@ struct Own {
     boot: Boot,
     era: watch::Sender<Era>,
     endpoint: Endpoint,
-    packet_bytes: AtomicU64,
+
     /// Takes each connection that we dial, so that it is served like one that we accept.
     dialled: mpsc::Sender<(HostId, Connection)>,
 }
@@ -64,14 +63,7 @@ pub(super) struct Peers {
 
 impl Peers {
     pub fn new(host: &HostRecord, endpoint: Endpoint, dialled: mpsc::Sender<(HostId, Connection)>) -> Self {
-        let own = Own {
-            host: host.id,
-            boot: host.boot,
-            era: watch::Sender::default(),
-            endpoint,
-            packet_bytes: AtomicU64::new(0),
-            dialled,
-        };
+        let own = Own { host: host.id, boot: host.boot, era: watch::Sender::default(), endpoint, dialled };
         Self { own: Arc::new(own), lines: Mutex::default() }
     }
 
@@ -144,14 +136,6 @@ impl Peers {
             });
             let _ = outbox.try_send(packet);
         }
-    }
-
-    pub fn packet_bytes(&self) -> u64 {
-        self.own.packet_bytes.load(Ordering::Relaxed)
-    }
-
-    pub fn connections(&self) -> usize {
-        self.own.endpoint.connections()
     }
 
     pub fn has_channel_to(&self, host: HostId) -> bool {
@@ -278,10 +262,9 @@ async fn send_packets(line: Arc<Line>, mut packets: mpsc::Receiver<Packet>) {
             && !is_new
             && !packet.leaving
             && let datagram = WIRE.encode(packet)
-            && let length @ ..=DATAGRAM_BUDGET = datagram.len()
+            && datagram.len() <= DATAGRAM_BUDGET
             && connection.send_datagram(datagram.into()).is_ok()
         {
-            line.own.packet_bytes.fetch_add(length as u64, Ordering::Relaxed);
             batch.clear();
             continue;
         }
@@ -290,7 +273,7 @@ async fn send_packets(line: Arc<Line>, mut packets: mpsc::Receiver<Packet>) {
                 tracing::error!(host = %line.host, %error, "cannot send a packet");
             }
         }
-        line.own.packet_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+
         if let Some((_, stream)) = &mut open
             && stream.write_all(&bytes).await.is_err()
         {

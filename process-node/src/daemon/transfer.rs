@@ -32,6 +32,7 @@ const LARGE: usize = 16 << 20;
 const GATHERED: usize = 256;
 /// A host that has not answered one fetch is not tried by the others that were waiting their turn.
 const PASSED_OVER: Duration = Duration::from_secs(1);
+const AGREEMENT_TIME: Duration = Duration::from_secs(5);
 
 /// Runs disk work off the daemon's one thread.
 pub(super) async fn blocking<T: Send + 'static>(
@@ -146,6 +147,8 @@ pub(super) struct Transfers {
     /// When each host last failed to answer.
     silent: Mutex<HashMap<HostId, Instant>>,
     fanout: Mutex<Fanout>,
+    /// What a host that has it, or is itself sure to get it, has agreed to send here.
+    coming: Mutex<HashMap<Digest, Weak<()>>>,
     /// The bytes of the files that it has sent whole, but for the gathered ones.
     pub sent: AtomicU64,
 }
@@ -160,6 +163,7 @@ impl Transfers {
             turns: Mutex::default(),
             silent: Mutex::default(),
             fanout: Mutex::default(),
+            coming: Mutex::default(),
             sent: AtomicU64::new(0),
         }
     }
@@ -354,6 +358,12 @@ impl Transfers {
     }
 
     async fn download(&self, channel: &mut Channel, pin: Pin, blob: Blob) -> Result<(), Refusal> {
+        let under_way = Arc::new(());
+        if blob.size >= fanout::LEAST_SPREAD {
+            let mut coming = self.coming.lock();
+            coming.retain(|_, other| other.strong_count() > 0);
+            coming.insert(blob.digest, Arc::downgrade(&under_way));
+        }
         let received = self.receive(channel, blob.size).await?;
         received.keep(move |store, incoming| keep_if_whole(store, incoming, pin, blob)).await.map(drop)
     }
@@ -364,6 +374,16 @@ impl Transfers {
             return Ok(Reply::Elsewhere(referred));
         }
         let sending = async {
+            // Referrals may be out of date, so without this two hosts could each wait for the other.
+            let is_coming =
+                || self.coming.lock().get(&blob.digest).is_some_and(|under_way| under_way.strong_count() > 0);
+            let agreed = async {
+                while self.turn(blob.digest).try_lock().is_err() && !is_coming() {
+                    tokio::time::sleep(AGREEMENT_TIME / 500).await;
+                }
+            };
+            let unsure = |_| Refusal::Absent("it is waiting for the file itself".into());
+            channel.working(tokio::time::timeout(AGREEMENT_TIME, agreed)).await?.map_err(unsure)?;
             channel.answer(Reply::Elsewhere(None)).await?;
             let fetched = tokio::time::timeout(fanout::patience(blob), self.turn(blob.digest).lock_owned());
             drop(channel.working(fetched).await?);

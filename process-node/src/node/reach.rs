@@ -11,6 +11,7 @@ use apollo_shared::ids::HostId;
 use apollo_shared::matrix::Report;
 use apollo_shared::note::{ASK_AGAIN_AFTER, ASK_LASTS, Bulletin, Note};
 use apollo_shared::time::{Micros, Moment};
+use apollo_shared::view::ClusterView;
 use rustc_hash::FxHashSet;
 
 use super::{Effect, Node};
@@ -49,7 +50,7 @@ impl Node {
                 }
             }
             Note::Subscribe(wants_whole) => {
-                if let Some(answer) = self.reach.relay.on_subscribe(now, from, wants_whole) {
+                if let Some(answer) = self.reach.relay.on_subscribe(now, self.view.roster(), from, wants_whole) {
                     self.note(now, from, answer);
                 }
             }
@@ -139,12 +140,12 @@ impl Node {
     }
 
     pub(super) fn give_up_the_silent(&mut self, now: Moment) {
-        let is_large = self.view.roster().is_large();
-        let stuck = self.links.busy().filter(|(_, link)| {
-            link.is_overflowing() || (is_large && link.unanswered_for(now) > self.tuning.heartbeat * DOWN_AFTER)
-        });
+        let stuck = self
+            .links
+            .busy()
+            .filter(|(_, link)| link.is_overflowing() || link.unanswered_for(now) > self.tuning.heartbeat * DOWN_AFTER);
         for host in stuck.map(|(host, _)| host).chain(self.view.silent(now)).collect::<BTreeSet<_>>() {
-            self.out.effects.push(Effect::GaveUp(host));
+            self.out.effects.extend((!self.view.is_down(host)).then_some(Effect::GaveUp(host)));
             self.on_down(now, host);
         }
     }

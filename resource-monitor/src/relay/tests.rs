@@ -47,7 +47,7 @@ fn bulletins(relay: &mut Relay, now: Moment) -> Vec<Arc<Bulletin>> {
 #[test]
 fn a_report_that_says_nothing_new_costs_one_bit() {
     let (mut relay, second) = (Relay::new(RELAY, SECOND), |number| Moment(0) + SECOND * number);
-    relay.on_subscribe(second(1), SUBSCRIBER, true);
+    relay.on_subscribe(second(1), &roster(), SUBSCRIBER, true);
     let mut pass = |at, running: [u32; 2]| {
         [1, 4]
             .into_iter()
@@ -64,10 +64,18 @@ fn a_report_that_says_nothing_new_costs_one_bit() {
 #[test]
 fn a_relay_takes_only_so_many_subscribers_and_rests_once_they_stop_asking() {
     let mut relay = Relay::new(RELAY, SECOND);
-    let refused =
-        (10..100).filter(|&from| relay.on_subscribe(Moment(0), HostId(from), true) == Some(Note::Full)).count();
+    let refused = (10..100)
+        .filter(|&from| relay.on_subscribe(Moment(0), &roster(), HostId(from), true) == Some(Note::Full))
+        .count();
     assert_eq!((refused, bulletins(&mut relay, Moment(0)).len()), (90 - MOST_SUBSCRIBERS, MOST_SUBSCRIBERS));
     assert_eq!((bulletins(&mut relay, Moment(0) + SECOND * ASK_LASTS).len(), relay.due()), (0, None));
+}
+
+#[test]
+fn the_only_host_of_a_block_takes_as_many_subscribers_as_a_full_block_would() {
+    let mut relay = Relay::new(SUBSCRIBER, SECOND);
+    (10..1_000).for_each(|from| _ = relay.on_subscribe(Moment(0), &roster(), HostId(from), true));
+    assert_eq!(relay.subscribers(), 4 * MOST_SUBSCRIBERS);
 }
 
 proptest! {
@@ -83,7 +91,7 @@ proptest! {
             view.rescope(now, true, &FxHashSet::default(), &mut rng, &mut asks);
             for (to, note) in asks.into_iter().filter(|_| !is_stormy || rng.bool()) {
                 if let Note::Subscribe(whole) = note {
-                    sent.extend(relays[to.index() - 1].on_subscribe(now, SUBSCRIBER, whole).map(|answer| (to, answer)));
+                    sent.extend(relays[to.index() - 1].on_subscribe(now, &roster,  SUBSCRIBER, whole).map(|answer| (to, answer)));
                 }
             }
             running[rng.usize(..4)] += u32::from(is_stormy);

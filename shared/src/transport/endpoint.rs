@@ -89,10 +89,6 @@ impl Endpoint {
         self.0.local_addr()
     }
 
-    pub fn connections(&self) -> usize {
-        self.0.open_connections()
-    }
-
     pub async fn accept(&self) -> Option<Incoming> {
         self.0.accept().await
     }

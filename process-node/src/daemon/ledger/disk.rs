@@ -22,7 +22,7 @@ pub(super) const RAFT: TableDefinition<&[u8], &[u8]> = TableDefinition::new("raf
 /// The state machine's.
 pub(super) const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
 
-const CACHE: usize = 4 << 20;
+const CACHE: usize = 16 << 20;
 /// Raft has a write to its log and one to its state machine under way at most.
 const WRITE_QUEUE: usize = 16;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use apollo_job_manager::ledger::Change;
 use apollo_shared::ids::HostId;
 use apollo_shared::rpc::{Following, LedgerRequest, Refusal, Reply, Request, Response, Roster};
-use apollo_shared::transport::Channel;
+use apollo_shared::transport::{Channel, SILENCE};
 use tokio::sync::broadcast;
 use tokio::time::timeout;
 
@@ -78,10 +78,7 @@ impl Ledger {
         }
         let mut passing = self.passed_on.subscribe();
         let subscribing = async {
-            match timeout(PATIENCE, passing.wait_for(|passing| !matches!(passing, Passing::Soon)))
-                .await
-                .ok()?
-                .as_deref()
+            match timeout(SILENCE, passing.wait_for(|passing| !matches!(passing, Passing::Soon))).await.ok()?.as_deref()
             {
                 Ok(Passing::Now(followers)) => Some(followers.subscribe()),
                 _ => None,
