@@ -92,20 +92,21 @@ pub async fn hosts(site: &Site, matrix: bool, json: bool) -> Result<()> {
     for status in &hosts {
         let host = &status.host.profile;
         let load = status.report.as_ref().filter(|_| status.up).map(|(report, _)| report.load).unwrap_or_default();
+        let known = |text: String| if status.up && status.report.is_none() { "?".into() } else { text };
         rows.add_row([
             safe(&host.name),
             host.address.to_string(),
             coloured(HostState::from(status)),
-            format!("{}/{}", both_classes(load.used, |amount| amount.cpus), host.capacity.cpus),
-            format!("{}/{}", both_classes(load.used, |amount| amount.mem), host.capacity.mem),
+            format!("{}/{}", known(both_classes(load.used, |amount| amount.cpus)), host.capacity.cpus),
+            format!("{}/{}", known(both_classes(load.used, |amount| amount.mem)), host.capacity.mem),
             if load.disk.budget < Bytes(u64::MAX) {
                 format!("{}/{}", load.disk.used, load.disk.budget)
             } else {
                 String::new()
             },
-            load.running.to_string(),
-            load.queued.to_string(),
-            load.managers.to_string(),
+            known(load.running.to_string()),
+            known(load.queued.to_string()),
+            known(load.managers.to_string()),
             if status.leader {
                 "leader"
             } else if status.voter {

@@ -129,14 +129,15 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
             host.node.ask(move |node, now| node.outlook(now, job)).await.map(Reply::Outlook)
         }
         Request::Why { manager, .. } | Request::Outlook { manager, .. } => {
+            let none =
+                if matches!(request, Request::Why { .. }) { Reply::Why(None) } else { Reply::Outlook(Vec::new()) };
             if !host.node.ask(move |node, now| node.view().may_answer(now, manager)).await? {
-                return Ok(if matches!(request, Request::Why { .. }) {
-                    Reply::Why(None)
-                } else {
-                    Reply::Outlook(Vec::new())
-                });
+                return Ok(none);
             }
-            channel.working(async { host.peers.channel(manager).await?.call(&request).await }).await?
+            match channel.working(async { host.peers.channel(manager).await?.call(&request).await }).await? {
+                Err(Refusal::Unreachable(_)) => Ok(none),
+                response => response,
+            }
         }
         Request::Download { blob, holder } if holder == here => host.transfers.serve(blob, channel).await,
         Request::Spread { blob, to } => host.transfers.spread(blob, to, channel).await,

@@ -145,7 +145,8 @@ impl Node {
             .busy()
             .filter(|(_, link)| link.is_overflowing() || link.unanswered_for(now) > self.tuning.heartbeat * DOWN_AFTER);
         for host in stuck.map(|(host, _)| host).chain(self.view.silent(now)).collect::<BTreeSet<_>>() {
-            self.out.effects.extend((!self.view.is_down(host)).then_some(Effect::GaveUp(host)));
+            let is_news = !self.view.is_down(host) && self.view.record(host).is_some_and(|record| !record.is_gone());
+            self.out.effects.extend(is_news.then_some(Effect::GaveUp(host)));
             self.on_down(now, host);
         }
     }

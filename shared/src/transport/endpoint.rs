@@ -101,14 +101,9 @@ impl Endpoint {
             Ok(Err(ConnectionError::TimedOut)) | Err(_) => return Err(DialError::Silent(address)),
             Ok(Err(error)) => error,
         };
-        let code = match &error {
-            ConnectionError::TransportError(error) => Some(error.code),
-            ConnectionError::ConnectionClosed(close) => Some(close.error_code),
-            _ => None,
-        };
-        Err(match code {
+        Err(match code_of(&error) {
             Some(code) if code == TransportErrorCode::crypto(NO_COMMON_PROTOCOL) => DialError::WrongVersion(address),
-            Some(code) if (0x100..0x200).contains(&u64::from(code)) => DialError::WrongToken(address),
+            _ if is_tls_alert(&error) => DialError::WrongToken(address),
             _ => DialError::Other(address, error.to_string()),
         })
     }
@@ -118,6 +113,19 @@ impl Endpoint {
         self.0.close(VarInt::from_u32(0), b"leaving");
         let _ = tokio::time::timeout(Duration::from_millis(100), self.0.wait_idle()).await;
     }
+}
+
+fn code_of(error: &ConnectionError) -> Option<TransportErrorCode> {
+    match error {
+        ConnectionError::TransportError(error) => Some(error.code),
+        ConnectionError::ConnectionClosed(close) => Some(close.error_code),
+        _ => None,
+    }
+}
+
+/// As for another token, or another version.
+pub fn is_tls_alert(error: &ConnectionError) -> bool {
+    code_of(error).is_some_and(|code| (0x100..0x200).contains(&u64::from(code)))
 }
 
 fn transport() -> TransportConfig {
