@@ -272,6 +272,11 @@ impl Manager {
         self.epoch
     }
 
+    /// It will start nothing more.
+    pub fn is_ending(&self) -> bool {
+        self.is_ending
+    }
+
     pub fn has_backlog(&self) -> bool {
         self.agenda.backlog() > 0 && self.stop.is_none()
     }

@@ -60,6 +60,8 @@ pub enum Input {
     Cancel(JobId),
     /// From the ledger: the job has come to this epoch, with a manager elsewhere.
     Deposed(JobId, Epoch),
+    /// From the ledger, ahead of all else when its feed begins anew: this host manages no other jobs.
+    Managed(Vec<(JobId, Epoch)>),
     /// Answers one of the renewals of [`Effect::Renew`], unless that is lost.
     Granted(Grant),
     Disk(Disk),
@@ -185,6 +187,7 @@ impl Node {
             Input::Exited(attempt, exit) => self.queue.on_exit(now, attempt, exit, &mut self.out),
             Input::Kept(sender, serial, failure) => sender.tell(&mut self.out, ToManager::Kept { serial, failure }),
             Input::Deposed(job, epoch) => self.managers.depose(job, epoch),
+            Input::Managed(jobs) => self.managers.keep_only(&jobs.into_iter().collect()),
             Input::Granted(grant) => self.note(now, grant.host, Note::Grant(Box::new(grant))),
             Input::Disk(disk) => self.queue.disk = disk,
             Input::Measured(measurement) => self.queue.on_measured(now, measurement),

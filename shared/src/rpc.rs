@@ -11,7 +11,7 @@ use serde_bytes::ByteBuf;
 
 use crate::estimate::Experience;
 use crate::files::{Blob, BlobKind, Digest, Pin};
-use crate::ids::{AttemptId, Boot, Era, HostId, JobId, JobKey, Signature, StepId, TaskId};
+use crate::ids::{AttemptId, Boot, Epoch, Era, HostId, JobId, JobKey, Signature, StepId, TaskId};
 use crate::lease::{Grant, Renewal};
 use crate::matrix::Report;
 use crate::message::Keep;
@@ -36,7 +36,7 @@ pub enum Request {
     Ledger(LedgerRequest),
     /// For the ledger's leader. Any other host answers [`Refusal::Unreachable`].
     Leader(LedgerRequest),
-    /// For the leader or a relay. Answered by [`Reply::Leader`], and then by [`Reply::Roster`] and [`Reply::Duty`] without end.
+    /// For the leader or a relay. Answered by [`Reply::Followed`], and then by [`Reply::Roster`] and [`Reply::Duty`] without end.
     Follow(Following),
     /// Between copies of the ledger, in a form that only they know. Answered by data.
     Raft(ByteBuf),
@@ -208,7 +208,8 @@ pub enum Reply {
     Survey(Box<Survey>),
     /// The host to ask in this one's place. With `None`, data follows.
     Elsewhere(Option<HostId>),
-    Leader(HostId),
+    /// The ledger's leader, and all the jobs that the follower manages.
+    Followed(HostId, Vec<(JobId, Epoch)>),
     /// The hosts that have changed, and the jobs that the follower manages.
     Present(Roster, Vec<JobRecord>),
     /// That host has something to do about the job.

@@ -129,7 +129,10 @@ impl Follower<'_> {
         let (mut feed, mut is_first) = (host.ledger.feed(relay, following).await?, true);
         loop {
             match feed.response().await? {
-                Ok(Reply::Leader(leader)) => relay.into_iter().for_each(|_| host.ledger.on_leader(leader)),
+                Ok(Reply::Followed(leader, managed)) => {
+                    relay.into_iter().for_each(|_| host.ledger.on_leader(leader));
+                    host.node.tell(Input::Managed(managed)).await;
+                }
                 Ok(Reply::Roster(roster)) => {
                     roster.hosts.iter().for_each(|record| host.ledger.pass_on(|| Change::Host(record.clone())));
                     self.on_roster(roster).await;

@@ -105,6 +105,15 @@ impl Managers {
         }
     }
 
+    /// One that was replaced unawares must not hear that a host is gone, or it would run that host's tasks again.
+    pub fn keep_only(&mut self, managed: &BTreeSet<(JobId, Epoch)>) {
+        let others = self
+            .managers
+            .iter()
+            .filter(|&(&job, manager)| !manager.is_ending() && !managed.contains(&(job, manager.epoch())));
+        others.map(|(&job, _)| job).collect::<Vec<_>>().into_iter().for_each(|job| _ = self.remove(job));
+    }
+
     pub fn jobs(&self) -> impl Iterator<Item = JobId> {
         self.managers.keys().copied()
     }

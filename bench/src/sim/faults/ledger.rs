@@ -145,7 +145,8 @@ impl Cluster<'_> {
             self.make_node(host)?;
         }
         let (ledger, id) = (Reader(&self.records), self.machines[host].id.unwrap_or_default());
-        let mut inputs: Vec<_> = ledger.hosts()?.into_iter().map(Input::Host).collect();
+        let mut inputs = vec![Input::Managed(ledger.managed_by(id)?.iter().map(|job| (job.id, job.epoch)).collect())];
+        inputs.extend(ledger.hosts()?.into_iter().map(Input::Host));
         for job in ledger.managed_by(id)? {
             inputs.extend(self.duty(id, job)?);
         }

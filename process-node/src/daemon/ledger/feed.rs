@@ -103,7 +103,8 @@ impl Ledger {
         let Reply::Present(roster, jobs) = present else { return Err(Refusal::unexpected()) };
         let (mut told, mut seats) = (roster.voters.clone(), self.common.voters.subscribe());
         seats.mark_changed();
-        channel.answer(Reply::Leader(self.leader().unwrap_or(self.common.here))).await?;
+        let managed = jobs.iter().map(|job| (job.id, job.epoch)).collect();
+        channel.answer(Reply::Followed(self.leader().unwrap_or(self.common.here), managed)).await?;
         channel.answer(Reply::Roster(roster)).await?;
         for job in jobs {
             channel.answer(Reply::Duty(following.host, job)).await?;
