@@ -119,19 +119,20 @@ impl Cluster<'_> {
     /// The feed is a stream: it may be late or break, and is then taken up again from the present.
     fn tell(&mut self, host: usize, inputs: Vec<Input>) {
         let (now, delay) = (self.now(), self.travel(self.machines.len(), host).filter(|_| self.reaches_ledger(host)));
-        let fed_until = &mut self.machines[host].fed_until;
-        match fed_until.zip(delay) {
-            Some((last, delay)) => {
-                let at = *fed_until.insert(last.max(now + delay));
-                self.later(host, at - now, Local::Inputs(inputs));
+        let machine = &mut self.machines[host];
+        match delay.filter(|_| machine.is_fed) {
+            Some(delay) => {
+                machine.fed_until = machine.fed_until.max(now + delay);
+                let delay = machine.fed_until - now;
+                self.later(host, delay, Local::Inputs(inputs));
             }
-            None => *fed_until = None,
+            None => machine.is_fed = false,
         }
     }
 
     pub(super) fn poll(&mut self, host: usize) -> Result<()> {
         self.later(host, POLL, Local::Poll);
-        if !self.reaches_ledger(host) || self.machines[host].fed_until.is_some() {
+        if !self.reaches_ledger(host) || self.machines[host].is_fed {
             return Ok(());
         }
         if !self.machines[host].has_joined {
@@ -150,7 +151,7 @@ impl Cluster<'_> {
         for job in ledger.managed_by(id)? {
             inputs.extend(self.duty(id, job)?);
         }
-        self.machines[host].fed_until = Some(self.now());
+        self.machines[host].is_fed = true;
         self.tell(host, inputs);
         Ok(())
     }

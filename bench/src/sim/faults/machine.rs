@@ -54,8 +54,9 @@ pub(super) struct Machine {
     pub is_leaving: bool,
     pub node: Option<Node>,
     pub has_joined: bool,
-    /// When the last of the feed's news will have arrived. `None` while it has no feed.
-    pub fed_until: Option<Moment>,
+    pub is_fed: bool,
+    /// When the last of the feed's news will have arrived. A daemon reads one feed at a time, so a new one comes after that.
+    pub fed_until: Moment,
     pub clock_offset: Micros,
     alarm: Moment,
     /// What has come while it is paused.
@@ -76,7 +77,8 @@ impl Machine {
             is_leaving: false,
             node: None,
             has_joined: false,
-            fed_until: None,
+            is_fed: false,
+            fed_until: Moment(0),
             clock_offset: Micros::from_secs(rng.u64(..1_200)),
             alarm: Moment(0),
             deferred: None,
@@ -148,7 +150,8 @@ impl Cluster<'_> {
             self.checks.on_end(host, &process.dispatch, None);
         }
         let machine = &mut self.machines[host];
-        (machine.node, machine.deferred, machine.lease, machine.fed_until) = (None, None, None, None);
+        (machine.node, machine.deferred, machine.lease) = (None, None, None);
+        (machine.is_fed, machine.fed_until) = (false, Moment(0));
         (machine.is_on, machine.is_leaving, machine.has_joined, machine.life) = (false, false, false, machine.life + 1);
         machine.store.retain(|_, is_synced| match how {
             Crash::PowerCut => *is_synced || self.rng.bool(),
