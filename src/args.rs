@@ -1,17 +1,20 @@
 //! What users type. These names are fixed once released.
 
+mod host;
+mod job;
+
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::Result;
-use apollo_process_node::daemon::Gpus;
 use apollo_shared::ids::JobId;
-use apollo_shared::named::{GPUS, Stock, check_name};
 use apollo_shared::resources::{Bytes, MilliCpus};
 use apollo_shared::sharing::{Group, group_name};
 use apollo_shared::time::Micros;
-use clap::{ArgGroup, Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 
+pub use self::host::{DoctorArgs, UpArgs};
+pub use self::job::{JobArgs, RunArgs, SubmitArgs};
 use crate::json::{By, TaskState};
 
 /// A batch and DAG scheduler with no head node and no shared disk.
@@ -44,6 +47,11 @@ pub enum Command {
     Submit(SubmitArgs),
     /// Check a job and show its steps, tasks, bytes, critical path and predicted time, without running it
     Plan(JobArgs),
+    /// Write a job file to start from, and its JSON Schema for editors
+    Init {
+        #[arg(default_value = "job.toml", value_name = "JOB.toml")]
+        file: PathBuf,
+    },
     /// Wait for a job to end; Ctrl-C only stops waiting
     Wait {
         /// A job's id, or `last`
@@ -168,6 +176,32 @@ pub enum Command {
         #[arg(long)]
         force: bool,
     },
+    /// Check the way to each host and back, the token, versions, disk, limits and isolation, and say how to fix each
+    Doctor(DoctorArgs),
+    /// Install sbatch, squeue, scancel, srun and a status command for Snakemake, as links to this program
+    Shims {
+        /// A directory on your PATH
+        dir: PathBuf,
+    },
+    /// Print a systemd unit for this host's daemon
+    ///
+    /// Save it as ~/.config/systemd/user/apollo.service, then run `systemctl --user enable --now apollo` and
+    /// `loginctl enable-linger`. With --system, it goes in /etc/systemd/system.
+    Unit {
+        /// For the system's manager; the daemon still runs as you
+        #[arg(long)]
+        system: bool,
+        /// The flags of `apollo up`
+        #[arg(last = true, value_name = "FLAGS")]
+        flags: Vec<String>,
+    },
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages
+    Man {
+        /// Such as ~/.local/share/man/man1
+        dir: PathBuf,
+    },
 }
 
 #[derive(Subcommand)]
@@ -208,180 +242,6 @@ impl<T: FromStr<Err = String> + Default> FromStr for Quota<T> {
             amount => Some(amount.parse()?),
         }))
     }
-}
-
-#[derive(Args)]
-pub struct UpArgs {
-    /// Return once the daemon is ready, and leave it running
-    #[arg(short, long)]
-    pub detach: bool,
-    /// Join the cluster of this host; needs APOLLO_TOKEN or --token-file
-    #[arg(long, value_name = "ADDR")]
-    pub join: Option<String>,
-    /// Read the cluster's token from this file
-    #[arg(long, value_name = "FILE")]
-    pub token_file: Option<PathBuf>,
-    /// The UDP address for other hosts [default: as last time, else 0.0.0.0:7477]
-    #[arg(long, value_name = "ADDR")]
-    pub listen: Option<String>,
-    /// The address that other hosts should dial, if the one found is wrong
-    #[arg(long, value_name = "ADDR")]
-    pub advertise: Option<String>,
-    /// This host's name [default: as last time, else the machine's]
-    #[arg(long, value_parser = host_name)]
-    pub name: Option<String>,
-    /// CPUs to offer [default: all that this process may use]
-    #[arg(long, value_name = "N")]
-    pub cpus: Option<MilliCpus>,
-    /// Memory to offer, such as 64G [default: all that this process may use]
-    #[arg(long, value_name = "SIZE")]
-    pub mem: Option<Bytes>,
-    /// How many GPUs to offer, or their ids, such as 4,5 or 4, [default: those of CUDA_VISIBLE_DEVICES, else all]
-    #[arg(long, value_name = "N|IDS", value_parser = gpus)]
-    pub gpus: Option<Gpus>,
-    /// Something else for steps to ask for: an amount, such as licence=4, or ids, such as fpga=a,b
-    #[arg(long, value_name = "K=N", value_parser = stock)]
-    pub resource: Vec<Stock>,
-    /// Kill a task with more processes and threads than this [default: 4096, or a quarter of `ulimit -u`]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4_000_000))]
-    pub max_processes: Option<u32>,
-    /// A label for steps to ask for with `on`
-    #[arg(long, value_name = "K=V", value_parser = label)]
-    pub label: Vec<(String, String)>,
-    /// Where to serve the dashboard, the API and /metrics, or `off` [default: 127.0.0.1:7478, if it is free]
-    #[arg(long, value_name = "ADDR|off")]
-    pub http: Option<String>,
-    /// Another name under which browsers reach that, such as a proxy's
-    #[arg(long, value_name = "NAME")]
-    pub http_name: Vec<String>,
-    /// Write the daemon's log as one JSON object a line
-    #[arg(long)]
-    pub log_json: bool,
-    /// How much of each task's stdout, and of its stderr, to keep
-    #[arg(long, value_name = "SIZE", default_value = "256M")]
-    pub log_cap: Bytes,
-    /// How much the store and the logs may take [default: half of their file system]
-    #[arg(long, value_name = "SIZE")]
-    pub disk: Option<Bytes>,
-    /// Start this many hosts on loopback, to try things out
-    #[arg(long, value_name = "N", conflicts_with_all = ["join", "advertise"], value_parser = clap::value_parser!(u32).range(1..=256))]
-    pub local: Option<u32>,
-    /// Tell the command that started this process when it is ready, or why it is not.
-    #[arg(long, hide = true)]
-    pub background: bool,
-    /// Stop when standard input closes.
-    #[arg(long, hide = true)]
-    pub tethered: bool,
-    /// Be a private daemon, and stop after this long idle.
-    #[arg(long, hide = true)]
-    pub private_for: Option<Micros>,
-}
-
-#[derive(Args)]
-pub struct RunArgs {
-    #[command(flatten)]
-    pub submit: SubmitArgs,
-    /// Show no progress, and with --each no task's output
-    #[arg(short, long)]
-    pub quiet: bool,
-}
-
-#[derive(Args)]
-pub struct SubmitArgs {
-    /// Start only once this job has succeeded
-    #[arg(long, value_name = "JOB")]
-    pub after: Vec<JobRef>,
-    /// Queue the job even if no present host could run it
-    #[arg(long)]
-    pub wait_for_hosts: bool,
-    #[command(flatten)]
-    pub job: JobArgs,
-}
-
-#[derive(Args)]
-#[command(group(ArgGroup::new("what").required(true).args(["file", "script", "argv"])))]
-pub struct JobArgs {
-    /// A job file
-    #[arg(value_name = "JOB.toml")]
-    pub file: Option<PathBuf>,
-    /// A bash script
-    #[arg(short = 'c', value_name = "SCRIPT", allow_hyphen_values = true)]
-    pub script: Option<String>,
-    /// A command and its arguments, run with no shell; {NAME} is an axis's value
-    #[arg(last = true, value_name = "COMMAND")]
-    pub argv: Vec<String>,
-    /// The job's name
-    #[arg(long)]
-    pub name: Option<String>,
-    /// The group whose quota and share it uses [default: default]
-    #[arg(long, value_name = "NAME", value_parser = group_name)]
-    pub group: Option<String>,
-    /// Higher goes first [default: 0]
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    pub priority: Option<i32>,
-    /// Stop the job when more tasks than this have failed
-    #[arg(long, value_name = "N")]
-    pub max_failures: Option<u32>,
-    #[command(flatten)]
-    pub step: StepArgs,
-}
-
-// The step keys of a job file, as flags, checked where a file's are. As a doc comment this would be the commands' help.
-#[derive(Args)]
-#[command(next_help_heading = "For a command or script")]
-#[group(conflicts_with = "file")]
-pub struct StepArgs {
-    /// One task for each value: i=1-100, f='*.txt', url=@list.txt, row=@sheet.csv or size=s,m,l
-    #[arg(long, value_name = "NAME=VALUES", value_parser = pair)]
-    pub each: Vec<(String, String)>,
-    /// Leave out a combination, such as size=l,seed=3
-    #[arg(long, value_name = "K=V,...")]
-    pub exclude: Vec<String>,
-    /// A file or directory to send with each task
-    #[arg(short, long = "in", value_name = "PATH", allow_hyphen_values = true)]
-    pub input: Vec<String>,
-    /// A file, or a directory/, to bring back from each task
-    #[arg(short, long = "out", value_name = "PATH", allow_hyphen_values = true)]
-    pub output: Vec<String>,
-    /// CPUs for each task [default: 1]
-    #[arg(long, value_name = "N")]
-    pub cpus: Option<String>,
-    /// The memory limit of each task, such as 4G; with 4G,16G it gets more if it runs out
-    #[arg(long, value_name = "SIZE")]
-    pub mem: Option<String>,
-    /// GPUs for each task, or a part of one
-    #[arg(long, value_name = "N")]
-    pub gpus: Option<String>,
-    /// How much each task takes of something that hosts offer with `up --resource`
-    #[arg(long, visible_alias = "resources", value_name = "K=N", value_parser = pair)]
-    pub resource: Vec<(String, String)>,
-    /// regular, opportunistic, or auto: regular within the group's quota and opportunistic beyond it [default: auto]
-    #[arg(long)]
-    pub class: Option<String>,
-    /// Only on hosts with this label; every host has name=ITS_NAME
-    #[arg(long, value_name = "K=V", value_parser = pair)]
-    pub on: Vec<(String, String)>,
-    /// About how long a task takes, such as 90s
-    #[arg(long, value_name = "TIME")]
-    pub estimate: Option<String>,
-    /// Stop a task that runs longer than this
-    #[arg(long, value_name = "TIME")]
-    pub timeout: Option<String>,
-    /// How often to try a failed task again [default: 0]
-    #[arg(long, value_name = "N")]
-    pub retries: Option<u32>,
-    /// Never start a task twice: it fails if its host is lost
-    #[arg(long)]
-    pub once: bool,
-    /// The most tasks to run at once
-    #[arg(long, value_name = "N")]
-    pub max_parallel: Option<u32>,
-    /// Set a variable
-    #[arg(long, value_name = "K=V", value_parser = pair)]
-    pub env: Vec<(String, String)>,
-    /// Shell lines to run first
-    #[arg(long, value_name = "SCRIPT")]
-    pub setup: Option<String>,
 }
 
 #[derive(Args)]
@@ -445,41 +305,9 @@ pub fn pair(text: &str) -> Result<(String, String), String> {
     }
 }
 
-fn label(text: &str) -> Result<(String, String), String> {
-    match pair(text)? {
-        (key, _) if key == "name" => Err("the label `name` is set with --name".into()),
-        _ if text.len() > 200 => Err("a label is at most 200 bytes long".into()),
-        label => Ok(label),
-    }
-}
-
 fn weight(text: &str) -> Result<f64, String> {
     let weight = text.parse().ok().filter(|weight| Group::WEIGHTS.contains(weight));
     weight.ok_or_else(|| format!("give a number from {} to {}", Group::WEIGHTS.start(), Group::WEIGHTS.end()))
-}
-
-fn gpus(text: &str) -> Result<Gpus, String> {
-    match text.parse() {
-        Ok(count) if count as usize <= Stock::MOST_IDS => Ok(Gpus::Count(count)),
-        _ if text.contains(',') || text.starts_with("GPU-") || text.starts_with("MIG-") => {
-            Stock::listed(GPUS, text).map(Gpus::Ids)
-        }
-        _ => Err(format!("give a count of up to {}, or ids with commas", Stock::MOST_IDS)),
-    }
-}
-
-fn stock(text: &str) -> Result<Stock, String> {
-    let (name, value) = pair(text)?;
-    check_name(&name)?;
-    match value.contains(',') {
-        true => Stock::listed(&name, &value),
-        false => Ok(Stock { name, amount: value.parse()?, ids: Vec::new() }),
-    }
-}
-
-fn host_name(text: &str) -> Result<String, &'static str> {
-    let is_plain = (1..=200).contains(&text.len()) && !text.contains(|c: char| c.is_whitespace() || c.is_control());
-    is_plain.then(|| text.into()).ok_or("a name is 1 to 200 bytes long, without spaces")
 }
 
 /// Homes are often on NFS, so each machine has a folder of its own there.

@@ -1,13 +1,14 @@
 //! Compiles what `run`, `submit` and `plan` were given. Flags are written out as a job file, so that both go through
 //! the same checks.
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
 use apollo_job_manager::jobfile::{self, Origin};
 use apollo_job_manager::plan::Plan;
-use apollo_shared::spec::JobSpec;
+use apollo_shared::spec::{JobSpec, is_exportable};
 use toml::{Table, Value};
 
 use crate::args::{JobArgs, pair};
@@ -30,15 +31,29 @@ pub fn compile(args: &JobArgs) -> Result<Plan> {
     if !compiled.warnings.is_empty() {
         show::note(&compiled.warnings);
     }
-    if args.name.is_none() && args.group.is_none() && args.priority.is_none() && args.max_failures.is_none() {
+    let overrides = [args.name.is_some(), args.group.is_some(), args.priority.is_some(), args.max_failures.is_some()];
+    if !overrides.contains(&true) && !args.resume && !args.export_env {
         return Ok(compiled.plan);
     }
-    let mut spec = JobSpec::clone(compiled.plan.spec());
-    spec.name = args.name.as_ref().map_or(spec.name, |name| name.chars().take(200).collect());
-    spec.group = args.group.as_deref().map(Into::into).or(spec.group);
-    spec.priority = args.priority.unwrap_or(spec.priority);
-    spec.max_failures = args.max_failures.or(spec.max_failures);
+    amend(&compiled.plan, |spec| {
+        spec.name = args.name.as_ref().map_or(spec.name.clone(), |name| name.chars().take(200).collect());
+        spec.group = args.group.as_deref().map(Into::into).or(spec.group.take());
+        spec.priority = args.priority.unwrap_or(spec.priority);
+        spec.max_failures = args.max_failures.or(spec.max_failures);
+        spec.resumes = args.resume;
+        spec.environment = args.export_env.then(|| own_environment().filter(|(name, _)| is_exportable(name)).collect());
+    })
+}
+
+/// For what a submitter says beside the job file.
+pub fn amend(plan: &Plan, change: impl FnOnce(&mut JobSpec)) -> Result<Plan> {
+    let mut spec = JobSpec::clone(plan.spec());
+    change(&mut spec);
     Plan::new(Arc::new(spec)).map_err(|error| anyhow!("the job no longer compiles: {error:?}"))
+}
+
+pub fn own_environment() -> impl Iterator<Item = (String, OsString)> {
+    std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
 }
 
 fn table<K: Into<String>, V: Into<Value>>(entries: impl IntoIterator<Item = (K, V)>) -> Table {
@@ -102,7 +117,7 @@ fn axis(values: &str) -> Value {
             && piece.chars().all(|c| c.is_ascii_digit() || "-:".contains(c))
     };
     let (kind, text) = match values.strip_prefix('@') {
-        Some(file) if file.to_lowercase().ends_with(".csv") => ("csv", file),
+        Some(file) if [".csv", ".tsv"].iter().any(|end| file.to_lowercase().ends_with(end)) => ("csv", file),
         Some(file) => ("lines", file),
         None if values.contains('-') && values.split(',').all(is_range_piece) => ("range", values),
         None if values.contains(['*', '?', '[', '{']) => ("glob", values),

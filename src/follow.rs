@@ -52,7 +52,12 @@ pub async fn run(site: &Site, args: RunArgs, json: bool) -> Result<u8> {
     let mut follower = Follower::new(&plan, output, ProgressBar::new(!args.quiet, output == Output::Streamed));
     let finish = async {
         let job = follower.follow(&mut client, job, true).await?;
-        if is_chatty || (job.state != JobState::Succeeded && !is_one_command) || job.state == JobState::Cancelled {
+        let is_reused = job.progress.tasks.reused > 0 && !args.quiet;
+        if is_chatty
+            || is_reused
+            || (job.state != JobState::Succeeded && !is_one_command)
+            || job.state == JobState::Cancelled
+        {
             show::note(show::outcome(&job));
         }
         let dir = Path::new(&*plan.spec().dir);

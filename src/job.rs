@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 
 use anyhow::{Result, anyhow};
 use apollo_job_manager::plan::Plan;
+use apollo_shared::files::Blob;
 use apollo_shared::ids::{JobId, TaskId};
 use apollo_shared::record::{AttemptRecord, JobRecord, TaskRecord};
 use apollo_shared::rpc::LedgerRequest;
+use apollo_shared::spec::Submission;
 use apollo_shared::time::{Micros, Moment, Timing};
 
 use crate::client::{Client, take_reply};
@@ -43,11 +45,15 @@ pub async fn records_of(client: &mut Client, job: JobId, tasks: &[TaskId]) -> Re
 }
 
 pub async fn plan_of(client: &mut Client, job: JobId) -> Result<Plan> {
-    let submission = take_reply!(client.ledger(LedgerRequest::Submission(job)).await?, Submission);
+    Ok(submission_of(client, job).await?.0)
+}
+
+/// Its plan, and the contents of its submitted files.
+pub async fn submission_of(client: &mut Client, job: JobId) -> Result<(Plan, Vec<Blob>)> {
+    let Submission { spec, blobs, .. } = take_reply!(client.ledger(LedgerRequest::Submission(job)).await?, Submission);
     // With exclusions it goes through every task.
-    tokio::task::spawn_blocking(|| Plan::new(submission.spec))
-        .await?
-        .map_err(|_| anyhow!("job {job} is stored in a form that makes no sense"))
+    let plan = tokio::task::spawn_blocking(|| Plan::new(spec)).await?;
+    Ok((plan.map_err(|_| anyhow!("job {job} is stored in a form that makes no sense"))?, blobs))
 }
 
 /// The tasks that have a record, in order.
@@ -64,12 +70,23 @@ impl<'a> Records<'a> {
     }
 
     pub async fn next(&mut self, client: &mut Client) -> Result<Option<TaskRecord>> {
+        self.fill(client).await?;
+        Ok(self.page.pop_front())
+    }
+
+    /// For going through every task in order. One with no record gets a blank one.
+    pub async fn of(&mut self, client: &mut Client, task: TaskId) -> Result<TaskRecord> {
+        self.fill(client).await?;
+        Ok(self.page.pop_front_if(|record| record.task == task).unwrap_or(TaskRecord { task, ..TaskRecord::default() }))
+    }
+
+    async fn fill(&mut self, client: &mut Client) -> Result<()> {
         while let Some(from) = self.next_page.filter(|_| self.page.is_empty()) {
             let page = take_reply!(client.ledger(LedgerRequest::Tasks(self.job, from)).await?, Tasks);
             self.next_page = page.last().and_then(|last| last.task.0.checked_add(1)).map(TaskId);
             self.page = page.into_iter().filter(|record| self.plan.contains(record.task)).collect();
         }
-        Ok(self.page.pop_front())
+        Ok(())
     }
 }
 

@@ -5,6 +5,7 @@ mod background;
 mod client;
 mod clock;
 mod dashboard;
+mod doctor;
 mod flags;
 mod follow;
 mod groups;
@@ -15,8 +16,11 @@ mod json;
 mod logs;
 mod operate;
 mod results;
+mod resume;
+mod setup;
 mod show;
 mod site;
+mod slurm;
 mod submit;
 mod up;
 mod why;
@@ -54,13 +58,19 @@ mod status {
 const DISK_THREADS: usize = 64;
 
 fn main() -> ExitCode {
+    if let Some((name, shim)) = slurm::Shim::invoked() {
+        return run(async { Ok(shim.run(name).await) });
+    }
     if std::env::args_os().nth(1).is_some_and(|first| first == reaper::SUBCOMMAND) {
         return reaper::run().map_or_else(|error| report(&error.into()), |()| status::DONE).into();
     }
-    let cli = Cli::parse();
+    run(dispatch(Cli::parse()))
+}
+
+fn run(command: impl Future<Output = Result<u8>>) -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(DISK_THREADS).enable_all().build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
-        let outcome = runtime.block_on(dispatch(cli));
+        let outcome = runtime.block_on(command);
         // Its sockets close only as the process exits, which is what `down` waits for.
         std::mem::forget(runtime);
         outcome
@@ -69,7 +79,8 @@ fn main() -> ExitCode {
 }
 
 async fn dispatch(cli: Cli) -> Result<u8> {
-    let home = || Home::open(&cli.home.clone().map_or_else(args::default_home, Ok)?).map_err(usage);
+    let home_path = || cli.home.clone().map_or_else(args::default_home, Ok);
+    let home = || Home::open(&home_path()?).map_err(usage);
     // An empty variable is one that is not set. An empty flag is a mistake, and must not run the work here.
     if cli.cluster.as_deref() == Some("") && std::env::var_os("APOLLO_CLUSTER").is_none_or(|set| !set.is_empty()) {
         return Err(usage("--cluster needs the address of a host"));
@@ -87,6 +98,12 @@ async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Up(args) => return up::up(local()?, args, json).await,
         Command::Run(args) => return follow::run(&site()?, args, json).await,
         Command::Wait { job } => return follow::wait(&site()?, job, json).await,
+        Command::Doctor(args) => return doctor::doctor(&home_path()?, cluster, &args, json).await,
+        Command::Init { file } => setup::init(&file, json),
+        Command::Shims { dir } => slurm::install(&dir, json),
+        Command::Unit { system, flags } => setup::unit(&local()?, system, &flags),
+        Command::Completions { shell } => setup::completions(shell),
+        Command::Man { dir } => setup::man(&dir),
         Command::Down => up::down(&Site::new(local()?, None)?).await,
         Command::Token => up::token(&local()?, json),
         Command::Drain { host } => operate::drain(&site()?, &host, true).await,

@@ -7,6 +7,7 @@ mod hosts;
 mod jobs;
 mod plan;
 mod progress;
+mod resume;
 mod simulate;
 mod tasks;
 mod trace;
@@ -15,6 +16,7 @@ mod why;
 use std::fmt::Display;
 use std::io::{self, BufWriter, Stdout, Write};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use comfy_table::{CellAlignment, ColumnConstraint, Table, presets};
@@ -41,10 +43,19 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
-/// Unless it is what was said this way last.
+static IS_HUSHED: AtomicBool = AtomicBool::new(false);
+
+/// From now on [`note_once`] says nothing.
+pub fn hush() {
+    IS_HUSHED.store(true, Ordering::Relaxed);
+}
+
+/// For news of a wait, unless it is what was said this way last.
 pub fn note_once(text: &str) {
     static LAST: Mutex<String> = Mutex::new(String::new());
-    if LAST.lock().is_ok_and(|mut last| std::mem::replace(&mut *last, text.into()) != text) {
+    if !IS_HUSHED.load(Ordering::Relaxed)
+        && LAST.lock().is_ok_and(|mut last| std::mem::replace(&mut *last, text.into()) != text)
+    {
         note(text);
     }
 }

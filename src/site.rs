@@ -1,7 +1,7 @@
 //! Where a command finds its cluster: through the daemon of its home, or over QUIC through any host.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -110,15 +110,8 @@ impl Site {
             let addresses = &mut self.remote.lock().addresses;
             let count = addresses.len().min(MOST_DIALLED);
             for &address in &addresses[..count] {
-                let any: SocketAddr = if address.is_ipv6() {
-                    (Ipv6Addr::UNSPECIFIED, 0).into()
-                } else {
-                    (Ipv4Addr::UNSPECIFIED, 0).into()
-                };
-                match Endpoint::bind(if address.ip().is_loopback() { (address.ip(), 0).into() } else { any }, &token) {
-                    Ok(endpoint) => _ = dials.spawn(async move { endpoint.dial(address).await }),
-                    Err(error) => failure = format!("cannot dial {address}: {error}"),
-                }
+                let token = token.clone();
+                dials.spawn(async move { Endpoint::visit(address, &token).await });
             }
             addresses.rotate_left(count);
         }

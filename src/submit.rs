@@ -12,7 +12,9 @@ use apollo_process_node::files::archive;
 use apollo_shared::files::{Blob, BlobKind, Pin};
 use apollo_shared::ids::{FileId, JobId, JobKey};
 use apollo_shared::record::{JobRecord, JobState};
+use apollo_shared::resources::Bytes;
 use apollo_shared::rpc::{LedgerRequest, Refusal, Reply, Request, Stage};
+use apollo_shared::spec::JobSpec;
 use apollo_shared::transport::{CHUNK, random_u64};
 
 use crate::args::{JobRef, SubmitArgs};
@@ -56,9 +58,7 @@ pub async fn stage(
     let mut blobs = Vec::new();
     for (position, path) in (0..).zip(&spec.files) {
         let pin = Pin { job: key, file: FileId::submitted(position), result: false };
-        let (file, kind) = open_input(&Path::new(&*spec.dir).join(path), &client.site.home)
-            .with_context(|| format!("cannot read the input `{path}`"))
-            .map_err(usage)?;
+        let (file, kind) = open_input(&spec, path, &client.site.home)?;
         blobs.push(upload(client, pin, file, kind).await.with_context(|| format!("cannot store the input `{path}`"))?);
     }
     Ok(Request::Submit { key, spec, blobs, after })
@@ -67,8 +67,7 @@ pub async fn stage(
 /// The user never started a private daemon, so its tasks should not depend on which command happened to.
 async fn lend_environment(client: &mut Client, job: JobKey) -> Result<()> {
     if client.identity.private {
-        let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
-        client.call(&Request::Environment(job, variables.collect())).await?;
+        client.call(&Request::Environment(job, flags::own_environment().collect())).await?;
     }
     Ok(())
 }
@@ -121,7 +120,22 @@ pub async fn find_by_key(client: &mut Client, key: JobKey) -> Result<Option<JobI
     Ok(if let [Stage::Live(job) | Stage::Settled { job, .. }] = stages[..] { Some(job) } else { None })
 }
 
-fn open_input(path: &Path, home: &Home) -> Result<(File, BlobKind)> {
+/// What [`stage`] would store, without storing it.
+pub fn fingerprints(spec: &JobSpec, home: &Home) -> Result<Vec<Blob>> {
+    let of = |path: &String| {
+        let ((file, kind), mut hasher) = (open_input(spec, path, home)?, blake3::Hasher::new());
+        hasher.update_reader(file).with_context(|| format!("cannot read the input `{path}`"))?;
+        Ok(Blob { digest: hasher.finalize().into(), size: Bytes(hasher.count()), kind })
+    };
+    spec.files.iter().map(of).collect()
+}
+
+fn open_input(spec: &JobSpec, path: &str, home: &Home) -> Result<(File, BlobKind)> {
+    let opened = open_or_pack(&Path::new(&*spec.dir).join(path), home);
+    opened.with_context(|| format!("cannot read the input `{path}`")).map_err(usage)
+}
+
+fn open_or_pack(path: &Path, home: &Home) -> Result<(File, BlobKind)> {
     let meta = path.metadata()?;
     if !meta.is_dir() {
         return Ok((File::open(path)?, if meta.mode() & 0o100 != 0 { BlobKind::Executable } else { BlobKind::File }));

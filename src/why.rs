@@ -86,6 +86,7 @@ async fn waiting(client: &mut Client, job: &JobRecord, plan: &Plan, record: &Tas
                 client.host_name(host).await?
             ),
         ),
+        Obstacle::Precedent => (WaitsFor::Contact, "It waits for the ledger to look for a stored result.".into()),
         Obstacle::Contact(None) => (WaitsFor::Contact, "It waits for a host that is in touch with the ledger.".into()),
     };
     Ok(Account { start_in: why.start_in, candidates: why.candidates, ..Account::waiting(name, reason) })
@@ -135,16 +136,21 @@ async fn skipped(client: &mut Client, job: &JobRecord, plan: &Plan, record: &Tas
 
 async fn account(client: &mut Client, job: &JobRecord, plan: &Plan, record: &TaskRecord) -> Result<Account> {
     let said = |reason: &str| Account { reason: reason.into(), ..Account::default() };
+    if let Some(reuse) = record.reuse() {
+        return Ok(said(&format!("It did not run: job {} had run the same command on the same inputs.", reuse.job)));
+    }
     if json::TaskState::of(job, record.state) != json::TaskState::Waiting {
         return match (record.deciding(), &record.cause) {
             (Some(attempt), _) => placed(client, plan, record, attempt).await,
             (None, Some(cause)) => Ok(said(&format!("It never started: {cause}."))),
             (None, None) if record.state == TaskState::Skipped => Ok(said(&skipped(client, job, plan, record).await?)),
+            (None, None) if record.state == TaskState::Cancelled => Ok(said("It was cancelled before it started.")),
             (None, None) => Ok(said("Its job ended before it started.")),
         };
     }
     if let Some(other) = job.after.first() {
-        return Ok(Account::waiting(WaitsFor::Job, format!("It waits for job {other} to succeed.")));
+        let end = if job.after_any.contains(other) { "end" } else { "succeed" };
+        return Ok(Account::waiting(WaitsFor::Job, format!("It waits for job {other} to {end}.")));
     }
     match take_reply!(client.call(&Request::Why { manager: job.manager, job: job.id, task: record.task }).await?, Why) {
         Some(why) => waiting(client, job, plan, record, why).await,

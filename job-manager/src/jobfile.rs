@@ -7,13 +7,14 @@ mod names;
 mod needs;
 mod overlap;
 mod problem;
-mod range;
+pub(crate) mod range;
+pub mod sheet;
 mod step;
 #[cfg(test)]
 mod tests;
 mod value;
 
-use std::io::Read;
+use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -30,6 +31,8 @@ use problem::Span;
 use value::Entry;
 
 use crate::plan::{MAX_LIST, MAX_TASKS, Plan, PlanError};
+
+use crate::text;
 
 pub const MAX_FILE: Bytes = Bytes::mib(16);
 const TOP_KEYS: [&str; 7] = ["name", "group", "priority", "max_failures", "axes", "defaults", "step"];
@@ -50,9 +53,14 @@ pub struct Compiled {
 
 /// Reads and compiles a job file. Its folder is the submit directory.
 pub fn load(path: &Path) -> Result<Compiled, Problems> {
-    let text = read_text(path, MAX_FILE, "job file").map_err(Problems::single)?;
+    let read = text::read(File::open(path), MAX_FILE, &format!("the job file {}", path.display()))
+        .map_err(Problems::single)?;
     let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    compile(&text, dir, Origin::File(path))
+    let mut compiled = compile(&read.text, dir, Origin::File(path))?;
+    if read.is_guessed {
+        compiled.warnings.warn_of_encoding(None, path);
+    }
+    Ok(compiled)
 }
 
 /// The bytes in each of [`JobSpec::files`], as they are on disk now.
@@ -70,20 +78,6 @@ pub fn input_sizes(spec: &JobSpec) -> Vec<Bytes> {
     spec.files.iter().map(size).collect()
 }
 
-fn read_text(path: &Path, limit: Bytes, what: &str) -> Result<String, String> {
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(limit.0 + 1).read_to_end(&mut bytes));
-    read.map_err(|error| format!("cannot read the {what} {}: {error}", path.display()))?;
-    if bytes.len() as u64 > limit.0 {
-        return Err(format!("{} is over the limit of {} MiB for a {what}", path.display(), limit.0 >> 20));
-    }
-    let mut text = String::from_utf8(bytes).map_err(|_| format!("{} is not UTF-8 text", path.display()))?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(text)
-}
-
 pub fn compile(text: &str, dir: &Path, origin: Origin) -> Result<Compiled, Problems> {
     let mut problems = Problems::new(text, origin);
     match build(text, dir, origin, &mut problems) {
@@ -95,7 +89,16 @@ pub fn compile(text: &str, dir: &Path, origin: Origin) -> Result<Compiled, Probl
 fn build(text: &str, dir: &Path, origin: Origin, problems: &mut Problems) -> Option<Plan> {
     let document = match DeTable::parse(text) {
         Ok(document) => document,
-        Err(error) => return problems.error(error.span(), error.message()).none(),
+        Err(error) => {
+            let (problem, at) =
+                (problems.error(error.span(), error.message()), error.span().map_or(0, |span| span.start));
+            let start = text[..text.floor_char_boundary(at)].rfind('\n').map_or(0, |end| end + 1);
+            if text[start..].lines().next().is_some_and(|line| line.contains(['“', '”', '‘', '’', '\u{a0}'])) {
+                problem
+                    .help("this line has curly quotes or a no-break space, as a word processor makes them; retype it");
+            }
+            return None;
+        }
     };
     let dir = match dir.canonicalize().map(|dir| dir.into_os_string().into_string()) {
         Ok(Ok(dir)) => dir,

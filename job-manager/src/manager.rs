@@ -10,6 +10,7 @@ mod clearance;
 mod correction;
 mod custody;
 mod dispatch;
+mod dropping;
 mod explain;
 mod health;
 mod interest;
@@ -20,6 +21,7 @@ mod placement;
 mod rebuild;
 mod reclass;
 mod restore;
+mod resume;
 mod screen;
 mod search;
 mod tokens;
@@ -47,10 +49,12 @@ use self::catalog::{Catalog, Locality};
 use self::clearance::Clearance;
 use self::correction::Review;
 use self::custody::Keeper;
+use self::dropping::Dropping;
 use self::health::Health;
 use self::journal::Journal;
 use self::pace::Pacer;
 use self::rebuild::Lineage;
+use self::resume::Lookups;
 use self::screen::Parked;
 use self::search::Search;
 use self::tokens::Tokens;
@@ -174,6 +178,8 @@ pub struct Manager {
     lineage: Lineage,
     parked: Parked,
     search: Search,
+    lookups: Lookups,
+    dropping: Dropping,
     /// Live attempts that are sent only once the ledger has their promise.
     promised: BTreeMap<AttemptId, Arc<Dispatch>>,
     /// Attempts whose hosts keep their results until they hear that the ledger has them.
@@ -254,6 +260,8 @@ impl Manager {
             lineage: Lineage::default(),
             parked: Parked::default(),
             search: Search::default(),
+            lookups: Lookups::default(),
+            dropping: Dropping::default(),
             promised: BTreeMap::new(),
             owed: FxHashSet::default(),
             journal: Journal::default(),
@@ -265,6 +273,7 @@ impl Manager {
             manager.stop_as(record.state, None);
         }
         manager.restore(now, &record, submission.blobs, tasks);
+        manager.on_dropped(&record.dropped);
         Ok(manager)
     }
 
@@ -400,6 +409,7 @@ impl Manager {
             }
             self.unpark_due(cx.now);
             self.adopt(cx);
+            self.drop_tasks(cx.now);
             self.keep_copies(cx);
         }
         self.send_unsent(cx);
@@ -452,6 +462,7 @@ impl Manager {
             let (state, cause) = match &self.stop {
                 Some(stop) => (stop.state, stop.cause.clone()),
                 None if self.progress.tasks.failed > 0 => (JobState::Failed, None),
+                None if self.progress.tasks.cancelled > 0 => (JobState::Cancelled, Some("in part".into())),
                 None => (JobState::Succeeded, None),
             };
             let (learnt, custody) =

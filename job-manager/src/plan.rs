@@ -202,6 +202,15 @@ impl Plan {
         (0..self.id_limit()).map(TaskId).filter(|&task| self.contains(task))
     }
 
+    /// Each comes after all that it needs.
+    pub fn steps_in_order(&self) -> &[StepId] {
+        &self.graph.order
+    }
+
+    pub fn tasks_of(&self, step: StepId) -> impl DoubleEndedIterator<Item = TaskId> {
+        self.layout(step).tasks.clone().map(TaskId).filter(|&task| self.contains(task))
+    }
+
     pub fn contains(&self, task: TaskId) -> bool {
         task.0 < self.id_limit() && {
             let exclusions = &self.step(self.step_of(task)).exclude;

@@ -5,6 +5,7 @@
 
 pub mod address;
 mod belonging;
+mod checkup;
 mod driver;
 mod equipment;
 mod executor;
@@ -41,6 +42,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+pub use self::checkup::examine;
 use self::driver::Driver;
 use self::equipment::Equipment;
 pub use self::equipment::Gpus;
@@ -59,7 +61,7 @@ use crate::node::{Input, Node};
 use crate::reaper::Settings;
 
 /// A running task takes four descriptors of the reaper, and a transfer or a command one or two of the daemon.
-const OPEN_FILES: u64 = 8_192;
+pub const OPEN_FILES: u64 = 8_192;
 /// How long a starting daemon waits to be greeted by hosts that may be down.
 const GREETING_TIME: Duration = Duration::from_secs(1);
 /// After this a restarted daemon is up without the ledger, whose other voters may be waiting for their turn to start.
@@ -99,6 +101,9 @@ pub struct Options {
 struct Host {
     identity: Identity,
     home: Home,
+    token: Token,
+    /// Why its tasks get none.
+    no_cgroup: Option<String>,
     clock: Clock,
     node: NodeHandle,
     peers: Arc<Peers>,
@@ -144,7 +149,6 @@ impl Claim {
 
 pub struct Daemon {
     host: Arc<Host>,
-    token: Token,
     driver: JoinHandle<Result<()>>,
     belonging: JoinHandle<Refusal>,
     warnings: Vec<String>,
@@ -164,7 +168,7 @@ impl Daemon {
             logs: home.logs().into(),
             log_cap: options.log_cap,
             umask: claim.user_umask.bits(),
-            cgroup: equipment.cgroup.clone().map(Into::into),
+            cgroup: equipment.cgroup.clone().ok().map(Into::into),
             most_processes: equipment.most_processes,
             detected: if options.is_one_of_many { Default::default() } else { equipment.detected },
         };
@@ -202,6 +206,8 @@ impl Daemon {
                 now: clock.now(),
             },
             home,
+            token: membership.token.clone(),
+            no_cgroup: equipment.cgroup.err(),
             clock,
             node: handle,
             peers,
@@ -218,8 +224,8 @@ impl Daemon {
         let listener = host.home.listen().context("cannot make the daemon's socket")?;
         tokio::spawn(listeners::accept_hosts(host.clone(), endpoint.clone(), connections));
         let driver = tokio::spawn(Driver { host: host.clone(), node, inbox, endpoint, _claim: claim }.run(reaper));
-        let (token, belonging) = (membership.token.clone(), tokio::spawn(belonging::belong(host.clone(), membership)));
-        let mut daemon = Self { host: host.clone(), token, driver, belonging, warnings: Vec::from_iter(damage) };
+        let belonging = tokio::spawn(belonging::belong(host.clone(), membership));
+        let mut daemon = Self { host: host.clone(), driver, belonging, warnings: Vec::from_iter(damage) };
         daemon.settle_in(if is_new || host.peers.known().is_empty() { FIRST_JOIN_TIME } else { REJOIN_TIME }).await?;
         tokio::spawn(listeners::accept_commands(host.clone(), listener));
         tokio::spawn(janitor::run(host.clone()));
@@ -266,7 +272,7 @@ impl Daemon {
     }
 
     pub fn token(&self) -> &Token {
-        &self.token
+        &self.host.token
     }
 
     pub fn is_alone(&self) -> bool {

@@ -3,4 +3,5 @@
 pub mod archive;
 pub(crate) mod command;
 pub(crate) mod sandbox;
+mod slurm;
 pub(crate) mod store;

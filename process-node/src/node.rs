@@ -13,9 +13,10 @@ mod managers;
 mod queue;
 mod reach;
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use apollo_job_manager::manager::{Assignment, Context, News};
+use apollo_job_manager::manager::{Assignment, Context, Manager, News};
 use apollo_resource_monitor::{Broadcast, DOWN_AFTER, Heard, Roster, View};
 use apollo_shared::files::Pin;
 use apollo_shared::ids::{AttemptId, Boot, Epoch, HostId, JobId, JobKey, TaskId, Tenure};
@@ -27,6 +28,7 @@ use apollo_shared::note::Note;
 use apollo_shared::overview::Outlook;
 use apollo_shared::record::{Batch, HostRecord};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
+use apollo_shared::resume::{Precedent, Recipe};
 use apollo_shared::rpc::Why;
 use apollo_shared::sharing::{Allowance, ByClass, Class};
 use apollo_shared::spec::JobSpec;
@@ -58,6 +60,8 @@ pub enum Input {
     Manage(Box<Assignment>),
     /// From the ledger.
     Cancel(JobId),
+    /// From the ledger: these tasks of the job are cancelled.
+    Drop(JobId, Vec<Range<u32>>),
     /// From the ledger: the job has come to this epoch, with a manager elsewhere.
     Deposed(JobId, Epoch),
     /// From the ledger, ahead of all else when its feed begins anew: this host manages no other jobs.
@@ -76,12 +80,15 @@ pub enum Input {
     Exited(AttemptId, Box<Exit>),
     /// Answers [`Effect::Keep`].
     Kept(Sender, u64, Option<FetchFailure>),
+    /// Answers [`Effect::LookUp`] for the first few, or for none if the ledger was out of reach.
+    Precedents(JobId, Epoch, Vec<Option<Precedent>>),
 }
 
 #[derive(Debug)]
 pub enum Effect {
     Send(HostId, Packet),
     Record(Vec<Batch>),
+    LookUp(JobId, Epoch, Vec<Recipe>),
     /// For the metrics.
     Count(News),
     /// Bring the inputs that this host does not hold into its store.
@@ -181,7 +188,12 @@ impl Node {
                 self.picks.on_counted(self.here);
                 self.view.rescope_soon(now);
             }
-            Input::Cancel(job) => self.managers.on_cancel(now, job),
+            Input::Cancel(job) => self.managers.tell(now, job, Manager::on_cancel),
+            Input::Drop(job, tasks) => self.managers.tell(now, job, |manager| manager.on_dropped(&tasks)),
+            Input::Precedents(job, epoch, found) if self.managers.has(job, epoch) => {
+                self.managers.tell(now, job, |manager| manager.on_precedents(now, found))
+            }
+            Input::Precedents(..) => {}
             Input::Recorded(deposed) => self.with_managers(now, |managers, cx| managers.on_recorded(cx, deposed)),
             Input::Fetched(attempt, moved) => self.queue.on_fetched(now, attempt, moved, &mut self.out),
             Input::Exited(attempt, exit) => self.queue.on_exit(now, attempt, exit, &mut self.out),
@@ -377,7 +389,7 @@ impl Node {
             self.route(now);
         }
         self.out.effects.extend(self.managers.propose(now, &self.view).map(Effect::Record));
-        self.out.effects.extend(self.managers.news.drain(..).map(Effect::Count));
+        self.out.effects.append(&mut self.managers.effects);
 
         self.renew(now);
         // A report must include every message that its packet acknowledges.

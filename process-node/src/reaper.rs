@@ -10,6 +10,7 @@ mod census;
 pub(crate) mod cgroup;
 mod log;
 mod priority;
+mod redirect;
 mod spawn;
 mod supervisor;
 pub(crate) mod tree;
@@ -20,6 +21,7 @@ use apollo_shared::ids::{AttemptId, Tenure};
 use apollo_shared::record::{Ending, Usage};
 use apollo_shared::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::sharing::Class;
+use apollo_shared::slurm::{Streams, Warning};
 use apollo_shared::time::Micros;
 use serde::{Deserialize, Serialize};
 
@@ -80,6 +82,9 @@ pub(crate) struct Launch {
     pub class: Class,
     pub cpus: MilliCpus,
     pub mem_limit: Option<Bytes>,
+    /// In place of the logs.
+    pub streams: Option<Box<Streams<OsString>>>,
+    pub warning: Option<Warning>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 //!
 //! This crate is a part of the `apollo` command and has no stable Rust interface.
 
+pub mod checkup;
 pub mod codec;
 pub mod estimate;
 pub mod files;
@@ -14,8 +15,10 @@ pub mod note;
 pub mod overview;
 pub mod record;
 pub mod resources;
+pub mod resume;
 pub mod rpc;
 pub mod sharing;
+pub mod slurm;
 pub mod spec;
 pub mod time;
 pub mod timeline;

@@ -13,7 +13,8 @@ use crate::note::Note;
 use crate::record::{Ending, Terms, Usage};
 use crate::resources::{Bytes, Resources};
 use crate::sharing::{Class, Share};
-use crate::spec::Program;
+use crate::slurm::Slurm;
+use crate::spec::{Program, Variables};
 use crate::time::{Micros, Timing};
 use crate::timeline::Timeline;
 
@@ -88,6 +89,8 @@ pub enum ToHost {
         key: JobKey,
         purge: bool,
     },
+    /// As [`Self::Stop`], for one attempt.
+    Halt(AttemptId),
 }
 
 impl ToHost {
@@ -274,6 +277,8 @@ pub struct Work {
     /// Absolute inputs, which must be on the host already.
     pub host_inputs: Vec<String>,
     pub outputs: Vec<OutputFile>,
+    pub environment: Option<Variables>,
+    pub slurm: Option<Arc<Slurm>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 //! needs a new [`STORED`](crate::codec::STORED) version and a migration.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,9 @@ use crate::files::{Blob, Versions};
 use crate::ids::{AttemptId, Boot, Epoch, HostId, HostKey, JobId, JobKey, Rung, Signature, StepId, TaskId, Tenure};
 use crate::named::Stock;
 use crate::resources::{Bytes, Resources};
+use crate::resume::{Recipe, Reuse};
 use crate::sharing::{Class, Group};
+use crate::slurm::Ticket;
 use crate::spec::{Labels, Needs, Submission};
 use crate::time::{Micros, Moment, Timing};
 
@@ -125,6 +128,8 @@ pub struct JobRecord {
     pub epoch: Epoch,
     /// Jobs that must still succeed before this one starts.
     pub after: Vec<JobId>,
+    /// Those of them that need only end.
+    pub after_any: Vec<JobId>,
     /// The manager has nothing more to record. A cancelled job settles only once its attempts have stopped.
     pub settled: bool,
     /// It is settled, but has a manager again to make new copies of its files.
@@ -142,6 +147,9 @@ pub struct JobRecord {
     pub head_start: u32,
     /// Some group had a quota when this epoch began, so its manager has no tokens until it is lent some.
     pub is_rationed: bool,
+    /// The tasks that have been cancelled by themselves, in order.
+    pub dropped: Vec<Range<u32>>,
+    pub ticket: Option<Box<Ticket>>,
 }
 
 impl JobRecord {
@@ -195,6 +203,8 @@ pub struct TaskCounts {
     pub failed: u32,
     pub skipped: u32,
     pub cancelled: u32,
+    /// Of those that have succeeded.
+    pub reused: u32,
 }
 
 impl TaskCounts {
@@ -262,6 +272,8 @@ pub struct TaskRecord {
     pub promise: Option<Promise>,
     /// Why it failed, where its last attempt does not tell.
     pub cause: Option<String>,
+    /// It stays if the task has to run after all: see [`Self::reuse`].
+    pub reused: Option<Reuse>,
 }
 
 /// An attempt that is dispatched only once the ledger has this, and is not known to have started.
@@ -278,6 +290,7 @@ pub struct Terms {
     /// Its host's.
     pub tenure: Tenure,
     pub read: Versions,
+    pub recipe: Option<Recipe>,
     /// From ready to dispatched, spent with the manager.
     pub backlog: Micros,
     pub predicted: Timing,
@@ -290,6 +303,18 @@ pub struct Terms {
 }
 
 impl TaskRecord {
+    /// If it has succeeded on another task's outputs.
+    pub fn reuse(&self) -> Option<Reuse> {
+        self.reused.filter(|_| self.state == TaskState::Succeeded && self.attempts.is_empty())
+    }
+
+    /// The inputs and the recipe that its success rests on.
+    pub fn basis(&self) -> Option<(Versions, Option<Recipe>)> {
+        let accepted = self.deciding().filter(|_| self.state == TaskState::Succeeded);
+        let own = accepted.map(|attempt| (attempt.terms.read, attempt.terms.recipe));
+        own.or(self.reuse().map(|reuse| (reuse.read, Some(reuse.recipe))))
+    }
+
     /// Its result no longer counts, so the attempt that made it gets another ending.
     pub fn revoke(&mut self, why: &Ending) {
         let endings = self.attempts.iter_mut().filter_map(|attempt| attempt.ending.as_mut());
@@ -455,6 +480,8 @@ pub enum Command {
     Prune(Ended),
     /// `None` removes it.
     Group(String, Option<Group>),
+    /// Cancels these tasks of a job, and lets the others go on.
+    Drop(JobId, Vec<Range<u32>>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::checkup::Checkup;
 use crate::estimate::Experience;
 use crate::files::{Blob, BlobKind, Digest, Pin};
 use crate::ids::{AttemptId, Boot, Epoch, Era, HostId, JobId, JobKey, Signature, StepId, TaskId};
@@ -17,7 +18,9 @@ use crate::matrix::Report;
 use crate::message::Keep;
 use crate::overview::{HostQuery, JobQuery, Outlook, Overview, Survey};
 use crate::record::{Candidate, Command, Corrections, HostRecord, JobRecord, Retention, TaskRecord, Verdict};
+use crate::resume::{Precedent, Recipe};
 use crate::sharing::Roll;
+use crate::slurm::Entry;
 use crate::spec::{JobSpec, Submission};
 use crate::time::{Micros, Moment};
 
@@ -98,6 +101,16 @@ pub enum Request {
         blob: Blob,
         to: HostId,
     },
+    /// Which of these blobs the store of `holder` lists. Any other host passes it on.
+    Stocktake {
+        holder: HostId,
+        digests: Vec<Digest>,
+    },
+    /// For this host, which also dials an address afresh. Any other passes it on.
+    Checkup {
+        host: HostId,
+        dial: Option<SocketAddr>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -133,6 +146,13 @@ pub enum LedgerRequest {
     Survey(Option<JobId>),
     /// What a feed begins with.
     Present(Following),
+    Precedents(Vec<Recipe>),
+    /// A page, from this id on, of the jobs that have a manager or have ended since then. With `only`, of just those.
+    Queue {
+        from: JobId,
+        since: Moment,
+        only: Option<Vec<JobId>>,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -216,6 +236,12 @@ pub enum Reply {
     Duty(HostId, JobRecord),
     /// This many bytes follow the frame. A channel gives them to its reader as [`Reply::Data`].
     Raw(u32),
+    /// For the first of the recipes, or for all if they fit in a page.
+    Precedents(Vec<Option<Precedent>>),
+    /// An empty page is the last.
+    Queue(Vec<Entry>),
+    Stock(Vec<bool>),
+    Checkup(Box<Checkup>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -245,6 +271,8 @@ pub enum Obstacle {
     Queue(HostId),
     /// A host that is out of reach may be running it, or has its inputs. With `None`, no host has a lease.
     Contact(Option<HostId>),
+    /// The ledger has yet to say whether it needs to run.
+    Precedent,
 }
 
 /// How far a job has come, as it bears on its files.

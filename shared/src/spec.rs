@@ -2,19 +2,27 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::estimate::Experience;
 use crate::files::Blob;
-use crate::ids::{AxisId, FileId, Rung, Signature, StepId};
+use crate::ids::{AxisId, FileId, JobId, Rung, Signature, StepId};
 use crate::named::{Named, Units};
 use crate::resources::{Bytes, MilliCpus, Resources};
 use crate::sharing::{Class, DEFAULT_GROUP};
+use crate::slurm::Slurm;
 use crate::time::Micros;
 
 pub type Labels = BTreeMap<String, String>;
+pub type Variables = Arc<[(String, OsString)]>;
+
+/// False for a variable that is a secret, or that is true only where it was set.
+pub fn is_exportable(name: &str) -> bool {
+    !name.starts_with("APOLLO_") && !["CUDA_VISIBLE_DEVICES", "HOSTNAME"].contains(&name)
+}
 
 /// A job with the snapshot of its inputs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +47,13 @@ pub struct JobSpec {
     pub steps: Vec<Step>,
     /// The paths of the inputs that no task makes.
     pub files: Vec<String>,
+    /// Its tasks take the outputs of earlier ones with the same [recipe](crate::resume::Recipe).
+    pub resumes: bool,
+    /// The submitter's, for its tasks to have in place of their daemon's.
+    pub environment: Option<Variables>,
+    /// Of the jobs that it runs after, those that need only end.
+    pub after_any: Vec<JobId>,
+    pub slurm: Option<Arc<Slurm>>,
 }
 
 impl JobSpec {

@@ -46,6 +46,9 @@ pub(super) struct NewJob {
     /// Queue the job even if no present host could run it.
     #[serde(default)]
     wait_for_hosts: bool,
+    /// Let tasks take the stored results of earlier ones with the same command, variables and inputs.
+    #[serde(default)]
+    resume: bool,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -64,9 +67,11 @@ impl NewJob {
             (Some(text), None) if text.len() as u64 > MAX_FILE.0 => {
                 bail!(usage(format!("a job file is at most {MAX_FILE}")))
             }
-            (Some(text), None) => {
-                jobfile::compile(text.trim_start_matches('\u{feff}'), &dir, Origin::File(Path::new("job.toml")))?
-            }
+            (Some(text), None) => jobfile::compile(
+                &text.trim_start_matches('\u{feff}').replace("\r\n", "\n"),
+                &dir,
+                Origin::File(Path::new("job.toml")),
+            )?,
             (None, Some(argv)) if argv.first().is_none_or(String::is_empty) => {
                 bail!(usage("`command` must start with a program"))
             }
@@ -91,7 +96,10 @@ impl NewJob {
             let job = client.job(JobRef::Id(id)).await?;
             return Ok((StatusCode::OK, Submitted { job: Job::new(&mut client, &job).await?, warnings }));
         }
-        let compiled = self.compile()?;
+        let mut compiled = self.compile()?;
+        if self.resume {
+            compiled.plan = flags::amend(&compiled.plan, |spec| spec.resumes = true)?;
+        }
         warnings.extend((!compiled.warnings.is_empty()).then(|| compiled.warnings.to_string()));
         let (after, warn) = (self.after.into_iter().map(JobId).collect(), &mut |text| warnings.push(text));
         let request = stage(&mut client, &compiled.plan, key, after, self.wait_for_hosts, warn).await?;

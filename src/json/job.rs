@@ -97,11 +97,13 @@ pub struct Counts {
     failed: u32,
     skipped: u32,
     cancelled: u32,
+    /// Of those that have succeeded, the ones that took an earlier result and did not run.
+    reused: u32,
 }
 
 impl From<TaskCounts> for Counts {
     fn from(tasks: TaskCounts) -> Self {
-        let TaskCounts { total, running, succeeded, failed, skipped, cancelled } = tasks;
-        Self { total, waiting: tasks.waiting(), running, succeeded, failed, skipped, cancelled }
+        let TaskCounts { total, running, succeeded, failed, skipped, cancelled, reused } = tasks;
+        Self { total, waiting: tasks.waiting(), running, succeeded, failed, skipped, cancelled, reused }
     }
 }

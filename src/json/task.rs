@@ -28,6 +28,8 @@ pub struct Task {
     holders: Vec<String>,
     /// The number of the attempt that its state rests on, from 1.
     deciding_attempt: Option<usize>,
+    /// The job in which it really ran, if it took an earlier result.
+    reused_from: Option<u64>,
     attempts: Vec<Attempt>,
 }
 
@@ -48,6 +50,7 @@ impl Task {
             cause: record.cause.clone(),
             holders,
             deciding_attempt: record.deciding_number(),
+            reused_from: record.reuse().map(|reuse| reuse.job.0),
             attempts,
         })
     }

@@ -24,7 +24,8 @@ fn local_time(at: Moment) -> String {
 /// Such as "3 succeeded, 1 failed".
 pub(super) fn tally(tasks: TaskCounts) -> String {
     let counts = [
-        (tasks.succeeded, "succeeded"),
+        (tasks.succeeded.saturating_sub(tasks.reused), "succeeded"),
+        (tasks.reused, "reused"),
         (tasks.running, "running"),
         (tasks.waiting(), "waiting"),
         (tasks.failed, "failed"),
@@ -40,6 +41,11 @@ pub fn outcome(job: &JobRecord) -> String {
     let (id, name, took, tasks) = (job.id, safe(&job.name), elapsed(job), job.progress.tasks);
     let cause = job.cause.as_ref().map_or(String::new(), |cause| format!(" ({})", safe(cause)));
     match job.state {
+        JobState::Succeeded if tasks.reused > 0 => format!(
+            "Job {id} ({name}) succeeded: {} in {took}, {} of them reused.",
+            count(tasks.total, "task"),
+            tasks.reused
+        ),
         JobState::Succeeded => format!("Job {id} ({name}) succeeded: {} in {took}.", count(tasks.total, "task")),
         JobState::Cancelled => format!("Job {id} ({name}) was cancelled after {took}{cause}: {}.", tally(tasks)),
         _ => format!(

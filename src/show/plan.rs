@@ -20,9 +20,9 @@ use serde_json::json;
 use super::{count, note, print, print_json, print_table, safe, table};
 use crate::args::JobArgs;
 use crate::client::{Client, take_reply};
-use crate::flags;
 use crate::json::Cpus;
 use crate::site::Site;
+use crate::{flags, resume};
 
 /// The steps along the longest path.
 fn critical_path(plan: &Plan, estimator: &Estimator) -> Vec<StepId> {
@@ -32,15 +32,20 @@ fn critical_path(plan: &Plan, estimator: &Estimator) -> Vec<StepId> {
     std::iter::successors(first, |&step| longest(&mut plan.downstream_of(step).iter().copied())).collect()
 }
 
-/// The hosts that are up, what earlier jobs showed of each step, and the group's limit. A home that was never used has none.
+/// A home that was never used has no cluster, and is left so.
+async fn connect(site: Option<Site>) -> Result<Option<Client>> {
+    match site.filter(|site| site.is_remote() || !matches!(site.home.membership(), Ok(None))) {
+        Some(site) => Client::connect(&site).await.map(Some),
+        None => Ok(None),
+    }
+}
+
+/// The hosts that are up, what earlier jobs showed of each step, and the group's limit.
 async fn ask_cluster(
     site: Option<Site>,
     plan: &Plan,
 ) -> Result<(Vec<HostProfile>, Vec<Option<Experience>>, Option<Resources>)> {
-    let Some(site) = site.filter(|site| site.is_remote() || !matches!(site.home.membership(), Ok(None))) else {
-        return Ok(Default::default());
-    };
-    let mut client = Client::connect(&site).await?;
+    let Some(mut client) = connect(site).await? else { return Ok(Default::default()) };
     let history =
         take_reply!(client.ledger(LedgerRequest::History(plan.spec().signatures().collect())).await?, History);
     Ok((
@@ -79,6 +84,10 @@ fn predict(agenda: &Agenda, hosts: &[HostProfile], limit: Resources) -> Result<(
 
 pub async fn plan(site: Option<Site>, args: &JobArgs, json: bool) -> Result<()> {
     let plan = Arc::new(flags::compile(args)?);
+    let reruns = match args.resume {
+        true => Some(resume::forecast(connect(site.clone()).await?.as_mut(), &plan).await?),
+        false => None,
+    };
     let (hosts, history, limit) = ask_cluster(site, &plan).await.unwrap_or_else(|error| {
         note(format_args!("warning: predicting for this machine alone, with no history: {error:#}"));
         Default::default()
@@ -116,6 +125,7 @@ pub async fn plan(site: Option<Site>, args: &JobArgs, json: bool) -> Result<()> 
             "critical_path": names(&path),
             "critical_path_ms": length.map(Micros::millis),
             "predicted_ms": finish.filter(|_| !is_guess).map(Micros::millis),
+            "resume": reruns.map(|reruns| super::resume::as_json(&plan, &reruns)),
         }));
     }
     let (steps, tasks) = (count(spec.steps.len() as u32, "step"), count(plan.task_count(), "task"));
@@ -141,6 +151,9 @@ pub async fn plan(site: Option<Site>, args: &JobArgs, json: bool) -> Result<()> 
     print_table(&rows)?;
     let length = length.map_or(String::new(), |length| format!(" (about {length})"));
     print(format_args!("\nCritical path: {}{length}", safe(&names(&path).join(" → "))))?;
+    if let Some(reruns) = reruns {
+        return super::resume::print_reruns(&plan, &reruns);
+    }
     let place = if hosts.is_empty() { "this machine".into() } else { count(hosts.len() as u32, "host") };
     match finish {
         None => print(format_args!(

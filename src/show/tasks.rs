@@ -1,7 +1,7 @@
 //! `tasks`.
 
 use anyhow::Result;
-use apollo_shared::record::TaskRecord;
+
 use apollo_shared::sharing::Class;
 use apollo_shared::time::Micros;
 
@@ -33,15 +33,9 @@ pub async fn tasks(site: &Site, job: JobRef, filter: Option<TaskState>, json: bo
         "CLASS",
         "CAUSE",
     ]);
-    let (mut next_recorded, mut is_cut) = (records.next(&mut client).await?, false);
+    let mut is_cut = false;
     for task in plan.tasks() {
-        let record = match next_recorded.take_if(|record| record.task == task) {
-            Some(record) => {
-                next_recorded = records.next(&mut client).await?;
-                record
-            }
-            None => TaskRecord { task, ..TaskRecord::default() },
-        };
+        let record = records.of(&mut client, task).await?;
         let state = TaskState::of(&job, record.state);
         if filter.is_some_and(|filter| filter != state) {
             continue;
@@ -94,6 +88,9 @@ pub async fn tasks(site: &Site, job: JobRef, filter: Option<TaskState>, json: bo
                 .into(),
                 console::truncate_str(&cause.unwrap_or_default(), 60, "…").into_owned(),
             ]);
+        } else if let Some(reuse) = record.reuse() {
+            row.resize(10, String::new());
+            row.push(format!("reused from job {}", reuse.job));
         }
         rows.add_row(row);
     }

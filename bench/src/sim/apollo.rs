@@ -206,6 +206,10 @@ impl<'a> Cluster<'a> {
                 self.meter.iter_mut().for_each(|meter| meter.on_packet(now, host, index(to), &packet));
                 self.world.send(Happened::Input(index(to), Input::Packet(packet)))
             }
+            // A simulated cluster has stored no results.
+            Effect::LookUp(job, epoch, recipes) => {
+                self.world.send(Happened::Input(host, Input::Precedents(job, epoch, vec![None; recipes.len()])))
+            }
             Effect::Record(batches) => self.propose(host, Command::Record(batches)),
             Effect::Fetch(dispatch) => {
                 let (job, inputs) = (dispatch.work.key.index(), dispatch.work.inputs.iter());

@@ -48,10 +48,19 @@ impl Checks {
     }
 
     pub fn on_arrival(&mut self, now: Moment, number: usize, job: &Job) {
-        let (agenda, startable) = (Agenda::new(Moment(0), job.plan.clone(), &[]), vec![false; job.runtimes.len()]);
+        // With `--resume`, a task may follow one that has run in another job.
+        let (agenda, startable) =
+            (Agenda::new(Moment(0), job.plan.clone(), &[]), vec![job.plan.spec().resumes; job.runtimes.len()]);
         let (waiting, completed, accepted) = Default::default();
         let open = OpenJob { agenda, startable, waiting, completed, accepted };
         self.open.entry(number).or_insert(open).release(now);
+    }
+
+    /// A `partial` task may follow one that was cancelled, and so never ran to its end.
+    pub fn on_drop(&mut self, job: usize) {
+        let Some(OpenJob { agenda, startable, .. }) = self.open.get_mut(&job) else { return };
+        let partial = agenda.plan().steps().filter(|(_, step)| step.partial);
+        partial.flat_map(|(step, _)| agenda.plan().tasks_of(step)).for_each(|task| startable[task.index()] = true);
     }
 
     pub fn on_classed(&mut self, run: Run, before: Class, class: Class) -> Result<()> {

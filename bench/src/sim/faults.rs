@@ -77,6 +77,9 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>, trace: Option<&mut dyn FnMut(S
     if seed % 3 == 2 {
         script.share(&mut rng)?;
     }
+    if matches!(seed % 10, 2 | 5 | 9) {
+        script.repeat(&mut rng)?;
+    }
     // Blocks so small that the hosts are a large cluster, and most have only a part of it in view.
     if seed % 4 == 3 {
         script.tuning = script.tuning.with_blocks_of(1 + (seed / 4) as u32 % (script.hosts as u32 - 1));
@@ -202,6 +205,7 @@ impl Cluster<'_> {
             Fault::Drain(host, is_draining) => self.drain(host, is_draining)?,
             Fault::Cancel(job) => self.cancel(job)?,
             Fault::Retry(job) => self.retry(job)?,
+            Fault::Drop { job, first, count } => self.drop_tasks(job, first, count)?,
         }
         Ok(())
     }

@@ -1,18 +1,20 @@
 //! Reads `[axes]`.
 
+use std::fs::File;
 use std::path::Path;
 
 use apollo_shared::resources::Bytes;
 use apollo_shared::spec::{Axis, Values};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use super::problem::Problems;
 use super::value::Entry;
-use super::{glob, names, range, read_text};
+use super::{glob, names, range, sheet};
+use crate::plan::MAX_TASKS;
+use crate::text;
 
-const KINDS: [&str; 4] = ["range", "glob", "lines", "csv"];
+pub(super) const KINDS: [&str; 4] = ["range", "glob", "lines", "csv"];
 const MAX_LIST_FILE: Bytes = Bytes::mib(48);
-const MAX_COLUMNS: usize = 1_000;
 
 /// An axis with a problem stands in with no values, so that the steps can still be checked.
 pub(super) fn read(entries: &[Entry], dir: &Path, problems: &mut Problems) -> Vec<Axis> {
@@ -38,10 +40,10 @@ fn fill(axis: &mut Axis, entry: &Entry, dir: &Path, problems: &mut Problems) -> 
         let text = kind.text(problems)?;
         match kind.key {
             "range" => return Some(range::parse(text).map(|values| axis.values = values)),
-            "csv" => return Some(read_sheet(axis, &dir.join(text))),
+            "csv" => return Some(read_sheet(axis, &dir.join(text), entry, problems)),
             "glob" => glob::values(text, entry.key, dir)
                 .and_then(|values| non_empty(values, || format!("no file matches `{text}` in {}", dir.display()))),
-            "lines" => read_lines(&dir.join(text)),
+            "lines" => read_lines(&dir.join(text), entry, problems),
             _ => {
                 kind.unknown(problems, &KINDS);
                 return None;
@@ -67,61 +69,34 @@ fn non_empty(values: Vec<String>, reason: impl FnOnce() -> String) -> Result<Vec
     if values.is_empty() { Err(reason()) } else { Ok(values) }
 }
 
-fn read_list_file(path: &Path, what: &str) -> Result<String, String> {
-    let text = read_text(path, MAX_LIST_FILE, what)?;
-    if text.contains('\0') {
-        Err(format!("{} holds NUL bytes, so it is not UTF-8 text", path.display()))
-    } else {
-        Ok(text)
+fn read_file(path: &Path, what: &str, entry: &Entry, problems: &mut Problems) -> Result<String, String> {
+    let read = text::read(File::open(path), MAX_LIST_FILE, &format!("the {what} {}", path.display()))?;
+    if read.is_guessed {
+        problems.warn_of_encoding(Some(entry.span()), path);
     }
+    Ok(read.text)
 }
 
-fn read_lines(path: &Path) -> Result<Vec<String>, String> {
-    let text = read_list_file(path, "list of lines")?;
-    let lines = text.lines().filter(|line| !line.trim().is_empty()).map(str::to_owned);
-    non_empty(lines.collect(), || format!("{} has no lines", path.display()))
+fn read_lines(path: &Path, entry: &Entry, problems: &mut Problems) -> Result<Vec<String>, String> {
+    let text = read_file(path, "list", entry, problems)?;
+    let lines = || text.lines().filter(|line| !line.trim().is_empty());
+    if lines().count() as u64 > MAX_TASKS {
+        return Err(format!("{} is over the limit of 10,000,000 lines", path.display()));
+    }
+    non_empty(lines().map(str::to_owned).collect(), || format!("{} has no lines", path.display()))
 }
 
-fn read_sheet(axis: &mut Axis, path: &Path) -> Result<(), String> {
-    let text = read_list_file(path, "sheet")?;
-    let file = path.display();
-    let mut reader = csv::ReaderBuilder::new().flexible(true).from_reader(text.as_bytes());
-    let header = reader.headers().map_err(|error| format!("{file}: {error}"))?;
-    if header.len() > MAX_COLUMNS {
-        return Err(format!("{file} is over the limit of {MAX_COLUMNS} columns"));
+fn read_sheet(axis: &mut Axis, path: &Path, entry: &Entry, problems: &mut Problems) -> Result<(), String> {
+    let text = read_file(path, "sheet", entry, problems)?;
+    let sheet = sheet::parse(&text, &axis.name).map_err(|reason| format!("{}: {reason}", path.display()))?;
+    if let Some(line) = sheet.guessed_header {
+        problems
+            .warn(
+                entry.span(),
+                format!("took line {line} of {} for its header, and what is above for a title", path.display()),
+            )
+            .help(format!("to be sure of it, name a column `{}`", axis.name));
     }
-    let mut columns: Vec<_> = header.iter().map(|title| (names::from_title(title), Vec::new())).collect();
-    let key = columns.iter().position(|(name, _)| name.eq_ignore_ascii_case(&axis.name)).unwrap_or(0);
-    let mut lines = FxHashMap::default();
-    for row in reader.records() {
-        let row = row.map_err(|error| format!("{file}: {error}"))?;
-        let line = row.position().map_or(0, csv::Position::line);
-        if row.iter().all(|cell| cell.trim().is_empty()) {
-            continue;
-        }
-        if row.len() != columns.len() {
-            return Err(format!("{file}, line {line}: {} cells under a header of {}", row.len(), columns.len()));
-        }
-        if row[key].is_empty() {
-            return Err(format!("{file}, line {line}: the column `{}` names each row, but is empty", columns[key].0));
-        }
-        if let Some(earlier) = lines.insert(row[key].to_owned(), line) {
-            let (value, column) = (&row[key], &columns[key].0);
-            return Err(format!(
-                "{file}, lines {earlier} and {line}: `{column}` names each row, but both are `{value}`"
-            ));
-        }
-        columns.iter_mut().zip(&row).for_each(|((_, cells), cell)| cells.push(cell.to_owned()));
-    }
-    if lines.is_empty() {
-        return Err(format!("{file} has no rows under its header"));
-    }
-    axis.values = Values::List(columns[key].1.clone());
-    columns.retain(|(name, _)| !name.is_empty() && *name != axis.name);
-    let mut seen = FxHashSet::default();
-    if let Some((name, _)) = columns.iter().find(|(name, _)| !seen.insert(name)) {
-        return Err(format!("{file} has two columns named `{name}`"));
-    }
-    axis.columns = columns;
+    (axis.values, axis.columns) = (Values::List(sheet.values), sheet.columns);
     Ok(())
 }

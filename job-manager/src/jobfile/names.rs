@@ -47,7 +47,8 @@ pub(super) fn check_variable(name: &str, span: Span, problems: &mut Problems) {
 
 /// A column's title as a variable's name.
 pub(super) fn from_title(title: &str) -> String {
-    let name = title.trim().to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    let words: Vec<_> = title.split_whitespace().collect();
+    let name = words.join("_").to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
     if name.starts_with(|c: char| c.is_ascii_digit()) { format!("_{name}") } else { name }
 }
 

@@ -16,7 +16,7 @@ use super::value::Entry;
 use super::{Origin, Place};
 use crate::plan::path;
 
-const KEYS: [&str; 21] = [
+pub(super) const KEYS: [&str; 21] = [
     "run",
     "each",
     "exclude",

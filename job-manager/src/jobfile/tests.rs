@@ -59,3 +59,17 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn the_schema_has_every_key_and_no_other() {
+    let schema = std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/job.schema.json")).unwrap();
+    let schema: serde_json::Value = serde_json::from_slice(&schema).unwrap();
+    let keys = |at| {
+        std::collections::BTreeSet::from_iter(
+            schema.pointer(at).unwrap().as_object().unwrap().keys().map(String::as_str),
+        )
+    };
+    assert_eq!(keys("/properties"), super::TOP_KEYS.into());
+    assert_eq!(keys("/definitions/step/properties"), super::step::KEYS.into());
+    assert_eq!(keys("/definitions/axis/anyOf/1/properties"), super::axes::KINDS.into());
+}

@@ -2,6 +2,7 @@
 
 use apollo_shared::ids::{HostId, HostKey, JobId, JobKey, Signature, StepId, TaskId};
 use apollo_shared::record::Ended;
+use apollo_shared::resume::Recipe;
 
 fn key(tag: u8, numbers: &[u64]) -> Vec<u8> {
     [tag].into_iter().chain(numbers.iter().flat_map(|number| number.to_be_bytes())).collect()
@@ -101,4 +102,9 @@ pub fn custody(job: JobId) -> Vec<u8> {
 /// An `Ended`, for each settled job.
 pub fn ended(ended: Ended) -> Vec<u8> {
     key(b'z', &[ended.at.0, ended.job.0])
+}
+
+/// The `JobId` and `TaskId` of a recipe's newest success.
+pub fn precedent(recipe: Recipe) -> Vec<u8> {
+    [&b"r"[..], &recipe.0].concat()
 }

@@ -3,12 +3,14 @@
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
-use apollo_shared::codec::STORED;
+use apollo_shared::codec::{STORED, encoded_size};
 use apollo_shared::estimate::Experience;
 use apollo_shared::ids::{Epoch, HostId, JobId, JobKey, Signature, StepId, TaskId};
 use apollo_shared::overview::{JobQuery, LARGEST_PAGE};
 use apollo_shared::record::{Custody, Ended, HostRecord, JobRecord, JobState, Retention, TaskRecord};
+use apollo_shared::resume::{Precedent, Recipe};
 use apollo_shared::rpc::Stage;
+use apollo_shared::slurm::Entry;
 use apollo_shared::spec::Submission;
 use apollo_shared::time::Moment;
 use serde::de::DeserializeOwned;
@@ -95,24 +97,51 @@ impl Reader<'_> {
             return self.newest_jobs(before, limit, wanted);
         }
         // Far fewer than the whole history.
-        let mut ids = self.managed()?;
+        let mut ids = self.managed(LONGEST_LIST)?;
         ids.sort_unstable();
         let jobs = ids.into_iter().rev().filter(|&id| id < before).filter_map(|id| self.job(id).transpose());
         jobs.filter(|job| job.as_ref().map_or(true, wanted)).take(limit).collect()
     }
 
-    fn managed(self) -> Result<Vec<JobId>> {
+    fn managed(self, budget: usize) -> Result<Vec<JobId>> {
         let [from, to] = [keys::managed(HostId(0), JobId(0)), keys::managed(HostId(u32::MAX), JobId(u64::MAX))];
-        self.values(&from, &to, LONGEST_LIST)
+        self.values(&from, &to, budget)
     }
 
-    /// Those that have a manager, and those that have ended `since`, in order.
-    pub fn active_jobs(self, since: Moment) -> Result<Vec<JobRecord>> {
+    /// Those that have a manager, and those that have ended `since`.
+    fn active(self, since: Moment, budget: usize) -> Result<BTreeSet<JobId>> {
         let [from, to] =
             [(since, 0), (Moment(u64::MAX), u64::MAX)].map(|(at, job)| keys::ended(Ended { at, job: JobId(job) }));
-        let ended: Vec<Ended> = self.values(&from, &to, LONGEST_LIST)?;
-        let ids: BTreeSet<_> = self.managed()?.into_iter().chain(ended.iter().map(|ended| ended.job)).collect();
-        ids.into_iter().filter_map(|id| self.job(id).transpose()).collect()
+        let ended: Vec<Ended> = self.values(&from, &to, budget)?;
+        Ok(self.managed(budget)?.into_iter().chain(ended.iter().map(|ended| ended.job)).collect())
+    }
+
+    pub fn active_jobs(self, since: Moment) -> Result<Vec<JobRecord>> {
+        self.active(since, LONGEST_LIST)?.into_iter().filter_map(|id| self.job(id).transpose()).collect()
+    }
+
+    /// A page. Unlike [`Self::active_jobs`], the pages together leave out none.
+    pub fn queue(self, from: JobId, since: Moment, only: Option<Vec<JobId>>) -> Result<Vec<Entry>> {
+        let ids = only.map_or_else(|| self.active(since, usize::MAX), |only| Ok(BTreeSet::from_iter(only)))?;
+        let entry = |job: JobRecord| {
+            let only_task = if job.progress.tasks.total == 1 { &[TaskId(0)][..] } else { &[] };
+            self.some_tasks(job.id, only_task).map(|mut tasks| (job, tasks.pop()))
+        };
+        page(ids.range(from..).filter_map(|&id| self.job(id).transpose()).map(|job| entry(job?)))
+    }
+
+    /// For as many of the first recipes as fit in a page.
+    pub fn precedents(self, recipes: &[Recipe]) -> Result<Vec<Option<Precedent>>> {
+        page(recipes.iter().map(|&recipe| {
+            let Some((job, task)) = self.value(&keys::precedent(recipe))? else { return Ok(None) };
+            let record: Option<TaskRecord> = self.value(&keys::task(job, task))?;
+            let record = record.filter(|record| record.basis().is_some_and(|(_, own)| own == Some(recipe)));
+            Ok(record.map(|record| Precedent {
+                job: record.reuse().map_or(job, |reuse| reuse.job),
+                outputs: record.outputs,
+                holders: record.holders,
+            }))
+        }))
     }
 
     pub fn managed_by(self, host: HostId) -> Result<Vec<JobRecord>> {
@@ -220,4 +249,14 @@ impl Reader<'_> {
         }
         Ok((tasks, batch))
     }
+}
+
+fn page<T: serde::Serialize>(mut items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
+    let (mut page, mut bytes) = (Vec::new(), 0);
+    while bytes < PAGE
+        && let Some(item) = items.next()
+    {
+        bytes += encoded_size(page.push_mut(item?));
+    }
+    Ok(page)
 }

@@ -1,5 +1,7 @@
 //! The ledger's commands.
 
+use std::ops::Range;
+
 use apollo_shared::codec::STORED;
 use apollo_shared::ids::{Epoch, HostId, JobId, Tenure};
 use apollo_shared::record::{
@@ -10,6 +12,9 @@ use apollo_shared::time::Moment;
 use serde::Serialize;
 
 use super::{Reader, RecordsMut, Result, keys, prune};
+
+/// A job's record is written with each batch, so it has to stay small.
+const MOST_DROPPED_RANGES: usize = 4_096;
 
 /// What those who follow the ledger need to hear of.
 #[derive(Clone, Debug)]
@@ -53,6 +58,7 @@ pub fn apply(records: &mut dyn RecordsMut, command: Command, changes: &mut Vec<C
         Command::Retain(retention) => ledger.put(keys::RETENTION, &retention).map(|()| Verdict::Done),
         Command::Prune(ended) => ledger.prune(ended),
         Command::Group(name, group) => ledger.set_group(name, group),
+        Command::Drop(job, tasks) => ledger.with_job(job, |ledger, job| ledger.drop_tasks(job, tasks)),
     }
 }
 
@@ -143,6 +149,7 @@ impl Writer<'_> {
             manager,
             epoch: Epoch(1),
             after,
+            after_any: submission.spec.after_any.clone(),
             settled: false,
             is_repairing: false,
             cause: None,
@@ -153,6 +160,8 @@ impl Writer<'_> {
             input_holders,
             head_start,
             is_rationed: false,
+            dropped: Vec::new(),
+            ticket: submission.spec.slurm.as_ref().map(|slurm| Box::new(slurm.ticket.clone())),
         };
         if let Some(refusal) = self.await_others(&mut job)? {
             return Ok(refusal);
@@ -170,6 +179,7 @@ impl Writer<'_> {
         for &id in &job.after {
             let refusal = match self.read().job(id)?.map(|other| other.state) {
                 None => format!("there is no job {id} to run after"),
+                Some(JobState::Failed | JobState::Cancelled) if job.after_any.contains(&id) => continue,
                 Some(JobState::Failed | JobState::Cancelled) => {
                     format!("job {id} did not succeed, so nothing can run after it")
                 }
@@ -194,6 +204,10 @@ impl Writer<'_> {
         }
         for task in &batch.tasks {
             self.put(&keys::task(job.id, task.task), task)?;
+            // A repair only moves files, and makes no result the newest.
+            if let Some((_, Some(recipe))) = task.basis().filter(|_| !job.is_repairing) {
+                self.put(&keys::precedent(recipe), &(job.id, task.task))?;
+            }
         }
         self.put(&keys::batch(job.id, job.batches), &batch.tasks.iter().map(|task| task.task).collect::<Vec<_>>())?;
         for cleared in &batch.cleared {
@@ -235,6 +249,26 @@ impl Writer<'_> {
         Ok(Verdict::Job(job))
     }
 
+    fn drop_tasks(&mut self, mut job: JobRecord, tasks: Vec<Range<u32>>) -> Result<Verdict> {
+        if job.state.has_ended() {
+            return Ok(Verdict::Job(job));
+        }
+        job.dropped.extend(tasks);
+        job.dropped.sort_unstable_by_key(|range| range.start);
+        job.dropped.dedup_by(|next, kept| {
+            let touches = next.start <= kept.end;
+            kept.end = if touches { kept.end.max(next.end) } else { kept.end };
+            touches
+        });
+        if job.dropped.len() > MOST_DROPPED_RANGES {
+            let advice = "cancel runs of neighbours, or the whole job";
+            return Ok(Verdict::Refused(format!("a job can have {MOST_DROPPED_RANGES} gaps at most; {advice}")));
+        }
+        self.save(&job)?;
+        self.changes.push(Change::Duty(job.manager, job.clone()));
+        Ok(Verdict::Job(job))
+    }
+
     /// Ends a job, and starts or cancels those that wait for it.
     fn end(&mut self, job: JobRecord, end: JobEnd) -> Result<JobRecord> {
         let at = end.at;
@@ -247,7 +281,7 @@ impl Writer<'_> {
                 let Some(mut waiting) = self.read().job(waiting)?.filter(|job| !job.state.has_ended()) else {
                     continue;
                 };
-                if state == JobState::Succeeded {
+                if state == JobState::Succeeded || waiting.after_any.contains(&id) {
                     waiting.after.retain(|&awaited| awaited != id);
                     self.assign(waiting)?;
                 } else {
@@ -306,6 +340,7 @@ impl Writer<'_> {
                 is_repairing: false,
                 cause: None,
                 ended: None,
+                dropped: Vec::new(),
                 ..job
             },
             manager,

@@ -160,6 +160,7 @@ impl Manager {
             self.on_listed(cx, Stray { host, held, started, was_running });
         }
         self.stop.iter_mut().for_each(|stop| stop.hosts_told = false);
+        self.dropping.halted.clear();
         self.unpark_all();
     }
 

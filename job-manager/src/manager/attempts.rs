@@ -1,5 +1,6 @@
 //! What the start and the end of an attempt mean for its task, and for the tasks that wait for it.
 
+use apollo_shared::files::Blob;
 use apollo_shared::ids::{AttemptId, FileId, HostId, Rung, TaskId};
 use apollo_shared::message::{Exit, ToHost};
 use apollo_shared::record::{AttemptRecord, Ending, JobState, Placing, TaskState, Usage};
@@ -176,6 +177,8 @@ impl Manager {
             record.rung = record.rung.max(next_rung);
         }
         let may_retry = match is_own {
+            // It goes back only to be cancelled there.
+            _ if self.dropping.tasks.contains(&task) => true,
             _ if step.once => !exit.absent.is_empty(),
             true => moves_up || record.retries_spent < step.retries,
             false => record.crashes < MOST_CRASHES && record.mishaps < MOST_MISHAPS,
@@ -236,29 +239,35 @@ impl Manager {
         self.tell_pace(live, actual.runtime);
         self.news.successes.push((live.terms, actual, exit.usage.fetched));
         self.agenda.observe(step, live.input, actual.runtime.times(1.0 / live.slowness.factor()), exit.usage.peak_mem);
-        let record = self.journal.edit(now, task);
-        (record.state, record.has_succeeded, record.incomplete) =
-            (TaskState::Succeeded, true, self.agenda.is_incomplete(task));
-        record.holders = Vec::from_iter((!exit.outputs.is_empty()).then_some(live.host));
-        record.outputs = exit.outputs;
         // A `partial` task may have been started by a manager that saw things fail which here succeed.
         if live.is_fresh && self.adoption.is_in_doubt() && self.plan.steps().all(|(_, step)| !step.partial) {
             self.agenda.mark_fresh(task);
         }
+        let holders = Vec::from_iter((!exit.outputs.is_empty()).then_some(live.host));
+        self.succeed(now, task, exit.outputs, holders);
+    }
+
+    /// The task must be out.
+    pub(super) fn succeed(&mut self, now: Moment, task: TaskId, outputs: Vec<Blob>, holders: Vec<HostId>) {
+        let record = self.journal.edit(now, task);
+        (record.state, record.has_succeeded, record.incomplete) =
+            (TaskState::Succeeded, true, self.agenda.is_incomplete(task));
+        (record.outputs, record.holders) = (outputs, holders);
         self.agenda.retire(task);
-        self.publish(now, task, Some(live.host));
+        self.publish(now, task);
         self.progress.tasks.succeeded += 1;
         self.on_made(now, task);
     }
 
     /// Lists the outputs of a task that has succeeded, and lets go those that wait for it.
-    pub(super) fn publish(&mut self, now: Moment, task: TaskId, maker: Option<HostId>) {
+    pub(super) fn publish(&mut self, now: Moment, task: TaskId) {
         let (Some(record), is_once) = (self.journal.get(task), self.plan.step(self.plan.step_of(task)).once) else {
             return;
         };
         // What was made again stays. Otherwise two steps with random output could outdate each other's readers for ever.
         let is_remade =
             record.attempts.iter().any(|attempt| matches!(attempt.ending, Some(Ending::Vanished | Ending::Superseded)));
+        let maker = record.deciding().map(|accepted| accepted.host);
         for (position, &blob) in (0..).zip(&record.outputs) {
             let file = FileId::output(task, position);
             let (readers, is_kept) = (self.plan.readers(file), is_once || self.plan.is_result(file));
@@ -269,7 +278,7 @@ impl Manager {
                 self.catalog.add(
                     file,
                     blob,
-                    if is_kept { &record.holders } else { maker.as_slice() },
+                    if is_kept || maker.is_none() { &record.holders } else { maker.as_slice() },
                     (!is_kept && !is_remade).then_some(readers),
                 );
             }

@@ -10,6 +10,7 @@ use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
 use apollo_shared::ids::{AttemptId, FileId, HostId, TaskId};
 use apollo_shared::message::{Dispatch, ToHost, Work};
 use apollo_shared::record::{Ending, Lack, Placing, Promise, Terms};
+use apollo_shared::resume::Recipe;
 use apollo_shared::sharing::{ByClass, Class, Share};
 use apollo_shared::time::{Micros, Moment, Timing};
 use apollo_shared::tuning::Locality as Policy;
@@ -123,16 +124,18 @@ impl Manager {
         (outcome.wanted, outcome.lack)
     }
 
-    /// The best ready task. One whose record has moved it to another tier goes to that line first.
+    /// The best ready task that is to run. One whose record has moved it to another tier goes to that line first.
     fn take(&mut self, blocked: &BTreeSet<Shape>) -> Option<Ready> {
-        loop {
+        while !self.lookups.is_full() {
             let mut ready = self.agenda.take(blocked)?;
             match self.journal.get(ready.task).map(Self::tier_of) {
                 Some(tier) if tier != ready.shape.tier => ready.shape.tier = tier,
+                _ if self.look_up(ready) => continue,
                 _ => return Some(ready),
             }
             self.agenda.put_back(ready);
         }
+        None
     }
 
     /// False if the task cannot have this class now. Then neither can the others of its shape.
@@ -349,9 +352,11 @@ impl Manager {
             file.producer().is_none_or(|producer| self.has_succeeded(producer)).then_some(())?;
             self.catalog.input(file, self.plan.file_path(file), choice.host, |host| cx.view.is_heard(cx.now, host))
         };
+        let work = self.plan.work(self.key, task, number, find);
         let terms = Terms {
             tenure: cx.view.record(choice.host).map(|host| host.tenure).unwrap_or_default(),
             read: self.catalog.versions(&self.plan.input_files(task)),
+            recipe: Recipe::of(&work),
             backlog: if twin.is_some() { Micros::ZERO } else { cx.now - want.ready.since },
             predicted: choice.timing,
             rung: want.ready.shape.tier.rung,
@@ -384,7 +389,7 @@ impl Manager {
             patience: wait + transfer + tolerance + reserving,
             successor_path: self.plan.downstream_of(step).iter().map(|&next| self.agenda.rank(next)).max(),
             terms,
-            work: Work { mem_limit: want.step.mem_at(terms.rung), ..self.plan.work(self.key, task, number, find) },
+            work: Work { mem_limit: want.step.mem_at(terms.rung), ..work },
         };
         let live = Live {
             ready: Ready { since: if twin.is_some() { cx.now } else { want.ready.since }, ..want.ready },

@@ -33,6 +33,9 @@ impl Manager {
         if let Some(host) = self.parked.awaited_by(task) {
             return Some(why(Obstacle::Contact(Some(host)), None));
         }
+        if self.lookups.has(task) {
+            return Some(why(Obstacle::Precedent, None));
+        }
         let mut ready = self.agenda.peek(cx.now, task);
         ready.shape.tier = self.journal.get(task).map(Self::tier_of).unwrap_or_default();
         Some(self.explain_upstream(cx, ready).unwrap_or_else(|| self.explain_ready(cx, ready)))

@@ -126,10 +126,12 @@ impl Manager {
     /// A task that has succeeded is to run again, or fails if it must not. `why` becomes its accepted attempt's ending.
     pub(super) fn reopen(&mut self, now: Moment, task: TaskId, why: Ending) {
         let record = self.journal.edit(now, task);
+        let was_reused = record.reuse().is_some();
         record.revoke(&why);
         (record.state, record.holders) = (TaskState::Waiting, Vec::new());
         let rebuilds = record.attempts.iter().filter(|attempt| attempt.ending == Some(Ending::Vanished)).count();
         self.progress.tasks.succeeded -= 1;
+        self.progress.tasks.reused -= u32::from(was_reused);
         self.lineage.reopenings += 1;
         self.agenda.reopen(now, task);
         self.keeper.start_over();
@@ -138,6 +140,7 @@ impl Manager {
             self.catalog.reclaim(&self.plan.input_files(task));
         }
         let cause = match (self.plan.step(self.plan.step_of(task)).once, why) {
+            _ if was_reused => return,
             (true, Ending::Vanished) => "its outputs were lost, and a `once` task is never started again".into(),
             (true, _) => STALE_ONCE.into(),
             (false, Ending::Vanished) if rebuilds % MOST_REBUILDS == 0 => {
@@ -160,8 +163,8 @@ impl Manager {
     /// nothing starts on a mixture meanwhile.
     pub(super) fn redo_stale(&mut self, now: Moment, mut tasks: Vec<TaskId>) {
         tasks.retain(|&task| {
-            let accepted = self.journal.get(task).filter(|_| self.has_succeeded(task)).and_then(TaskRecord::deciding);
-            accepted.is_some_and(|accepted| accepted.terms.read != self.catalog.versions(&self.plan.input_files(task)))
+            let basis = self.journal.get(task).and_then(TaskRecord::basis);
+            basis.is_some_and(|(read, _)| read != self.catalog.versions(&self.plan.input_files(task)))
         });
         while let Some(task) = tasks.pop() {
             if self.has_succeeded(task) {

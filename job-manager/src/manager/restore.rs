@@ -30,7 +30,7 @@ impl Manager {
         }
         // All successes come first, so that no failure skips a task that has run.
         for record in records.iter().filter(|record| record.has_succeeded) {
-            self.publish(now, record.task, record.deciding().map(|accepted| accepted.host));
+            self.publish(now, record.task);
         }
         for record in &records {
             match record.state {
@@ -57,9 +57,11 @@ impl Manager {
 
     fn restore_success(&mut self, record: &TaskRecord) {
         self.progress.tasks.succeeded += 1;
-        let (Some(accepted), inputs) = (record.deciding(), self.plan.input_files(record.task)) else { return };
-        self.catalog.on_fetched(&inputs, accepted.host);
+        self.progress.tasks.reused += u32::from(record.reuse().is_some());
+        let inputs = self.plan.input_files(record.task);
         self.lineage.on_read(record.task, &inputs);
+        let Some(accepted) = record.deciding() else { return };
+        self.catalog.on_fetched(&inputs, accepted.host);
         let (step, input) = (self.plan.step_of(record.task), self.catalog.locality(&inputs).bytes());
         self.agenda.observe(step, input, accepted.actual.runtime, accepted.usage.peak_mem);
     }

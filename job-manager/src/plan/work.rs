@@ -1,6 +1,6 @@
 //! The files and variables of one task, worked out when it is needed.
 
-use apollo_shared::files::Pin;
+use apollo_shared::files::{Blob, Pin};
 use apollo_shared::ids::{FileId, JobKey, StepId, TaskId};
 use apollo_shared::message::{InputFile, OutputFile, Variable, Work};
 use apollo_shared::spec::{Field, Input, Source};
@@ -84,6 +84,14 @@ impl Plan {
         })
     }
 
+    /// The task's work if its inputs had these contents, without what only a dispatch needs.
+    pub fn work_on(&self, task: TaskId, contents: impl Fn(FileId) -> Option<Blob>) -> Work {
+        self.work(JobKey::default(), task, 0, |file| {
+            let pin = Pin { file, ..Pin::default() };
+            contents(file).map(|blob| InputFile { path: self.file_path(file), pin, blob, holders: Vec::new() })
+        })
+    }
+
     /// What a host needs to run `task`. `find` gives `None` for a file whose producer did not succeed, which only a
     /// `partial` step meets.
     pub(crate) fn work(
@@ -104,6 +112,8 @@ impl Plan {
             mem_limit: None,
             in_place: (!step.is_sandboxed()).then(|| self.spec.dir.clone()),
             is_exclusive: step.is_exclusive(),
+            environment: self.spec.environment.clone(),
+            slurm: self.spec.slurm.clone(),
             ..Work::default()
         };
         for (&axis, declared) in step.each.iter().filter_map(|axis| Some((axis, axes.get(axis.index())?))) {

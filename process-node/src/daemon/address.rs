@@ -33,12 +33,12 @@ pub fn resolve(text: &str, default_port: u16) -> Result<Vec<SocketAddr>> {
 }
 
 /// Every address of this host, in the family of `peer`.
-pub(super) fn any_like(peer: Option<SocketAddr>) -> IpAddr {
+pub fn any_like(peer: Option<SocketAddr>) -> IpAddr {
     if peer.is_some_and(|peer| peer.is_ipv6()) { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
 }
 
 /// The address that is bound, else the one that routes to `contact`, else that of the best interface.
-pub(super) fn advertised(bound: SocketAddr, contact: Option<SocketAddr>) -> SocketAddr {
+pub fn advertised(bound: SocketAddr, contact: Option<SocketAddr>) -> SocketAddr {
     if !bound.ip().is_unspecified() {
         return bound;
     }

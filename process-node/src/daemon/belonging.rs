@@ -197,6 +197,7 @@ impl Follower<'_> {
 
 async fn on_duty(host: &Host, job: JobRecord) -> Result<(), Refusal> {
     let (id, epoch, is_cancelled) = (job.id, job.epoch, job.state == JobState::Cancelled);
+    let dropped = job.dropped.clone();
     if job.manager != host.identity.host.id {
         host.node.tell(Input::Deposed(id, epoch)).await;
     } else if job.needs_manager() && (job.after.is_empty() || job.settled) {
@@ -207,6 +208,8 @@ async fn on_duty(host: &Host, job: JobRecord) -> Result<(), Refusal> {
         }
         if is_cancelled {
             host.node.tell(Input::Cancel(id)).await;
+        } else if !dropped.is_empty() {
+            host.node.tell(Input::Drop(id, dropped)).await;
         }
     }
     Ok(())

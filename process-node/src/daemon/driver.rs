@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use apollo_shared::note::Note;
 use apollo_shared::record::{Batch, Command, Verdict};
+use apollo_shared::rpc::{LedgerRequest, Reply};
 use apollo_shared::transport::Endpoint;
 use rustix::process::Signal;
 use tokio::sync::mpsc;
@@ -81,6 +82,10 @@ impl Driver {
             Effect::Control(attempt, footing) => host.executor.control(attempt, footing),
             Effect::Stop(attempt) => host.executor.stop(attempt),
             Effect::Record(batches) => self.answer(|host| record(host, batches)),
+            Effect::LookUp(job, epoch, recipes) => self.answer(|host| async move {
+                let found = host.ledger.call(LedgerRequest::Precedents(recipes)).await;
+                Input::Precedents(job, epoch, if let Ok(Reply::Precedents(found)) = found { found } else { Vec::new() })
+            }),
             Effect::Fetch(dispatch) => {
                 self.answer(|host| async move {
                     Input::Fetched(dispatch.attempt, host.transfers.clone().fetch_inputs(dispatch).await)

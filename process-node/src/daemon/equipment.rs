@@ -24,7 +24,8 @@ pub(super) struct Equipment {
     /// The part of it that was not declared.
     pub detected: Resources,
     pub stocks: Vec<Stock>,
-    pub cgroup: Option<PathBuf>,
+    /// Or why it has none.
+    pub cgroup: Result<PathBuf, String>,
     pub most_processes: u32,
 }
 
@@ -53,11 +54,14 @@ impl Equipment {
             options.mem.map(|_| found.mem).unwrap_or_default(),
         );
         // A private daemon lives in the cgroup of whatever command started it.
-        let cgroup = options.private_for.is_none().then(cgroup::claim).and_then(|claimed| {
-            claimed.inspect_err(|reason| tracing::info!("tasks are watched, and get no cgroups: {reason}")).ok()
-        });
+        let cgroup = match options.private_for {
+            Some(_) => Err("it is a private daemon".into()),
+            None => {
+                cgroup::claim().inspect_err(|reason| tracing::info!("tasks are watched, and get no cgroups: {reason}"))
+            }
+        };
         // All of a user's processes count against one limit, so one task must not come near it.
-        let limits = [getrlimit(Resource::Nproc).current, cgroup.as_deref().and_then(cgroup::most_processes)];
+        let limits = [getrlimit(Resource::Nproc).current, cgroup.as_deref().ok().and_then(cgroup::most_processes)];
         let quarter = limits.into_iter().flatten().min().and_then(|most| u32::try_from(most / 4).ok());
         let most_processes = options.most_processes.unwrap_or(quarter.unwrap_or(u32::MAX).clamp(64, MOST_PROCESSES));
         Ok(Self { capacity, detected: found - declared, stocks, cgroup, most_processes })

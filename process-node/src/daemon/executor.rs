@@ -27,7 +27,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use super::Options;
 use super::handle::NodeHandle;
 use super::home::Home;
-use crate::files::command::{self, Environment};
+use crate::files::command::{self, Environment, WITHHELD};
 use crate::files::sandbox::{Sandbox, remove_tree};
 use crate::files::store::Store;
 use crate::node::{Footing, Input};
@@ -35,9 +35,6 @@ use crate::reaper::{self, Event, Launch, Order, Settings};
 
 const ORDER_QUEUE: usize = 1_024;
 const MOST_RETRIABLE: usize = 256;
-/// Secrets and settings of the daemon that tasks must not inherit.
-const WITHHELD: [&str; 2] = ["APOLLO_TOKEN", "APOLLO_LOG"];
-
 /// What the node wants of an attempt. It may change before the reaper has heard of the attempt.
 #[derive(Clone, Copy, PartialEq)]
 enum Wish {
@@ -61,6 +58,7 @@ pub(super) struct Executor {
     log_cap: Bytes,
     /// The size of each job's logs.
     pub logged: Mutex<BTreeMap<JobId, Bytes>>,
+    home: Home,
     work: PathBuf,
     store: Arc<Store>,
     node: NodeHandle,
@@ -134,6 +132,7 @@ impl Executor {
             hides_gpus: options.gpus.is_some(),
             log_cap: options.log_cap,
             logged,
+            home: home.clone(),
             work: home.work(),
             store,
             node,
@@ -218,30 +217,19 @@ impl Executor {
     }
 
     pub fn set_environment(&self, job: JobKey, variables: Vec<(String, OsString)>) {
-        let mut set: HashMap<_, _> =
-            variables.into_iter().filter(|(name, _)| !WITHHELD.contains(&name.as_str())).collect();
-        let mut unset = Vec::new();
-        for (name, value) in std::env::vars_os() {
-            let text = name.to_string_lossy();
-            match set.get(&*text) {
-                Some(wanted) if *wanted == value => _ = set.remove(&*text),
-                Some(_) => {}
-                None => unset.push(name),
-            }
-        }
         self.retriable.lock().retain(|&other| other != job);
-        self.environments.lock().insert(job, Environment { set: set.into_iter().collect(), unset });
+        self.environments.lock().insert(job, Environment::of(variables));
     }
 
     fn command(&self, dispatch: &Dispatch, granted: &[Stock], dir: &Path) -> command::Command {
-        command::build(
-            dispatch,
-            granted,
-            &self.host,
-            dir,
-            &self.stem(dispatch.attempt),
-            self.environments.lock().get(&dispatch.work.key),
-        )
+        let own = match &dispatch.work.environment {
+            // With this host's home, so that the task can submit jobs of its own.
+            Some(exported) => {
+                Environment::of(exported.iter().cloned().chain([("APOLLO_HOME".into(), self.home.path().into())]))
+            }
+            None => self.environments.lock().get(&dispatch.work.key).cloned().unwrap_or_default(),
+        };
+        command::build(dispatch, granted, &self.host, dir, &self.stem(dispatch.attempt), own)
     }
 
     /// Resolves when the attempt next writes, or ends. `None` if it is not running here.
@@ -358,6 +346,12 @@ impl Executor {
             Some(dir) => {
                 self.have_dir.lock().insert(work.key);
                 dir
+            }
+            None if work.slurm.is_some() => {
+                let dir = work.in_place.as_deref().unwrap_or_default();
+                let reason =
+                    format!("this host has no directory {dir}; a batch script needs the same paths on every host");
+                return Err(Ending::Unstartable { code: 125, reason });
             }
             None => {
                 let sandbox = footprint.sandbox.insert(Sandbox::new(stem, work));

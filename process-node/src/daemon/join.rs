@@ -118,7 +118,7 @@ fn bind(
         address,
         capacity: equipment.capacity,
         stocks: equipment.stocks.clone(),
-        isolation: if equipment.cgroup.is_some() { Isolation::Cgroup } else { Isolation::Watch },
+        isolation: if equipment.cgroup.is_ok() { Isolation::Cgroup } else { Isolation::Watch },
         labels: options.labels.clone(),
     };
     Ok((endpoint, profile))

@@ -13,7 +13,7 @@ use apollo_shared::view::ClusterView;
 
 use super::submit::submit;
 use super::transfer::{blocking, relay, send_rest};
-use super::{Host, overview};
+use super::{Host, checkup, overview};
 use crate::files::store::Hold;
 use crate::reaper::log_path;
 
@@ -138,6 +138,13 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
                 Err(Refusal::Unreachable(_)) => Ok(none),
                 response => response,
             }
+        }
+        Request::Stocktake { holder, digests } if holder == here => {
+            Ok(Reply::Stock(digests.into_iter().map(|digest| host.store.lists(digest)).collect()))
+        }
+        Request::Checkup { host: asked, dial } if asked == here => channel.working(checkup::of(host, dial)).await?,
+        Request::Stocktake { holder: other, .. } | Request::Checkup { host: other, .. } => {
+            channel.working(async { host.peers.channel(other).await?.call(&request).await }).await?
         }
         Request::Download { blob, holder } if holder == here => host.transfers.serve(blob, channel).await,
         Request::Spread { blob, to } => host.transfers.spread(blob, to, channel).await,

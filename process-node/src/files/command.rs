@@ -1,6 +1,7 @@
 //! Turns a task's program and variables into a command line. Values travel as environment variables, as whole
 //! arguments or inside quotes, and are never pasted into a script.
 
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -8,7 +9,9 @@ use std::path::{Path, PathBuf};
 use apollo_shared::message::{Dispatch, Variable};
 use apollo_shared::named::{GPUS, Stock};
 use apollo_shared::spec::Run;
+use apollo_shared::spec::is_exportable;
 
+use super::slurm::Member;
 use crate::reaper::Launch;
 
 /// Numerical libraries start a thread for each core of the machine unless one of these tells them otherwise.
@@ -29,6 +32,29 @@ pub struct Environment {
     pub unset: Vec<OsString>,
 }
 
+/// Secrets and settings of the daemon that tasks must not inherit.
+pub const WITHHELD: [&str; 2] = ["APOLLO_TOKEN", "APOLLO_LOG"];
+
+impl Environment {
+    /// That which has these variables, and of the daemon's only those that are not exportable.
+    pub fn of(variables: impl IntoIterator<Item = (String, OsString)>) -> Self {
+        let mut set: HashMap<_, _> =
+            variables.into_iter().filter(|(name, _)| !WITHHELD.contains(&name.as_str())).collect();
+        let mut unset = Vec::new();
+        for (name, value) in std::env::vars_os() {
+            let text = name.to_string_lossy();
+            match set.get(&*text) {
+                Some(wanted) if *wanted == value => _ = set.remove(&*text),
+                Some(_) => {}
+                // Such as its home, for a task that submits others.
+                None if !is_exportable(&text) => {}
+                None => unset.push(name),
+            }
+        }
+        Self { set: set.into_iter().collect(), unset }
+    }
+}
+
 pub struct Command {
     pub launch: Launch,
     /// To write before the launch, and to remove after it.
@@ -36,17 +62,10 @@ pub struct Command {
 }
 
 /// `granted` has the ids of its devices. `dir` is where it runs. Its files are named `stem` with an extension. `own` is its submitter's environment.
-pub fn build(
-    dispatch: &Dispatch,
-    granted: &[Stock],
-    host: &str,
-    dir: &Path,
-    stem: &Path,
-    own: Option<&Environment>,
-) -> Command {
+pub fn build(dispatch: &Dispatch, granted: &[Stock], host: &str, dir: &Path, stem: &Path, own: Environment) -> Command {
     let (work, program) = (&dispatch.work, &dispatch.work.program);
     let threads = dispatch.need.cpus.0.div_ceil(1_000).to_string();
-    let Environment { set: mut env, unset } = own.cloned().unwrap_or_default();
+    let Environment { set: mut env, unset } = own;
     env.extend(THREAD_COUNTS.iter().map(|&name| (name.into(), threads.as_str().into())));
     env.extend([
         ("APOLLO_JOB".into(), dispatch.attempt.job.to_string().into()),
@@ -64,6 +83,8 @@ pub fn build(
         env.push((name, ids.join(",").into()));
     }
     env.extend(program.env.iter().map(|(name, value)| (name.clone(), value.into())));
+    let member = Member::of(dispatch, host);
+    env.extend(member.iter().flat_map(Member::variables));
 
     let (mut files, mut values, mut prelude) = (Vec::new(), Vec::new(), Vec::new());
     for (name, variable) in &work.variables {
@@ -127,6 +148,7 @@ pub fn build(
         argv = [strict("-eo"), vec![prelude_file.clone().into()]].concat();
         files.push((prelude_file, prelude));
     }
+    argv.extend(work.slurm.iter().flat_map(|slurm| &slurm.arguments).map(OsString::from));
     Command {
         launch: Launch {
             argv,
@@ -138,6 +160,8 @@ pub fn build(
             class: dispatch.terms.class,
             cpus: dispatch.need.cpus,
             mem_limit: work.mem_limit,
+            streams: member.map(|member| Box::new(member.streams(dir))),
+            warning: work.slurm.as_ref().and_then(|slurm| slurm.warning),
         },
         files,
     }

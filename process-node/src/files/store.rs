@@ -178,6 +178,11 @@ impl Store {
         self.index.lock().usage.get(&job).copied().unwrap_or_default()
     }
 
+    /// Unlike [`Self::has`], it does not look at the file.
+    pub fn lists(&self, digest: Digest) -> bool {
+        self.index.lock().pins_of(digest).next().is_some()
+    }
+
     pub fn has(&self, digest: Digest) -> bool {
         self.open_sound(digest).is_ok()
     }

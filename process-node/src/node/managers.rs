@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 
-use apollo_job_manager::manager::{Assignment, Context, Manager, News};
+use apollo_job_manager::manager::{Assignment, Context, Manager};
 use apollo_shared::codec::encoded_size;
 use apollo_shared::ids::{Epoch, HostId, JobId, TaskId};
 use apollo_shared::message::{Body, Message, ToHost, ToManager};
@@ -15,6 +15,7 @@ use apollo_shared::time::{Micros, Moment};
 use apollo_shared::view::ClusterView;
 use rustc_hash::FxHashSet;
 
+use super::Effect;
 use super::fences::Fences;
 use super::queue::Sender;
 
@@ -72,8 +73,8 @@ pub(super) struct Managers {
     is_contested: bool,
     /// The ledger's leader should hear of the demands now.
     is_urgent: bool,
-    /// Of the batches that were gathered last.
-    pub news: Vec<News>,
+    /// For the node to pass on.
+    pub effects: Vec<Effect>,
 }
 
 impl Managers {
@@ -155,9 +156,9 @@ impl Managers {
         self.managers.get(&job).map_or(Outlook::new(), |manager| manager.outlook(now, view))
     }
 
-    pub fn on_cancel(&mut self, now: Moment, job: JobId) {
+    pub fn tell(&mut self, now: Moment, job: JobId, news: impl FnOnce(&mut Manager)) {
         if let Some(manager) = self.managers.get_mut(&job) {
-            manager.on_cancel();
+            news(manager);
             self.acts.set(job, Some(now));
         }
     }
@@ -213,6 +214,8 @@ impl Managers {
         for job in due.into_iter().map(|standing| standing.job) {
             let Some(manager) = self.managers.get_mut(&job) else { continue };
             manager.act(cx);
+            self.effects
+                .extend(manager.take_lookups(cx.now).map(|recipes| Effect::LookUp(job, manager.epoch(), recipes)));
             self.is_urgent |= manager.take_urgency();
             self.acts.set(job, manager.wake_at());
             self.batches.set(job, manager.batch_due());
@@ -250,7 +253,7 @@ impl Managers {
         {
             if let Some(manager) = self.managers.get_mut(&job) {
                 bytes += encoded_size(self.proposal.push_mut(manager.take_batch(now, view)));
-                self.news.push(manager.take_news());
+                self.effects.push(Effect::Count(manager.take_news()));
                 self.batches.set(job, manager.batch_due());
             }
         }

@@ -166,6 +166,10 @@ impl Queue {
                 let stopping = self.running.iter().filter(|(_, running)| running.task.sender == sender);
                 out.effects.extend(stopping.map(|(&attempt, _)| Effect::Stop(attempt)));
             }
+            ToHost::Halt(attempt) => {
+                self.recall(attempt, out);
+                out.effects.extend(self.running.contains_key(&attempt).then_some(Effect::Stop(attempt)));
+            }
             ToHost::Adopt => self.on_adopt(now, sender, out),
             ToHost::Recorded(attempts) => attempts.iter().for_each(|attempt| _ = self.finished.remove(attempt)),
             ToHost::Unpin(pins) => out.effects.push(Effect::Unpin(pins)),

@@ -3,6 +3,7 @@
 mod control;
 mod watch;
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read};
 use std::mem::MaybeUninit;
@@ -16,6 +17,7 @@ use apollo_shared::record::{Ending, Usage};
 use apollo_shared::resources::{Bytes, MilliCpus};
 use apollo_shared::rpc::LogStream;
 use apollo_shared::sharing::Class;
+use apollo_shared::slurm::{Streams, Warning};
 use apollo_shared::time::Micros;
 use apollo_shared::transport::{frame, take_frame};
 use rustc_hash::FxHashMap;
@@ -30,7 +32,7 @@ use super::cgroup::{self, Cgroup};
 use super::log::{Log, log_path};
 use super::spawn::{Berth, Spawner};
 use super::tree::{Marks, OwnChildren};
-use super::{Event, Launch, Order, Settings, uptime};
+use super::{Event, Launch, Order, Settings, redirect, uptime};
 use super::{census, priority};
 
 /// A process that KILL has not ended by then is stuck in the kernel, and its task is not kept waiting for it.
@@ -64,6 +66,9 @@ struct Task {
     usage: Usage,
     pipes: [Option<File>; 2],
     logs: [Log; 2],
+    streams: Option<Box<Streams<OsString>>>,
+    /// Until it has been given.
+    warning: Option<Warning>,
     watched: bool,
     tenure: Option<Tenure>,
     /// Another copy may be running by now, so it must not run again unless the lease is renewed.
@@ -82,6 +87,11 @@ struct Task {
 }
 
 impl Task {
+    fn warn_at(&self) -> Option<Instant> {
+        let lead = self.warning.filter(|_| self.stage == Stage::Running)?.lead;
+        self.deadline?.checked_sub(lead.into())
+    }
+
     fn kill(&mut self, why: Ending) {
         (self.stage, self.deadline) = (Stage::Killing, Some(Instant::now() + LAST_WAIT));
         self.ending.get_or_insert(why);
@@ -151,8 +161,12 @@ pub fn run() -> io::Result<()> {
 
     let mut ready = Vec::with_capacity(256);
     while supervisor.daemon.is_some() || !supervisor.tasks.is_empty() {
-        let deadline =
-            supervisor.tasks.values().filter_map(|task| task.deadline).chain(supervisor.next_measurement()).min();
+        let deadline = supervisor
+            .tasks
+            .values()
+            .filter_map(|task| task.warn_at().or(task.deadline))
+            .chain(supervisor.next_measurement())
+            .min();
         let timeout = deadline.map(|at| at.saturating_duration_since(Instant::now()).min(Duration::from_secs(3_600)));
         let timeout =
             timeout.into_iter().chain(supervisor.next_look()).min().and_then(|timeout| timeout.try_into().ok());
@@ -169,6 +183,7 @@ pub fn run() -> io::Result<()> {
             }
         }
         supervisor.enforce();
+        supervisor.warn();
         supervisor.on_deadlines();
         supervisor.measure();
         supervisor.sweep();
@@ -272,6 +287,7 @@ impl Supervisor {
         if launch.tenure.is_some_and(|tenure| tenure != self.lease.0 || uptime() >= self.lease.1) {
             return Err(Ending::Evicted);
         }
+        let files = launch.streams.as_deref().map(redirect::open).transpose()?;
         self.last_mark = self.last_mark.wrapping_add(1);
         let mark = u64::from(self.last_mark);
         let pipe = |stream: u64| {
@@ -288,7 +304,9 @@ impl Supervisor {
         let warn = |error: &io::Error| eprintln!("apollo: cannot make a task's cgroup: {error}");
         let (cgroup, opened) = made.and_then(|made| made.inspect_err(warn).ok()).unzip();
         let berth = Berth {
-            streams: [self.null.as_fd(), out.1.as_fd(), err.1.as_fd()],
+            streams: files
+                .as_ref()
+                .map_or([self.null.as_fd(), out.1.as_fd(), err.1.as_fd()], |files| files.each_ref().map(File::as_fd)),
             cgroup: opened.as_ref().map(File::as_fd),
         };
         let main = self.spawner.spawn(launch, berth)?;
@@ -308,6 +326,8 @@ impl Supervisor {
             usage: Usage::default(),
             pipes: [out.0, err.0],
             logs: Default::default(),
+            streams: launch.streams.clone(),
+            warning: launch.warning,
             watched: true,
             tenure: launch.tenure,
             has_lapsed: false,
@@ -381,6 +401,12 @@ impl Supervisor {
         }
         let Some(mut task) = self.tasks.remove(&mark) else { return };
         task.take_last_count(self.most_processes, &mut self.watch);
+        // So that `status` can say why it failed.
+        if let Some(streams) = task.streams.as_ref().filter(|_| task.ending != Some(Ending::Exited(0)))
+            && let Ok(tail) = redirect::last_words(streams)
+        {
+            task.logs[1].append(&tail, self.log_cap, || log_path(&self.logs, task.attempt, LogStream::Stderr));
+        }
         for (stream, log) in task.logs.iter_mut().enumerate() {
             task.usage.logged[stream] = log.seen;
             task.usage.log_cut |= log.finish(self.log_cap);

@@ -16,7 +16,9 @@ use crate::named::{GPUS, Named, Stock, Units};
 use crate::note::{Bulletin, Note};
 use crate::record::*;
 use crate::resources::{Bytes, MilliCpus, Resources};
+use crate::resume::{Recipe, Reuse};
 use crate::sharing::{Class, Group};
+use crate::slurm::{Slurm, Warning};
 use crate::spec::*;
 use crate::time::{Micros, Moment, Timing};
 use crate::timeline::Timeline;
@@ -31,21 +33,24 @@ const GPU: Named = {
 const TIMING: Timing = Timing { wait: Micros(1), transfer: Micros(2), runtime: Micros(3) };
 const ATTEMPT: AttemptId = AttemptId { job: JobId(4), epoch: Epoch(5), serial: 6 };
 
-fn packet() -> Packet {
+fn work() -> Work {
     let pin = Pin { job: JobKey(8), file: FileId(9), result: true };
-    let work = Work {
+    Work {
         task: "map[a=1]".into(),
         variables: vec![("a".into(), Variable::One("1".into())), ("b".into(), Variable::List(vec!["p".into()]))],
         inputs: vec![InputFile { path: "i".into(), pin, blob: BLOB, holders: vec![HostId(2)] }],
         outputs: vec![OutputFile { path: "o".into(), pin, directory: true }],
         ..Work::default()
-    };
+    }
+}
+
+fn packet() -> Packet {
     let dispatch = Dispatch {
         attempt: ATTEMPT,
         need: ROOM,
         path: Micros(10),
         runtime: Estimate { mean: Micros(11), spread: Micros(12) },
-        work,
+        work: work(),
         ..Dispatch::default()
     };
     let exit = Box::new(Exit { outputs: vec![BLOB], ..Ending::Exited(0).into() });
@@ -101,7 +106,16 @@ fn commands() -> Vec<Command> {
     };
     let values = Values::Numbers { runs: vec![NumberRun { first: 1, stride: 2, end: 3 }], width: 4 };
     let axes = vec![Axis { name: "a".into(), values, columns: Vec::new() }];
-    let spec = Arc::new(JobSpec { name: "j".into(), priority: -1, axes, steps: vec![step], ..JobSpec::default() });
+    let warning = Some(Warning { signal: 12, lead: Micros(30), is_for_shell: true });
+    let spec = Arc::new(JobSpec {
+        name: "j".into(),
+        priority: -1,
+        axes,
+        steps: vec![step],
+        environment: Some([("K".into(), "v".into())].into()),
+        slurm: Some(Arc::new(Slurm { warning, ..Slurm::default() })),
+        ..JobSpec::default()
+    });
     let attempt = AttemptRecord {
         id: ATTEMPT,
         host: HostId(1),
@@ -117,7 +131,10 @@ fn commands() -> Vec<Command> {
         },
         usage: Usage::default(),
     };
-    let tasks = vec![TaskRecord { state: TaskState::Cancelled, attempts: vec![attempt], ..TaskRecord::default() }];
+    // How a recipe is hashed is a part of the format too.
+    let reused = Recipe::of(&work()).map(|recipe| Reuse { job: JobId(3), recipe, read: Default::default() });
+    let tasks =
+        vec![TaskRecord { state: TaskState::Cancelled, attempts: vec![attempt], reused, ..TaskRecord::default() }];
     let (job, epoch, manager, at) = (JobId(4), Epoch(5), HostId(1), Moment(7));
     let experience = Experience { samples: 3, secs: 1.5, peak_mem: Bytes(4), ..Experience::default() };
     let learnt = spec.signatures().map(|signature| (signature, experience)).collect();
@@ -171,6 +188,7 @@ fn commands() -> Vec<Command> {
         Command::Retain(Retention::default()),
         Command::Prune(Ended { at, job }),
         Command::Group("g".into(), Some(Group { cpus: Some(ROOM.cpus), mem: None, weight: 2.5 })),
+        Command::Drop(job, vec![1..2, 4..6]),
     ]
 }
 

@@ -1,7 +1,7 @@
 //! One UDP port that both accepts and dials QUIC connections.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -83,6 +83,18 @@ impl Endpoint {
         let mut endpoint = quinn::Endpoint::new(config, Some(server), socket.into(), runtime)?;
         endpoint.set_default_client_config(client);
         Ok(Self(endpoint))
+    }
+
+    /// Dials from a new port that is for this connection alone.
+    pub async fn visit(address: SocketAddr, token: &Token) -> Result<Connection, DialError> {
+        let own = match address.ip() {
+            ip if ip.is_loopback() => ip,
+            ip if ip.is_ipv6() => Ipv6Addr::UNSPECIFIED.into(),
+            _ => Ipv4Addr::UNSPECIFIED.into(),
+        };
+        let endpoint =
+            Self::bind((own, 0).into(), token).map_err(|error| DialError::Other(address, error.to_string()))?;
+        endpoint.dial(address).await
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {

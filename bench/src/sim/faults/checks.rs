@@ -32,6 +32,8 @@ pub struct Tally {
     pub repairs: u64,
     pub killed: u64,
     pub upgraded: u64,
+    pub reused: u64,
+    pub dropped: u64,
 }
 
 impl std::ops::Add for Tally {
@@ -50,6 +52,8 @@ impl std::ops::Add for Tally {
             repairs: self.repairs + other.repairs,
             killed: self.killed + other.killed,
             upgraded: self.upgraded + other.upgraded,
+            reused: self.reused + other.reused,
+            dropped: self.dropped + other.dropped,
         }
     }
 }
@@ -146,6 +150,10 @@ impl<'a> Checks<'a> {
         self.basics.on_classed(run(host, dispatch), before, class)
     }
 
+    pub fn on_drop(&mut self, job: usize) {
+        self.basics.on_drop(job);
+    }
+
     pub fn on_frozen(&mut self, dispatch: &Dispatch) {
         self.tally.frozen += 1;
         self.tasks.entry((dispatch.work.key, dispatch.task)).or_default().running.remove(&dispatch.attempt);
@@ -184,6 +192,7 @@ impl<'a> Checks<'a> {
         match command {
             Command::Takeover { .. } => self.tally.takeovers += 1,
             Command::Repair { .. } => self.tally.repairs += 1,
+            Command::Drop(..) => self.tally.dropped += 1,
             Command::Presence { presence: Presence::Lost, .. } => self.tally.hosts_lost += 1,
             Command::Retry { job, .. } => {
                 let key = Reader(records).job(*job)?.filter(|job| job.state.has_ended()).map(|job| job.key);
@@ -227,7 +236,8 @@ impl<'a> Checks<'a> {
                 "{name} has an attempt with no end"
             );
             ensure!(
-                accepted.len() == usize::from(record.state == TaskState::Succeeded),
+                accepted.len() + usize::from(record.reuse().is_some())
+                    == usize::from(record.state == TaskState::Succeeded),
                 "{name} has {} accepted results: {record:?}",
                 accepted.len()
             );
@@ -237,14 +247,23 @@ impl<'a> Checks<'a> {
                     || record.crashes >= 4;
                 ensure!(is_excused, "{name} failed: {record:?}");
             }
-            let Some(accepted) = accepted.first() else { continue };
-            let (dispatch, outputs) =
-                self.successes.get(&accepted.id).with_context(|| format!("{name} has a result that was never made"))?;
-            ensure!(dispatch.task == record.task && *outputs == record.outputs, "{name} has another attempt's outputs");
+            let made = match accepted.first() {
+                Some(accepted) => self.successes.get(&accepted.id).filter(|(dispatch, _)| dispatch.task == record.task),
+                None if record.reuse().is_some() => {
+                    self.successes.values().find(|(_, outputs)| *outputs == record.outputs)
+                }
+                None => continue,
+            };
+            let (dispatch, outputs) = made.with_context(|| format!("{name} has a result that was never made"))?;
+            ensure!(*outputs == record.outputs, "{name} has another attempt's outputs");
             for input in &dispatch.work.inputs {
-                let Some(producer) = input.pin.file.producer() else { continue };
-                let present =
-                    tasks.get(&producer).and_then(|producer| producer.outputs.get(input.pin.file.position() as usize));
+                // A result that was reused has the numbers of another job's files.
+                let mut own = plan.input_files(record.task).into_iter();
+                let file = own
+                    .find(|&file| plan.file_path(file) == input.path)
+                    .with_context(|| format!("{name} read `{}`", input.path))?;
+                let Some(producer) = file.producer() else { continue };
+                let present = tasks.get(&producer).and_then(|producer| producer.outputs.get(file.position() as usize));
                 ensure!(
                     present == Some(&input.blob),
                     "{name} read a version of `{}` that is not the job's",
@@ -260,7 +279,10 @@ impl<'a> Checks<'a> {
         );
         let is_right = match job.state {
             JobState::Succeeded => succeeded == plan.task_count(),
-            JobState::Failed => failed > 0 && succeeded + failed + count(TaskState::Skipped) == plan.task_count(),
+            JobState::Failed => {
+                failed > 0
+                    && succeeded + failed + count(TaskState::Skipped) + count(TaskState::Cancelled) == plan.task_count()
+            }
             state => state == JobState::Cancelled,
         };
         ensure!(is_right, "job {id} has the wrong state: {job:?}");
@@ -295,6 +317,7 @@ impl<'a> Checks<'a> {
                 (self.tally.jobs + 1, self.tally.succeeded + u64::from(job.state == JobState::Succeeded));
 
             for record in tasks_of(job.id, records)?.values() {
+                self.tally.reused += u64::from(record.reuse().is_some());
                 self.tally.rebuilt +=
                     record.attempts.iter().filter(|attempt| attempt.ending == Some(Ending::Vanished)).count() as u64;
                 for (position, blob) in (0..).zip(&record.outputs).filter(|_| record.state == TaskState::Succeeded) {

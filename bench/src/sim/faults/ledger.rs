@@ -5,9 +5,10 @@ use apollo_job_manager::ledger::{self, Change, Reader, Warden};
 use apollo_job_manager::manager::Assignment;
 use apollo_process_node::node::Input;
 use apollo_shared::files::{Blob, Digest, Pin};
-use apollo_shared::ids::{Boot, FileId, HostId, JobKey};
+use apollo_shared::ids::{Boot, Epoch, FileId, HostId, JobId, JobKey};
 use apollo_shared::lease::Renewal;
 use apollo_shared::record::{Batch, Command, JobRecord, JobState, Presence, Submit, Verdict};
+use apollo_shared::resume::Recipe;
 use apollo_shared::spec::Submission;
 use apollo_shared::time::Micros;
 use apollo_shared::view::ClusterView;
@@ -72,6 +73,16 @@ impl Cluster<'_> {
         Ok(())
     }
 
+    pub(super) fn look_up(&mut self, host: usize, job: JobId, epoch: Epoch, recipes: &[Recipe]) -> Result<()> {
+        let (delay, found) = match self.travel(host, self.machines.len()).filter(|_| self.reaches_ledger(host)) {
+            // As if a page held only a few.
+            Some(delay) => (delay, Reader(&self.records).precedents(&recipes[..recipes.len().min(5)])?),
+            None => (PATIENCE, Vec::new()),
+        };
+        self.later(host, delay, Local::Input(Input::Precedents(job, epoch, found)));
+        Ok(())
+    }
+
     pub(super) fn tick_warden(&mut self) -> Result<()> {
         self.after(Warden::TICK, Event::WardenTick);
         let commands =
@@ -108,7 +119,10 @@ impl Cluster<'_> {
         if record.manager != host {
             return Ok(vec![Input::Deposed(job, record.epoch)]);
         }
-        let cancel = (record.state == JobState::Cancelled).then_some(Input::Cancel(job));
+        let cancel = match record.state {
+            JobState::Cancelled => Some(Input::Cancel(job)),
+            _ => (!record.dropped.is_empty()).then(|| Input::Drop(job, record.dropped.clone())),
+        };
         ledger.visit_tasks(job, |task| tasks.push(task))?;
         let (submission, cleared) = (ledger.submission(job)?.context("the ledger lost a job")?, ledger.cleared(job)?);
         let manage =
@@ -214,6 +228,12 @@ impl Cluster<'_> {
     pub(super) fn cancel(&mut self, number: usize) -> Result<()> {
         let Some(job) = self.checks.job(number, &self.records)? else { return Ok(()) };
         self.apply(Command::Cancel { job: job.id, at: self.now() }).map(drop)
+    }
+
+    pub(super) fn drop_tasks(&mut self, number: usize, first: u32, count: u32) -> Result<()> {
+        let Some(job) = self.checks.job(number, &self.records)? else { return Ok(()) };
+        self.checks.on_drop(number);
+        self.apply(Command::Drop(job.id, Vec::from_iter(Some(first..first + count)))).map(drop)
     }
 
     pub(super) fn retry(&mut self, number: usize) -> Result<()> {

@@ -49,6 +49,11 @@ pub(super) enum Fault {
     Drain(usize, bool),
     Cancel(usize),
     Retry(usize),
+    Drop {
+        job: usize,
+        first: u32,
+        count: u32,
+    },
 }
 
 pub(super) struct Scripted {
@@ -166,6 +171,22 @@ impl Script {
             groups: Groups::new(),
             tuning: Tuning::default(),
         })
+    }
+
+    /// Submits the first job again with `--resume`, before or after it has ended, and may cancel a few tasks of some job.
+    pub fn repeat(&mut self, rng: &mut Rng) -> Result<()> {
+        let Scripted { job: first, random, doomed } = &self.jobs[0];
+        let (spec, mut runtimes) =
+            (JobSpec { resumes: true, ..JobSpec::clone(first.plan.spec()) }, first.runtimes.iter());
+        let job = Job::new(spec, |_| runtimes.next().copied().unwrap_or_default())?;
+        let arrival = first.arrival + self.healed.times(rng.f64());
+        self.jobs.push(Scripted { job: Job { arrival, ..job }, random: *random, doomed: *doomed });
+        if rng.bool() {
+            let (job, at) = (rng.usize(..self.jobs.len()), self.healed.times(rng.f64()));
+            let first = rng.u32(..self.jobs[job].job.plan.id_limit());
+            self.faults.push((at, Fault::Drop { job, first, count: rng.u32(1..4) }));
+        }
+        Ok(())
     }
 
     /// Gives the jobs groups, classes and sizes at which they have to preempt each other.

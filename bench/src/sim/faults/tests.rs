@@ -6,9 +6,22 @@ const KEPT_SEEDS: &[u64] = &[7, 131, 420, 1_161, 1_997, 8_173, 11_104, 25_696, 3
 #[test]
 fn a_sample_of_seeds_passes_and_exercises_every_remedy() {
     let tally = (0..70).map(|seed| run(seed, None, None).unwrap()).fold(Tally::default(), |sum, tally| sum + tally);
-    let Tally { takeovers, adopted, hosts_lost, frozen, thawed, rebuilt, repairs, killed, upgraded, .. } = tally;
+    let Tally {
+        takeovers,
+        adopted,
+        hosts_lost,
+        frozen,
+        thawed,
+        rebuilt,
+        repairs,
+        killed,
+        upgraded,
+        reused,
+        dropped,
+        ..
+    } = tally;
     assert!(
-        [takeovers, adopted, hosts_lost, frozen, thawed, rebuilt, repairs, killed, upgraded]
+        [takeovers, adopted, hosts_lost, frozen, thawed, rebuilt, repairs, killed, upgraded, reused, dropped]
             .iter()
             .all(|&count| count > 0),
         "{tally:?}"

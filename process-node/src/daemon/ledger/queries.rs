@@ -97,6 +97,12 @@ impl Replica {
             LedgerRequest::Survey(None) => {
                 Reply::Survey(self.read(|reader| accuracy::survey(reader, accuracy::newest(reader)?)).await?)
             }
+            LedgerRequest::Precedents(recipes) => {
+                Reply::Precedents(self.read(move |reader| reader.precedents(&recipes)).await?)
+            }
+            LedgerRequest::Queue { from, since, only } => {
+                Reply::Queue(self.read(move |reader| reader.queue(from, since, only)).await?)
+            }
             LedgerRequest::SomeJobs(query) => Reply::Jobs(self.read(|reader| reader.some_jobs(query)).await?),
             LedgerRequest::Active(since) => Reply::Jobs(self.read(move |reader| reader.active_jobs(since)).await?),
             LedgerRequest::SomeTasks(job, tasks) => {

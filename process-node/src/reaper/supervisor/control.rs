@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use apollo_shared::ids::AttemptId;
 use apollo_shared::record::Ending;
 use rustc_hash::FxHashMap;
-use rustix::process::{Pid, Signal, getsid, kill_process_group};
+use rustix::process::{Pid, Signal, getsid, kill_process, kill_process_group};
 
 use super::{LAST_WAIT, Stage, Supervisor, Task};
 use crate::node::Footing;
@@ -102,6 +102,19 @@ impl Supervisor {
                     roots.extend([main].into_iter().chain(orphans.remove(&Some(mark)).unwrap_or_default()));
                 }
                 tree::signal_trees(roots, &[signal]);
+            }
+        }
+    }
+
+    /// Signals the tasks whose timeouts are as near as they asked.
+    pub(super) fn warn(&mut self) {
+        for task in self.tasks.values_mut() {
+            let is_due = task.warn_at().is_some_and(|at| at <= Instant::now());
+            let Some(warning) = task.warning.take_if(|_| is_due) else { continue };
+            match Signal::from_named_raw(warning.signal) {
+                Some(signal) if warning.is_for_shell => _ = kill_process(task.main, signal),
+                Some(signal) => tree::signal_trees(tree::children(task.main), &[signal]),
+                None => {}
             }
         }
     }

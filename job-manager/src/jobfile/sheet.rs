@@ -1,0 +1,157 @@
+//! Reads a table of samples. A cell is text, and is never taken for a number or a date.
+
+mod layout;
+#[cfg(test)]
+mod tests;
+
+use csv::StringRecord;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::names::from_title;
+
+const MAX_COLUMNS: usize = 1_000;
+const MAX_CELLS: usize = 10_000_000;
+
+#[derive(Debug, PartialEq)]
+pub struct Sheet {
+    /// Each row's name.
+    pub values: Vec<String>,
+    pub columns: Vec<(String, Vec<String>)>,
+    /// The header's line, if there are rows above it and nothing proves that they are a title.
+    pub guessed_header: Option<u64>,
+}
+
+/// One that is not blank.
+struct Row {
+    line: u64,
+    cells: Vec<String>,
+    follows_blank: bool,
+}
+
+impl Row {
+    fn filled(&self) -> usize {
+        self.cells.iter().filter(|cell| !cell.is_empty()).count()
+    }
+
+    /// Up to its last cell that is not empty.
+    fn span(&self) -> usize {
+        self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
+    }
+
+    fn fits_under(&self, header: &Self) -> bool {
+        self.cells.len() >= header.span() && self.span() <= header.cells.len()
+    }
+}
+
+/// `first_line` is the number of the text's first line in its file.
+fn rows(text: &str, delimiter: u8, first_line: u64) -> impl Iterator<Item = Result<Row, String>> {
+    let mut builder = csv::ReaderBuilder::new();
+    let mut reader = builder
+        .delimiter(delimiter)
+        .terminator(csv::Terminator::Any(b'\n'))
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text.as_bytes());
+    let (mut record, mut follows_blank, mut line) = (StringRecord::new(), false, first_line);
+    std::iter::from_fn(move || {
+        loop {
+            let start = reader.position().byte() as usize;
+            match reader.read_record(&mut record) {
+                Ok(has_read) => has_read.then_some(())?,
+                Err(error) => return Some(Err(error.to_string())),
+            }
+            let whole = text.get(start..reader.position().byte() as usize).unwrap_or_default();
+            // The reader passes over empty lines.
+            let raw = whole.trim_start_matches('\n');
+            let own_line = line + (whole.len() - raw.len()) as u64;
+            follows_blank |= own_line > line;
+            line = own_line + raw.matches('\n').count() as u64;
+            match cells(&record, raw, delimiter) {
+                Err(reason) => return Some(Err(format!("line {own_line} {reason}"))),
+                Ok(cells) if cells.iter().all(String::is_empty) => follows_blank = true,
+                Ok(cells) => {
+                    return Some(Ok(Row { line: own_line, cells, follows_blank: std::mem::take(&mut follows_blank) }));
+                }
+            }
+        }
+    })
+}
+
+/// Without the spaces around them, unless those are inside quotes.
+fn cells(record: &StringRecord, raw: &str, delimiter: u8) -> Result<Vec<String>, String> {
+    if record.len() > MAX_COLUMNS {
+        return Err(format!("is over the limit of {MAX_COLUMNS} columns"));
+    }
+    // Walks the raw text beside the cells, to learn which were quoted.
+    let mut rest = raw;
+    let cell = |cell: &str| {
+        let Some(inside) = rest.strip_prefix('"') else {
+            rest = rest.get(cell.len() + 1..).unwrap_or_default();
+            let trimmed = cell.trim();
+            // As in `a, "b"`, where the space keeps the reader from seeing the quotes.
+            let inner = trimmed.strip_prefix('"').and_then(|inner| inner.strip_suffix('"'));
+            return Ok(inner.filter(|inner| !inner.contains('"')).unwrap_or(trimmed).to_owned());
+        };
+        let mut quotes = inside.match_indices('"').map(|(at, _)| at).peekable();
+        let close = std::iter::from_fn(|| quotes.next().map(|at| (at, quotes.next_if_eq(&(at + 1)).is_some())))
+            .find_map(|(at, is_doubled)| (!is_doubled).then_some(at))
+            .ok_or("opens a quote that is never closed")?;
+        let (after, next) = inside[close + 1..].split_once(char::from(delimiter)).unwrap_or((&inside[close + 1..], ""));
+        rest = next;
+        match after.trim() {
+            "" => Ok(inside[..close].replace("\"\"", "\"")),
+            _ => {
+                Err("has text after a closing quote; put the whole cell in quotes, and double those inside it"
+                    .to_owned())
+            }
+        }
+    };
+    record.iter().map(cell).collect()
+}
+
+/// `axis` is the title of the column that names the rows, if the sheet has one of that name.
+pub fn parse(text: &str, axis: &str) -> Result<Sheet, String> {
+    if text.bytes().filter(|byte| *byte == b'\n' || layout::DELIMITERS.contains(byte)).count() > MAX_CELLS {
+        return Err("it is over the limit of 10,000,000 cells".into());
+    }
+    let layout = layout::find(text, axis)?;
+    let mut rows = rows(layout.text, layout.delimiter, layout.first_line).skip(layout.titles);
+    let header = rows.next().ok_or("it is empty")??;
+    let mut columns: Vec<_> = header.cells.iter().map(|title| (from_title(title), Vec::new())).collect();
+    let mut key = columns.iter().position(|(name, _)| name.eq_ignore_ascii_case(axis));
+    let mut lines = FxHashMap::default();
+    for row in rows {
+        let mut row = row?;
+        // Sheets that were joined end to end repeat their header.
+        if row.cells == header.cells && header.filled() > 1 {
+            continue;
+        }
+        if !row.fits_under(&header) {
+            let (line, cells, titles) = (row.line, row.cells.len(), header.span());
+            return Err(format!("line {line} has {cells} cells, and the header in line {} has {titles}", header.line));
+        }
+        row.cells.resize(columns.len(), String::new());
+        // The table may start some columns in from the edge.
+        let is_used = |&column: &usize| !header.cells[column].is_empty() || !row.cells[column].is_empty();
+        let key = *key.get_or_insert_with(|| (0..columns.len()).find(is_used).unwrap_or(0));
+        let (line, value, column) = (row.line, &row.cells[key], &columns[key].0);
+        if value.is_empty() {
+            return Err(format!("line {line}: the column `{column}` names each row, but is empty"));
+        }
+        if let Some(earlier) = lines.insert(value.clone(), line) {
+            return Err(format!("lines {earlier} and {line}: `{column}` names each row, but both are `{value}`"));
+        }
+        if lines.len() * columns.len() > MAX_CELLS {
+            return Err("it is over the limit of 10,000,000 cells".into());
+        }
+        columns.iter_mut().zip(row.cells).for_each(|((_, cells), cell)| cells.push(cell));
+    }
+    let key = key.filter(|_| !lines.is_empty()).ok_or("it has no rows under its header")?;
+    let (values, mut seen) = (columns[key].1.clone(), FxHashSet::default());
+    columns.retain(|(name, _)| !name.is_empty());
+    if let Some((name, _)) = columns.iter().find(|(name, _)| !seen.insert(name)) {
+        return Err(format!("it has two columns named `{name}`"));
+    }
+    columns.retain(|(name, _)| name != axis);
+    Ok(Sheet { values, columns, guessed_header: layout.is_guessed.then_some(header.line) })
+}

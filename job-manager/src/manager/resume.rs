@@ -1,0 +1,106 @@
+//! Lets a ready task take the outputs of an earlier one with the same recipe, in place of running.
+//!
+//! Only the ledger is asked. Whether hosts still have those files shows when something needs them, and then a file that is
+//! gone is made again like any other that was lost.
+
+use std::collections::VecDeque;
+
+use apollo_shared::ids::{FileId, TaskId};
+use apollo_shared::record::TaskRecord;
+use apollo_shared::resume::{Precedent, Recipe, Reuse};
+use apollo_shared::time::{Micros, Moment};
+use rustc_hash::FxHashSet;
+
+use super::Manager;
+use crate::agenda::Ready;
+
+const MOST_WAITING: usize = 4_096;
+const ASK_AGAIN: Micros = Micros::from_millis(500);
+
+#[derive(Default)]
+pub(super) struct Lookups {
+    waiting: VecDeque<(Ready, Recipe)>,
+    /// How many of the first the ledger has been asked about.
+    asked: usize,
+    rests_until: Moment,
+    /// Those that are to run.
+    missed: FxHashSet<TaskId>,
+}
+
+impl Lookups {
+    pub fn is_full(&self) -> bool {
+        self.waiting.len() >= MOST_WAITING
+    }
+
+    pub fn has(&self, task: TaskId) -> bool {
+        self.waiting.iter().any(|(ready, _)| ready.task == task)
+    }
+}
+
+impl Manager {
+    /// True if the task is kept back until the ledger has answered.
+    pub(super) fn look_up(&mut self, ready: Ready) -> bool {
+        let is_untried =
+            |record: &TaskRecord| record.attempts.is_empty() && record.reused.is_none() && !record.has_succeeded;
+        let is_wanted = self.plan.spec().resumes
+            && !self.lookups.missed.contains(&ready.task)
+            && self.journal.get(ready.task).is_none_or(is_untried);
+        let recipe = is_wanted.then(|| self.recipe(ready)).flatten();
+        recipe.map(|recipe| self.lookups.waiting.push_back((ready, recipe))).is_some()
+    }
+
+    /// A file that is being made again counts as it was. If it comes out differently, its readers run then.
+    fn recipe(&self, Ready { task, step, .. }: Ready) -> Option<Recipe> {
+        let is_made = |producer| {
+            self.has_succeeded(producer)
+                || (!self.agenda.is_done(producer) && self.journal.get(producer).is_some_and(|made| made.has_succeeded))
+        };
+        let contents = |file: FileId| self.catalog.blob(file).filter(|_| file.producer().is_none_or(is_made));
+        let step = self.plan.step(step);
+        let is_whole = || self.plan.input_files(task).into_iter().all(|file| contents(file).is_some());
+        (step.is_sandboxed() && (step.partial || is_whole())).then(|| Recipe::of(&self.plan.work_on(task, contents)))?
+    }
+
+    /// What to ask the ledger now. The answer goes to [`Self::on_precedents`].
+    pub fn take_lookups(&mut self, now: Moment) -> Option<Vec<Recipe>> {
+        if self.lookups.asked > 0 || self.lookups.waiting.is_empty() {
+            return None;
+        }
+        if now < self.lookups.rests_until {
+            self.recheck_by(self.lookups.rests_until);
+            return None;
+        }
+        self.lookups.asked = self.lookups.waiting.len();
+        Some(self.lookups.waiting.iter().map(|&(_, recipe)| recipe).collect())
+    }
+
+    /// For the first few that were asked about, or for none if the ledger was out of reach.
+    pub fn on_precedents(&mut self, now: Moment, found: Vec<Option<Precedent>>) {
+        if found.is_empty() {
+            self.lookups.rests_until = now + ASK_AGAIN;
+        }
+        let count = std::mem::take(&mut self.lookups.asked).min(found.len());
+        let (answered, mut missed) = (Vec::from_iter(self.lookups.waiting.drain(..count)), Vec::new());
+        for ((ready, recipe), precedent) in answered.into_iter().zip(found) {
+            let fits = |precedent: &Precedent| precedent.outputs.len() == self.plan.output_count(ready.task);
+            match precedent.filter(fits) {
+                _ if self.is_ending || self.recipe(ready) != Some(recipe) => missed.push(ready),
+                Some(precedent) => self.reuse(now, ready.task, recipe, precedent),
+                None => {
+                    self.lookups.missed.insert(ready.task);
+                    missed.push(ready);
+                }
+            }
+        }
+        missed.into_iter().rev().for_each(|ready| self.agenda.put_back(ready));
+    }
+
+    fn reuse(&mut self, now: Moment, task: TaskId, recipe: Recipe, Precedent { job, outputs, holders }: Precedent) {
+        // In a large cluster they may not be in view yet.
+        holders.iter().for_each(|&host| self.is_greeting |= self.hosts_used.insert(host));
+        let read = self.catalog.versions(&self.plan.input_files(task));
+        self.journal.edit(now, task).reused = Some(Reuse { job, recipe, read });
+        self.progress.tasks.reused += 1;
+        self.succeed(now, task, outputs, holders);
+    }
+}

@@ -1,0 +1,215 @@
+//! Compiles a Slurm batch script and the options of `sbatch` to a job of one step, which runs in place.
+
+mod environment;
+pub mod options;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::sync::Arc;
+
+use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
+use apollo_shared::ids::{AxisId, JobId};
+use apollo_shared::resources::{Bytes, MilliCpus};
+use apollo_shared::sharing::Class;
+use apollo_shared::slurm::{INDEX, Slurm, Streams, Ticket};
+use apollo_shared::spec::{Axis, JobSpec, Program, Run, Step};
+
+use self::options::{Given, Key};
+pub use self::settings::Settings;
+
+const MOST_DIRECTIVES: usize = 1_000;
+const LONGEST_DIRECTIVE: usize = 64 << 10;
+const LONGEST_NAME: usize = 200;
+/// Each of these variables stands for an option. It wins over the script, and loses to the command line.
+const VARIABLES: [(&str, &str); 8] = [
+    ("SBATCH_ERROR", "error"),
+    ("SBATCH_EXPORT", "export"),
+    ("SBATCH_GRES", "gres"),
+    ("SBATCH_JOB_NAME", "job-name"),
+    ("SBATCH_MEM_PER_NODE", "mem"),
+    ("SBATCH_OUTPUT", "output"),
+    ("SBATCH_PARTITION", "partition"),
+    ("SBATCH_TIMELIMIT", "time"),
+];
+
+/// Who submits, and from where.
+#[derive(Default)]
+pub struct Submitter {
+    pub user: String,
+    pub host: String,
+    pub dir: String,
+    pub environment: Vec<(String, OsString)>,
+}
+
+pub struct Script {
+    /// The job's, unless an option says otherwise.
+    pub name: String,
+    pub text: String,
+    pub arguments: Vec<String>,
+}
+
+impl Script {
+    /// That of `--wrap`, if the options have it.
+    pub fn wrapped(options: &[Given]) -> Option<Self> {
+        let command = &options.iter().rfind(|given| given.key == Key::Wrap)?.value;
+        Some(Self { name: "wrap".into(), text: format!("#!/bin/sh\n{command}\n"), arguments: Vec::new() })
+    }
+}
+
+/// The options in a script's `#SBATCH` lines, which end at its first command.
+fn directives(script: &str) -> Result<Vec<Given>, String> {
+    let is_comment = |line: &str| line.trim_start().is_empty() || line.trim_start().starts_with('#');
+    let head = (1..).zip(script.lines()).take_while(|(_, line)| is_comment(line));
+    let mut found = Vec::new();
+    for (count, (number, line)) in
+        head.filter_map(|(number, line)| Some((number, line.strip_prefix("#SBATCH")?))).enumerate()
+    {
+        let place = format!("line {number} of the script");
+        if count == MOST_DIRECTIVES || line.len() > LONGEST_DIRECTIVE || found.len() > LONGEST_DIRECTIVE {
+            return Err(format!("{place} is over the limit of {MOST_DIRECTIVES} #SBATCH lines of 64 KiB"));
+        }
+        let words = shlex::split(line).ok_or_else(|| format!("{place} has a quote that is never closed"))?;
+        let (options, rest) = options::parse(words, Some(&place))?;
+        if let Some(word) = rest.first() {
+            return Err(format!("{place}: `{}` is not an option; put a value with spaces in quotes", word.display()));
+        }
+        if let Some(wrap) = options.iter().find(|given| given.key == Key::Wrap) {
+            return Err(wrap.refuse("it is for the command line"));
+        }
+        found.extend(options);
+    }
+    Ok(found)
+}
+
+impl Settings {
+    /// From all three places where options may stand.
+    pub fn gather(script: &Script, submitter: &Submitter, command_line: &[Given]) -> Result<Self, String> {
+        let mut options = directives(&script.text)?;
+        for (variable, option) in VARIABLES {
+            if let Some((_, value)) =
+                submitter.environment.iter().find(|(name, value)| name == variable && !value.is_empty())
+            {
+                options.extend(options::parse([format!("--{option}={}", value.display())], Some(variable))?.0);
+            }
+        }
+        Self::of(options.iter().chain(command_line))
+    }
+
+    /// Those that the job runs after.
+    pub fn after(&self) -> Vec<JobId> {
+        [&self.after.ok[..], &self.after.any].concat()
+    }
+
+    /// Whether [`Self::compile`] has to know the hosts' labels.
+    pub fn needs_labels(&self) -> bool {
+        !self.partitions.is_empty() || self.gpu_kind.is_some()
+    }
+
+    /// `values_of` gives the values that hosts have for a label.
+    pub fn compile(
+        &self,
+        script: Script,
+        submitter: &Submitter,
+        values_of: impl Fn(&str) -> Vec<String>,
+    ) -> Result<JobSpec, String> {
+        if script.text.trim().is_empty() {
+            return Err("the batch script is empty".into());
+        }
+        let name: String = self.name.as_ref().unwrap_or(&script.name).chars().take(LONGEST_NAME).collect();
+        let dir = Path::new(&submitter.dir)
+            .join(self.dir.as_deref().unwrap_or(""))
+            .components()
+            .collect::<std::path::PathBuf>();
+        let dir = dir.to_string_lossy().into_owned();
+        let cpus = self.tasks().checked_mul(self.cpus_per_task.unwrap_or(1)).filter(|&cpus| cpus <= values::MOST_CPUS);
+        let cpus =
+            cpus.ok_or_else(|| format!("--ntasks × --cpus-per-task is over the limit of {}", values::MOST_CPUS))?;
+        let gpus = self.gpus(self.tasks());
+        let mem = self
+            .mem
+            .map(|(size, per)| Bytes(size.0.saturating_mul(per.count(cpus, gpus))))
+            .filter(|&mem| mem > Bytes::ZERO);
+
+        let mut step = Step {
+            name: "batch".into(),
+            each: Vec::from_iter(self.array.is_some().then_some(AxisId(0))),
+            cpus: MilliCpus::whole(cpus),
+            mem: Vec::from_iter(mem),
+            gpus: apollo_shared::named::Units::whole(gpus),
+            resources: self.resources.clone(),
+            class: self.is_once.then_some(Class::Regular),
+            timeout: self.time,
+            max_parallel: self.array.as_ref().and_then(|array| array.most_at_once),
+            once: self.is_once,
+            ..Step::default()
+        };
+        let partition = label("partition", &self.partitions, "--partition", &values_of)?;
+        step.on.extend(partition.clone());
+        step.on.extend(label("gpu", self.gpu_kind.as_slice(), "--gres", &values_of)?);
+        step.on.extend(self.host.clone().map(|host| ("name".into(), host)));
+
+        let ticket = Ticket {
+            user: submitter.user.clone(),
+            partition: partition.map(|(_, name)| name).or(self.partitions.first().cloned()).unwrap_or("apollo".into()),
+            dir: dir.clone(),
+            is_array: self.array.is_some(),
+            cpus: step.cpus,
+            mem,
+            time_limit: self.time,
+        };
+        let (environment, mut env) = environment::exported(&self.export, submitter);
+        env.extend(environment::of_job(self, submitter, &name, &ticket));
+        // Slurm's scripts do not expect the `-euo pipefail` that one with no such line would get.
+        let text = if script.text.trim_start().starts_with("#!") {
+            script.text
+        } else {
+            format!("#!/usr/bin/env bash\n{}", script.text)
+        };
+        step.program = Arc::new(Program { run: Run::Script(text), setup: None, env });
+
+        let usual = if ticket.is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+        let output = self.output.clone().unwrap_or(usual.into());
+        let streams = Streams { input: self.input.clone(), output, error: self.error.clone(), appends: self.appends };
+        // It would come as the script starts, before that could set a trap.
+        let warning = self.warning.filter(|warning| self.time.is_some_and(|time| warning.lead < time));
+        let spec = JobSpec {
+            priority: self.priority,
+            dir: dir.into(),
+            axes: self
+                .array
+                .iter()
+                .map(|array| Axis { name: INDEX.into(), values: array.indices.clone(), columns: Vec::new() })
+                .collect(),
+            steps: vec![step],
+            environment,
+            after_any: self.after.any.iter().copied().filter(|job| !self.after.ok.contains(job)).collect(),
+            slurm: Some(Arc::new(Slurm { ticket, name: name.clone(), arguments: script.arguments, streams, warning })),
+            name,
+            ..JobSpec::default()
+        };
+        match encoded_size(&spec) {
+            size if size > MAX_PAYLOAD => Err(format!("the job is over the limit of {} MiB", MAX_PAYLOAD >> 20)),
+            _ => Ok(spec),
+        }
+    }
+}
+
+/// The first of `wanted` that some host has. Where no host has the label at all, hosts do not differ in it.
+fn label(
+    key: &str,
+    wanted: &[String],
+    option: &str,
+    values_of: impl Fn(&str) -> Vec<String>,
+) -> Result<Option<(String, String)>, String> {
+    let present = if wanted.is_empty() { Vec::new() } else { values_of(key) };
+    match wanted.iter().find(|value| present.contains(value)) {
+        None if !present.is_empty() => {
+            Err(format!("{option}: no host has the label {key}={}; they have {}", wanted.join(","), present.join(", ")))
+        }
+        found => Ok(found.map(|value| (key.into(), value.clone()))),
+    }
+}

@@ -1,0 +1,141 @@
+//! What the options come to. Of two that say the same thing, the later wins.
+
+use apollo_shared::named::Units;
+use apollo_shared::resources::Bytes;
+use apollo_shared::slurm::Warning;
+use apollo_shared::time::Micros;
+
+use super::options::{Given, Key};
+use super::values::{self, Array, Awaited, Export};
+
+/// What an amount is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Per {
+    Job,
+    Cpu,
+    Gpu,
+}
+
+impl Per {
+    pub fn count(self, cpus: u32, gpus: u32) -> u64 {
+        match self {
+            Self::Job => 1,
+            Self::Cpu => cpus.into(),
+            Self::Gpu => gpus.into(),
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Settings {
+    pub is_parsable: bool,
+    pub is_quiet: bool,
+    pub is_test: bool,
+    pub waits: bool,
+    pub(super) name: Option<String>,
+    pub(super) dir: Option<String>,
+    pub(super) input: Option<String>,
+    pub(super) output: Option<String>,
+    pub(super) error: Option<String>,
+    pub(super) appends: bool,
+    pub(super) time: Option<Micros>,
+    pub(super) warning: Option<Warning>,
+    pub(super) ntasks: Option<u32>,
+    pub(super) ntasks_per_node: Option<u32>,
+    pub(super) cpus_per_task: Option<u32>,
+    pub(super) mem: Option<(Bytes, Per)>,
+    /// And whether that is for each task.
+    gpus: (u32, bool),
+    pub(super) gpu_kind: Option<String>,
+    pub(super) resources: Vec<(String, Units)>,
+    pub(super) partitions: Vec<String>,
+    pub(super) host: Option<String>,
+    pub(super) array: Option<Array>,
+    pub(super) after: Awaited,
+    pub(super) export: Export,
+    pub(super) priority: i32,
+    pub(super) is_once: bool,
+}
+
+impl Settings {
+    /// An option that a later one overrides is not looked at, so the command line can mend a script.
+    pub fn of<'a>(options: impl Iterator<Item = &'a Given>) -> Result<Self, String> {
+        let (options, mut settings) = (Vec::from_iter(options), Self::default());
+        let mut last: Vec<&Given> = Vec::new();
+        for given in options.into_iter().rev() {
+            last.extend(last.iter().all(|later| later.key != given.key).then_some(given));
+        }
+        for given in last.into_iter().rev() {
+            settings.set(given.key, &given.value).map_err(|reason| given.refuse(&reason))?;
+        }
+        Ok(settings)
+    }
+
+    /// How many processes `srun` starts, if any option says.
+    pub fn given_tasks(&self) -> Option<u32> {
+        self.ntasks.or(self.ntasks_per_node)
+    }
+
+    pub(super) fn tasks(&self) -> u32 {
+        self.given_tasks().unwrap_or(1)
+    }
+
+    pub(super) fn gpus(&self, tasks: u32) -> u32 {
+        self.gpus.0.saturating_mul(if self.gpus.1 { tasks } else { 1 }).min(values::MOST_CPUS)
+    }
+
+    fn set(&mut self, key: Key, value: &str) -> Result<(), String> {
+        let text = || if value.is_empty() { Err("it needs a value") } else { Ok(Some(value.to_owned())) };
+        let file = || text().map(|path| path.map(|path| if path == "none" { "/dev/null".into() } else { path }));
+        match key {
+            Key::Parsable => self.is_parsable = true,
+            Key::Quiet => self.is_quiet = true,
+            Key::TestOnly => self.is_test = true,
+            Key::Wait => self.waits = true,
+            Key::NoRequeue | Key::Requeue => self.is_once = key == Key::NoRequeue,
+            Key::JobName => self.name = text()?,
+            Key::Chdir => self.dir = text()?,
+            Key::Input => self.input = file()?,
+            Key::Output => self.output = file()?,
+            Key::Error => self.error = file()?,
+            Key::OpenMode if value == "append" || value == "truncate" => self.appends = value == "append",
+            Key::OpenMode => return Err("give append or truncate".into()),
+            Key::Time => self.time = values::time(value)?,
+            Key::Signal => self.warning = Some(values::signal(value)?),
+            Key::Ntasks => self.ntasks = Some(values::count(value)?),
+            Key::NtasksPerNode => self.ntasks_per_node = Some(values::count(value)?),
+            Key::CpusPerTask => self.cpus_per_task = Some(values::count(value)?),
+            Key::Nodes if values::count(value.split_once('-').map_or(value, |(least, _)| least))? == 1 => {}
+            Key::Nodes => return Err(format!("a job runs on one host, and this one asks for {value}")),
+            Key::Mem => self.mem = Some((values::size(value)?, Per::Job)),
+            Key::MemPerCpu => self.mem = Some((values::size(value)?, Per::Cpu)),
+            Key::MemPerGpu => self.mem = Some((values::size(value)?, Per::Gpu)),
+            Key::Gpus | Key::GpusPerTask => {
+                let (kind, count) = values::devices(value)?;
+                (self.gpu_kind, self.gpus) = (kind, (count, key == Key::GpusPerTask));
+            }
+            Key::Gres => {
+                let gres = values::gres(value)?;
+                if let Some((kind, count)) = gres.gpus {
+                    (self.gpu_kind, self.gpus) = (kind, (count, false));
+                }
+                self.resources = gres.others;
+            }
+            Key::Partition if value.len() > 200 => return Err("it is at most 200 bytes long".into()),
+            Key::Partition => {
+                self.partitions = value.split(',').filter(|name| !name.is_empty()).map(Into::into).collect()
+            }
+            Key::NodeList if value.contains([',', '[', '/']) => {
+                return Err("a job runs on one host; name just one".into());
+            }
+            Key::NodeList => self.host = text()?,
+            Key::Array => self.array = Some(values::array(value)?),
+            Key::Dependency => self.after = values::dependency(value)?,
+            Key::Export => self.export = values::export(value)?,
+            Key::Nice if value.is_empty() => self.priority = -100,
+            Key::Nice => self.priority = value.parse::<i32>().map_err(|_| "give a whole number")?.saturating_neg(),
+            Key::Help | Key::Version | Key::Wrap => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,64 @@
+//! Files that tell Apollo what to do, as editors and spreadsheets save them. Data files never come through here.
+
+use std::io::{self, Read};
+
+use apollo_shared::resources::Bytes;
+use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+
+pub struct Text {
+    /// Its lines end in LF.
+    pub text: String,
+    /// It is not Unicode, and may be in another code page than the one that it was read in.
+    pub is_guessed: bool,
+}
+
+/// `name` is what to call it, such as "the sheet a.csv".
+pub fn read(source: io::Result<impl Read>, limit: Bytes, name: &str) -> Result<Text, String> {
+    let mut bytes = Vec::new();
+    let read = source.and_then(|source| source.take(limit.0 + 1).read_to_end(&mut bytes));
+    read.map_err(|error| format!("cannot read {name}: {error}"))?;
+    if bytes.len() as u64 > limit.0 {
+        return Err(format!("{name} is over the limit of {} MiB", limit.0 >> 20));
+    }
+    decode(&bytes).map_err(|reason| format!("{name} {reason}"))
+}
+
+fn decode(bytes: &[u8]) -> Result<Text, &'static str> {
+    let is_guessed = Encoding::for_bom(bytes).is_none() && str::from_utf8(bytes).is_err();
+    let (text, _, is_damaged) = if is_guessed { WINDOWS_1252 } else { UTF_8 }.decode(bytes);
+    if text.contains('\0') {
+        return Err("holds NUL bytes: it is a workbook or another binary file, or UTF-16 with no byte-order mark; \
+                    save it as UTF-8 text");
+    }
+    if is_damaged {
+        return Err("is not all in the encoding that its byte-order mark names; save it as UTF-8 text");
+    }
+    // A CR that stands alone is a line's end only where no LF is. Elsewhere a script may mean it.
+    let text = if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
+    Ok(Text { text, is_guessed })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn every_way_of_saving_gives_the_same_text(lines in "(é[a-z][a-z ,€ü]{0,5}\n){1,4}", end in "\n|\r\n|\r") {
+            let saved = lines.replace('\n', &end);
+            let marked = format!("\u{feff}{saved}");
+            let forms = [
+                saved.clone().into_bytes(),
+                marked.clone().into_bytes(),
+                marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+                marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+                WINDOWS_1252.encode(&saved).0.into_owned(),
+            ];
+            for bytes in forms {
+                prop_assert_eq!(&decode(&bytes).unwrap().text, &lines);
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The flags of the commands about this machine's daemon.
+
+use std::path::PathBuf;
+
+use apollo_process_node::daemon::Gpus;
+use apollo_shared::named::{GPUS, Stock, check_name};
+use apollo_shared::resources::{Bytes, MilliCpus};
+use apollo_shared::time::Micros;
+use clap::Args;
+
+use super::pair;
+
+#[derive(Args)]
+pub struct UpArgs {
+    /// Return once the daemon is ready, and leave it running
+    #[arg(short, long)]
+    pub detach: bool,
+    /// Join the cluster of this host; needs APOLLO_TOKEN or --token-file
+    #[arg(long, value_name = "ADDR")]
+    pub join: Option<String>,
+    /// Read the cluster's token from this file
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+    /// The UDP address for other hosts [default: as last time, else 0.0.0.0:7477]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// The address that other hosts should dial, if the one found is wrong
+    #[arg(long, value_name = "ADDR")]
+    pub advertise: Option<String>,
+    /// This host's name [default: as last time, else the machine's]
+    #[arg(long, value_parser = host_name)]
+    pub name: Option<String>,
+    /// CPUs to offer [default: all that this process may use]
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<MilliCpus>,
+    /// Memory to offer, such as 64G [default: all that this process may use]
+    #[arg(long, value_name = "SIZE")]
+    pub mem: Option<Bytes>,
+    /// How many GPUs to offer, or their ids, such as 4,5 or 4, [default: those of CUDA_VISIBLE_DEVICES, else all]
+    #[arg(long, value_name = "N|IDS", value_parser = gpus)]
+    pub gpus: Option<Gpus>,
+    /// Something else for steps to ask for: an amount, such as licence=4, or ids, such as fpga=a,b
+    #[arg(long, value_name = "K=N", value_parser = stock)]
+    pub resource: Vec<Stock>,
+    /// Kill a task with more processes and threads than this [default: 4096, or a quarter of `ulimit -u`]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=4_000_000))]
+    pub max_processes: Option<u32>,
+    /// A label for steps to ask for with `on`
+    #[arg(long, value_name = "K=V", value_parser = label)]
+    pub label: Vec<(String, String)>,
+    /// Where to serve the dashboard, the API and /metrics, or `off` [default: 127.0.0.1:7478, if it is free]
+    #[arg(long, value_name = "ADDR|off")]
+    pub http: Option<String>,
+    /// Another name under which browsers reach that, such as a proxy's
+    #[arg(long, value_name = "NAME")]
+    pub http_name: Vec<String>,
+    /// Write the daemon's log as one JSON object a line
+    #[arg(long)]
+    pub log_json: bool,
+    /// How much of each task's stdout, and of its stderr, to keep
+    #[arg(long, value_name = "SIZE", default_value = "256M")]
+    pub log_cap: Bytes,
+    /// How much the store and the logs may take [default: half of their file system]
+    #[arg(long, value_name = "SIZE")]
+    pub disk: Option<Bytes>,
+    /// Start this many hosts on loopback, to try things out
+    #[arg(long, value_name = "N", conflicts_with_all = ["join", "advertise"], value_parser = clap::value_parser!(u32).range(1..=256))]
+    pub local: Option<u32>,
+    /// Tell the command that started this process when it is ready, or why it is not.
+    #[arg(long, hide = true)]
+    pub background: bool,
+    /// Stop when standard input closes.
+    #[arg(long, hide = true)]
+    pub tethered: bool,
+    /// Be a private daemon, and stop after this long idle.
+    #[arg(long, hide = true)]
+    pub private_for: Option<Micros>,
+}
+
+#[derive(Args)]
+pub struct DoctorArgs {
+    /// Before joining, try the way to this host and back; needs APOLLO_TOKEN or --token-file
+    #[arg(long, value_name = "ADDR")]
+    pub join: Option<String>,
+    /// Read the cluster's token from this file
+    #[arg(long, value_name = "FILE", requires = "join")]
+    pub token_file: Option<PathBuf>,
+    /// Where this machine's daemon would listen [default: 0.0.0.0:7477]
+    #[arg(long, value_name = "ADDR", requires = "join")]
+    pub listen: Option<String>,
+}
+
+fn label(text: &str) -> Result<(String, String), String> {
+    match pair(text)? {
+        (key, _) if key == "name" => Err("the label `name` is set with --name".into()),
+        _ if text.len() > 200 => Err("a label is at most 200 bytes long".into()),
+        label => Ok(label),
+    }
+}
+
+fn gpus(text: &str) -> Result<Gpus, String> {
+    match text.parse() {
+        Ok(count) if count as usize <= Stock::MOST_IDS => Ok(Gpus::Count(count)),
+        _ if text.contains(',') || text.starts_with("GPU-") || text.starts_with("MIG-") => {
+            Stock::listed(GPUS, text).map(Gpus::Ids)
+        }
+        _ => Err(format!("give a count of up to {}, or ids with commas", Stock::MOST_IDS)),
+    }
+}
+
+fn stock(text: &str) -> Result<Stock, String> {
+    let (name, value) = pair(text)?;
+    check_name(&name)?;
+    match value.contains(',') {
+        true => Stock::listed(&name, &value),
+        false => Ok(Stock { name, amount: value.parse()?, ids: Vec::new() }),
+    }
+}
+
+fn host_name(text: &str) -> Result<String, &'static str> {
+    let is_plain = (1..=200).contains(&text.len()) && !text.contains(|c: char| c.is_whitespace() || c.is_control());
+    is_plain.then(|| text.into()).ok_or("a name is 1 to 200 bytes long, without spaces")
+}

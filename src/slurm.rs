@@ -1,0 +1,142 @@
+//! Slurm's commands, as other names of this binary.
+
+mod format;
+mod queue;
+mod sbatch;
+mod scancel;
+mod squeue;
+mod srun;
+
+use std::ffi::OsString;
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use apollo_process_node::daemon::Home;
+use apollo_shared::rpc::Refusal;
+
+use crate::client::Client;
+use crate::site::Site;
+use crate::{args, show, status, usage};
+
+#[derive(Clone, Copy)]
+pub enum Shim {
+    Sbatch,
+    Squeue,
+    Scancel,
+    Srun,
+    SnakemakeStatus,
+}
+
+const SHIMS: [(&str, Shim); 5] = [
+    ("sbatch", Shim::Sbatch),
+    ("squeue", Shim::Squeue),
+    ("scancel", Shim::Scancel),
+    ("srun", Shim::Srun),
+    ("apollo-snakemake-status", Shim::SnakemakeStatus),
+];
+
+impl Shim {
+    /// By the name under which this process was started.
+    pub fn invoked() -> Option<(&'static str, Self)> {
+        let program = PathBuf::from(std::env::args_os().next()?);
+        SHIMS.into_iter().find(|(name, _)| program.file_name().is_some_and(|own| own == *name))
+    }
+
+    /// As in Slurm, every error of a shim's own is status 1.
+    pub async fn run(self, name: &str) -> u8 {
+        // Workflow engines read both streams.
+        show::hush();
+        let words: Vec<OsString> = std::env::args_os().skip(1).collect();
+        let outcome = match self {
+            Self::Sbatch => sbatch::sbatch(words).await,
+            Self::Srun => srun::srun(words),
+            Self::Squeue => squeue::squeue().await.map(|()| status::DONE),
+            Self::Scancel => scancel::scancel().await.map(|()| status::DONE),
+            Self::SnakemakeStatus => squeue::snakemake_status(&words).await.map(|()| status::DONE),
+        };
+        outcome.unwrap_or_else(|error| {
+            if crate::is_closed_pipe(&error) {
+                return status::CLOSED_PIPE;
+            }
+            complain(name, &error);
+            status::FAILED
+        })
+    }
+}
+
+fn complain(shim: &str, error: &anyhow::Error) {
+    show::note(format_args!("{shim}: error: {}", show::safe(&format!("{error:#}"))));
+}
+
+/// The flags of `squeue` or `scancel`. It ends the process after help, or at a mistake.
+fn flags<T: clap::Parser>() -> T {
+    T::try_parse().unwrap_or_else(|error| {
+        let _ = error.print();
+        std::process::exit(error.use_stderr().into())
+    })
+}
+
+/// `apollo shims DIR`. It replaces only links to some `apollo`, so that it cannot take the place of a real Slurm.
+pub fn install(dir: &Path, json: bool) -> Result<()> {
+    let binary = std::env::current_exe().context("cannot tell where this program is")?;
+    fs::create_dir_all(dir).with_context(|| format!("cannot make {}", dir.display())).map_err(usage)?;
+    let dir = dir.canonicalize()?;
+    let links = SHIMS.map(|(name, _)| dir.join(name));
+    let is_ours = |link: &PathBuf| {
+        let is_apollo = |name: &std::ffi::OsStr| name.as_encoded_bytes().starts_with(b"apollo");
+        fs::read_link(link).is_ok_and(|target| target == binary || target.file_name().is_some_and(is_apollo))
+    };
+    if let Some(taken) = links.iter().find(|link| link.symlink_metadata().is_ok() && !is_ours(link)) {
+        bail!(usage(format!("{} is there already, and is not Apollo's; choose another directory", taken.display())));
+    }
+    for link in &links {
+        let mut beside = tempfile::Builder::new();
+        let made = beside.prefix(".apollo-").make_in(&dir, |path| symlink(&binary, path));
+        made.and_then(|made| Ok(made.persist(link)?)).with_context(|| format!("cannot write {}", link.display()))?;
+    }
+    let shown = show::safe(&dir.to_string_lossy());
+    show::note(format_args!("Linked {} in {shown}.", SHIMS.map(|(name, _)| name).join(", ")));
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let first = std::env::split_paths(&path).find(|folder| folder.join("sbatch").exists());
+    if first.and_then(|folder| folder.canonicalize().ok()) != Some(dir) {
+        let quoted = shown.replace('\'', r"'\''");
+        show::note(format_args!("Put it first on your PATH:\n\n    export PATH='{quoted}':\"$PATH\"\n"));
+    }
+    if json { show::print_json(&links.map(|link| link.to_string_lossy().into_owned())) } else { Ok(()) }
+}
+
+/// A shim has no flags of Apollo's, so it goes by the environment.
+fn site() -> Result<Site> {
+    let set = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+    let home = Home::open(&set("APOLLO_HOME").map_or_else(args::default_home, |home| Ok(home.into()))?)?;
+    Site::new(home, set("APOLLO_CLUSTER").map(|cluster| cluster.to_string_lossy().into_owned()).as_deref())
+}
+
+/// A workflow should outlast the daemon of the host that it was started on, so any other will do.
+async fn connect(site: &Site) -> Result<Client> {
+    if site.has_connection() {
+        return Client::another(site, Duration::ZERO).await;
+    }
+    match Client::connect(site).await {
+        Err(error) if is_unreachable(&error) && !site.is_remote() => {
+            Client::another(site, Duration::ZERO).await.map_err(|_| error)
+        }
+        client => client,
+    }
+}
+
+fn is_unreachable(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Refusal::Unreachable(_)))
+}
+
+/// Without the C library's look-up, which a static binary cannot rely on.
+pub fn user_name() -> String {
+    let uid = rustix::process::geteuid().as_raw().to_string();
+    let users = fs::read_to_string("/etc/passwd").unwrap_or_default();
+    let own = users.lines().find(|line| line.split(':').nth(2) == Some(&uid));
+    let listed = own.and_then(|line| line.split(':').next()).map(String::from);
+    listed.or_else(|| std::env::var("USER").ok().filter(|name| !name.is_empty())).unwrap_or(uid)
+}

@@ -1,0 +1,268 @@
+//! Jobs and the members of arrays, as Slurm names and sees them.
+
+use std::ops::{Range, RangeInclusive};
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+use apollo_job_manager::plan::Plan;
+use apollo_shared::ids::{JobId, TaskId};
+use apollo_shared::record::{Ending, JobRecord, JobState, TaskRecord, TaskState};
+use apollo_shared::rpc::LedgerRequest;
+use apollo_shared::slurm::Entry;
+use apollo_shared::time::Moment;
+
+use crate::client::{Client, take_reply};
+use crate::job::{Records, plan_of};
+
+/// `12`, `12_3` or `12_[1-3,7]`.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Selection {
+    pub job: JobId,
+    /// `None` is the whole job.
+    indices: Option<Vec<RangeInclusive<u64>>>,
+}
+
+impl FromStr for Selection {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let range = |piece: &str| {
+            let (first, last) = piece.split_once('-').unwrap_or((piece, piece));
+            Some(first.parse().ok()?..=last.parse().ok()?).filter(|range| !range.is_empty())
+        };
+        let read = || {
+            let (job, members) = text.split_once('_').unwrap_or((text, "*"));
+            let listed = members.strip_prefix('[').and_then(|list| list.strip_suffix(']')).unwrap_or(members);
+            let indices =
+                if members == "*" { None } else { Some(listed.split(',').map(range).collect::<Option<_>>()?) };
+            Some(Self { job: JobId(job.parse().ok()?), indices })
+        };
+        read().ok_or_else(|| format!("Invalid job id {text}"))
+    }
+}
+
+impl Selection {
+    pub fn whole(job: JobId) -> Self {
+        Self { job, indices: None }
+    }
+
+    /// Each word may hold several, with commas.
+    pub fn all_in(words: &[String]) -> impl Iterator<Item = Result<Self, String>> {
+        words
+            .iter()
+            .flat_map(|word| {
+                let mut is_inside = false;
+                word.split(move |c| {
+                    is_inside = c == '[' || (is_inside && c != ']');
+                    c == ',' && !is_inside
+                })
+            })
+            .filter(|piece| !piece.is_empty())
+            .map(str::parse)
+    }
+
+    pub fn is_whole(&self) -> bool {
+        self.indices.is_none()
+    }
+
+    pub fn has(&self, job: JobId, index: Option<u64>) -> bool {
+        let is_listed = |ranges: &Vec<RangeInclusive<u64>>| {
+            index.is_some_and(|index| ranges.iter().any(|range| range.contains(&index)))
+        };
+        self.job == job && self.indices.as_ref().is_none_or(is_listed)
+    }
+
+    /// The members that it names, of which there must be some.
+    pub fn tasks(&self, plan: &Plan) -> Result<Vec<Range<u32>>> {
+        let count_while = |is_before: &dyn Fn(u64) -> bool| {
+            let (mut low, mut high) = (0, plan.id_limit());
+            while low < high {
+                let middle = low.midpoint(high);
+                if index_of(plan, TaskId(middle)).is_some_and(is_before) { low = middle + 1 } else { high = middle }
+            }
+            low
+        };
+        let positions = |range: &RangeInclusive<u64>| {
+            count_while(&|index| index < *range.start())..count_while(&|index| index <= *range.end())
+        };
+        let found: Vec<_> = self.indices.iter().flatten().map(positions).filter(|range| !range.is_empty()).collect();
+        if found.is_empty() {
+            bail!("job {} has no such member", self.job);
+        }
+        Ok(found)
+    }
+}
+
+/// `None` if the job is no array from `sbatch`. Indices rise with the tasks' ids.
+fn index_of(plan: &Plan, task: TaskId) -> Option<u64> {
+    plan.spec().slurm.as_ref().and(plan.spec().axes.first())?.values.get(task.0).parse().ok()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum State {
+    Pending,
+    Running,
+    Completed,
+    Failed,
+    Cancelled,
+    TimedOut,
+}
+
+impl State {
+    pub const ALL: [Self; 6] =
+        [Self::Pending, Self::Running, Self::Completed, Self::Failed, Self::Cancelled, Self::TimedOut];
+    /// Slurm has these too. A script may ask for them, and gets no job.
+    const NEVER: &str =
+        "CG COMPLETING CF CONFIGURING S SUSPENDED PR PREEMPTED NF NODE_FAIL OOM OUT_OF_MEMORY RQ REQUEUED";
+
+    pub fn names(self) -> [&'static str; 2] {
+        match self {
+            Self::Pending => ["PD", "PENDING"],
+            Self::Running => ["R", "RUNNING"],
+            Self::Completed => ["CD", "COMPLETED"],
+            Self::Failed => ["F", "FAILED"],
+            Self::Cancelled => ["CA", "CANCELLED"],
+            Self::TimedOut => ["TO", "TIMEOUT"],
+        }
+    }
+
+    /// With no names, those of jobs that have yet to end.
+    pub fn all_named(names: &[String]) -> Result<Vec<Self>> {
+        let mut states = if names.is_empty() { vec![Self::Pending, Self::Running] } else { Vec::new() };
+        for name in names.iter().map(|name| name.to_uppercase()) {
+            match Self::ALL.into_iter().find(|state| state.names().contains(&name.as_str())) {
+                Some(state) => states.push(state),
+                None if name == "ALL" => states.extend(Self::ALL),
+                None if Self::NEVER.split(' ').any(|never| never == name) => {}
+                None => bail!("Invalid job state specified: {name}"),
+            }
+        }
+        Ok(states)
+    }
+
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Pending | Self::Running)
+    }
+
+    fn of_failure(task: Option<&TaskRecord>) -> Self {
+        let ending = task.and_then(|task| task.deciding()?.ending.as_ref());
+        if ending == Some(&Ending::TimedOut) { Self::TimedOut } else { Self::Failed }
+    }
+
+    /// `task` is its only one. A job that runs again after the loss of its host stays running meanwhile.
+    pub fn of_job(job: &JobRecord, task: Option<&TaskRecord>) -> Self {
+        match job.state {
+            JobState::Pending => Self::Pending,
+            JobState::Running => Self::Running,
+            JobState::Succeeded => Self::Completed,
+            JobState::Failed => Self::of_failure(task),
+            JobState::Cancelled => Self::Cancelled,
+        }
+    }
+
+    pub fn of_member(job: &JobRecord, task: &TaskRecord) -> Self {
+        match task.state {
+            TaskState::Succeeded => Self::Completed,
+            TaskState::Failed => Self::of_failure(Some(task)),
+            TaskState::Skipped | TaskState::Cancelled => Self::Cancelled,
+            _ if job.state.has_ended() => Self::Cancelled,
+            _ if job.dropped.iter().any(|range| range.contains(&task.task.0)) => Self::Cancelled,
+            _ if task.attempts.is_empty() => Self::Pending,
+            _ => Self::Running,
+        }
+    }
+}
+
+/// The jobs that have yet to end or have ended `since`, or with `only` those whatever their age.
+pub(super) async fn entries(client: &mut Client, since: Moment, only: Option<Vec<JobId>>) -> Result<Vec<Entry>> {
+    let mut entries: Vec<Entry> = Vec::new();
+    loop {
+        let from = JobId(entries.last().map_or(0, |(last, _)| last.id.0.saturating_add(1)));
+        if only.as_ref().is_some_and(|only| only.iter().all(|&job| job < from)) {
+            return Ok(entries);
+        }
+        let page = take_reply!(client.ledger(LedgerRequest::Queue { from, since, only: only.clone() }).await?, Queue);
+        if page.is_empty() {
+            return Ok(entries);
+        }
+        entries.extend(page);
+    }
+}
+
+pub(super) fn is_array(job: &JobRecord) -> bool {
+    job.ticket.as_ref().is_some_and(|ticket| ticket.is_array)
+}
+
+/// Each member of an array in turn, with its index.
+pub(super) async fn visit_members(
+    client: &mut Client,
+    job: JobId,
+    mut visit: impl AsyncFnMut(&mut Client, u64, &TaskRecord) -> Result<()>,
+) -> Result<()> {
+    let plan = plan_of(client, job).await?;
+    let mut records = Records::new(job, &plan);
+    for task in plan.tasks() {
+        let record = records.of(client, task).await?;
+        visit(client, index_of(&plan, task).unwrap_or_default(), &record).await?;
+    }
+    Ok(())
+}
+
+/// The flags by which `squeue` and `scancel` choose jobs.
+#[derive(clap::Args)]
+pub(super) struct Filter {
+    /// Only the jobs that these users gave to sbatch
+    #[arg(short, long = "user", value_delimiter = ',')]
+    users: Vec<String>,
+    /// Only your own
+    #[arg(long)]
+    me: bool,
+    /// Only jobs with these names
+    #[arg(short, long = "name", alias = "jobname", value_delimiter = ',')]
+    names: Vec<String>,
+    /// Only jobs in these partitions
+    #[arg(short, long = "partition", value_delimiter = ',')]
+    partitions: Vec<String>,
+    /// Only in these states: PD, R, CD, F, CA, TO or all [default: PD,R]
+    #[arg(short = 't', long = "states", alias = "state", value_delimiter = ',')]
+    pub states: Vec<String>,
+}
+
+impl Filter {
+    pub fn is_empty(&self) -> bool {
+        !self.me && [&self.users, &self.names, &self.partitions, &self.states].iter().all(|list| list.is_empty())
+    }
+
+    /// All but the states. `user` is whose `--me` is.
+    pub fn admits(&self, job: &JobRecord, user: &str) -> bool {
+        let is_in = |list: &[String], value: Option<&String>| {
+            list.is_empty() || value.is_some_and(|value| list.contains(value))
+        };
+        let ticket = job.ticket.as_deref();
+        is_in(&self.users, ticket.map(|ticket| &ticket.user))
+            && is_in(&self.partitions, ticket.map(|ticket| &ticket.partition))
+            && is_in(&self.names, Some(&job.name))
+            && (!self.me || ticket.is_some_and(|ticket| ticket.user == user))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_comma_parts_jobs_only_outside_brackets() {
+        let all: Vec<_> = Selection::all_in(&["7,8_[1-3,9],9_*".into()]).map(Result::unwrap).collect();
+        let members = Selection { job: JobId(8), indices: Some(vec![1..=3, 9..=9]) };
+        assert_eq!(all, [Selection::whole(JobId(7)), members, Selection::whole(JobId(9))]);
+    }
+
+    proptest! {
+        #[test]
+        fn any_text_is_a_selection_or_is_named_in_the_error(text in r"[0-9_\[\]*é-]{0,24}") {
+            prop_assert!(text.parse::<Selection>().err().is_none_or(|error| error.ends_with(&text)));
+        }
+    }
+}

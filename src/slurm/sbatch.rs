@@ -1,0 +1,147 @@
+//! `sbatch`.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Error, Result, anyhow, bail};
+use apollo_job_manager::jobfile::MAX_FILE;
+use apollo_job_manager::plan::Plan;
+use apollo_job_manager::sbatch::options::{self, Given, Key};
+use apollo_job_manager::sbatch::{Script, Settings, Submitter};
+use apollo_job_manager::text;
+use apollo_shared::ids::JobKey;
+use apollo_shared::record::{HostRecord, JobRecord, JobState};
+use apollo_shared::rpc::LedgerRequest;
+use apollo_shared::transport::random_u64;
+
+use super::{connect, is_unreachable, site, user_name};
+use crate::client::{AGAIN, Client, take_reply};
+use crate::job::{Records, Watch};
+use crate::site::Site;
+use crate::{flags, show, status, submit};
+
+/// An engine takes a failed submit for a failed task, so `sbatch` sits out a failover.
+const FAILOVER_PATIENCE: Duration = Duration::from_secs(30);
+
+pub(super) async fn sbatch(words: Vec<OsString>) -> Result<u8> {
+    let (options, rest) = options::parse(words, None).map_err(Error::msg)?;
+    if let Some(text) =
+        about(&options, "sbatch [OPTIONS] [SCRIPT [ARGUMENTS]]\n\nSubmits a Slurm batch script to Apollo.")
+    {
+        return show::print(text).map(|()| status::DONE);
+    }
+    let (script, submitter) = (script(&options, &rest)?, submitter()?);
+    let settings = Settings::gather(&script, &submitter, &options).map_err(Error::msg)?;
+
+    let site = site()?;
+    let mut client = connect(&site).await?;
+    let hosts = if settings.needs_labels() { patiently(&site, &mut client, roster).await? } else { Vec::new() };
+    let values_of = |key: &str| {
+        let present = hosts.iter().filter(|host| !host.is_forgotten).filter_map(|host| host.profile.label(key));
+        present.map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
+    };
+    let spec = settings.compile(script, &submitter, values_of).map_err(Error::msg)?;
+    let plan = Plan::new(Arc::new(spec)).map_err(|_| anyhow!("the array is over the limit of 10,000,000 members"))?;
+
+    // With one key, no number of tries makes a second job.
+    let key = JobKey(random_u64()?);
+    let hand_in = async |client: &mut Client| {
+        let request = submit::stage(client, &plan, key, settings.after(), false, &mut drop).await?;
+        if settings.is_test { Ok(None) } else { submit::commit(client, &request).await.map(Some) }
+    };
+    let Some(job) = patiently(&site, &mut client, hand_in).await? else {
+        show::note("sbatch: the job would be accepted");
+        return Ok(status::DONE);
+    };
+    if settings.is_parsable {
+        show::print(job.id)?;
+    } else if !settings.is_quiet {
+        show::print(format_args!("Submitted batch job {}", job.id))?;
+    }
+    if settings.waits { wait(&mut client, job, &plan).await } else { Ok(status::DONE) }
+}
+
+/// What `--help` or `--version` asks for.
+pub(super) fn about(options: &[Given], usage: &str) -> Option<String> {
+    match options.iter().map(|given| given.key).find(|key| matches!(key, Key::Help | Key::Version))? {
+        Key::Version => Some(format!("apollo {}", env!("CARGO_PKG_VERSION"))),
+        _ => {
+            let [honoured, ignored, refused] = options::lists().map(|list| textwrap::fill(&list, wrapping()));
+            Some(format!("Usage: {usage}\n\nHonoured:\n{honoured}\n\nIgnored:\n{ignored}\n\nRefused:\n{refused}"))
+        }
+    }
+}
+
+fn wrapping() -> textwrap::Options<'static> {
+    textwrap::Options::new(100)
+        .initial_indent("  ")
+        .subsequent_indent("  ")
+        .word_splitter(textwrap::WordSplitter::NoHyphenation)
+}
+
+/// It is read now, so the file may change or go once this command has returned.
+fn script(options: &[Given], rest: &[OsString]) -> Result<Script> {
+    let (name, read) = match (Script::wrapped(options), rest.first().map(Path::new)) {
+        (Some(_), Some(_)) => bail!("--wrap takes the place of a script; give only one of them"),
+        (Some(script), None) => return Ok(script),
+        (None, Some(path)) => {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            (name, text::read(File::open(path), MAX_FILE, &format!("the batch script {}", path.display())))
+        }
+        (None, None) if io::stdin().is_terminal() => bail!("give a script, or --wrap COMMAND; see `sbatch --help`"),
+        (None, None) => ("sbatch".into(), text::read(Ok(io::stdin()), MAX_FILE, "the batch script")),
+    };
+    let arguments = rest.iter().skip(1).map(|word| word.to_str().map(String::from)).collect::<Option<_>>();
+    let arguments = arguments.context("an argument of the script is not UTF-8")?;
+    Ok(Script { name, text: read.map_err(Error::msg)?.text, arguments })
+}
+
+fn submitter() -> Result<Submitter> {
+    let dir = std::env::current_dir().context("cannot tell the working directory")?;
+    Ok(Submitter {
+        user: user_name(),
+        host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        dir: dir.to_str().context("the path of the working directory is not UTF-8")?.into(),
+        environment: flags::own_environment().collect(),
+    })
+}
+
+async fn roster(client: &mut Client) -> Result<Vec<HostRecord>> {
+    Ok(take_reply!(client.ledger(LedgerRequest::Roster).await?, Roster).hosts)
+}
+
+async fn patiently<T>(site: &Site, client: &mut Client, work: impl AsyncFn(&mut Client) -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match work(client).await {
+            Err(error) if is_unreachable(&error) && start.elapsed() < FAILOVER_PATIENCE => {}
+            outcome => return outcome,
+        }
+        tokio::time::sleep(AGAIN).await;
+        site.drop_connection();
+        if let Ok(fresh) = connect(site).await {
+            *client = fresh;
+        }
+    }
+}
+
+/// Gives the highest status of any member, and 1 for a job that was stopped.
+async fn wait(client: &mut Client, job: JobRecord, plan: &Plan) -> Result<u8> {
+    client.ride().await?;
+    let mut watch = Watch::new(job, None);
+    while watch.next(client, plan).await?.is_some() {}
+    if watch.job.state == JobState::Succeeded {
+        return Ok(status::DONE);
+    }
+    let (mut records, mut highest) = (Records::new(watch.job.id, plan), status::FAILED);
+    while let Some(record) = records.next(client).await? {
+        let code = record.deciding().and_then(|attempt| show::exit_code(attempt.ending.as_ref()?));
+        highest = highest.max(code.unwrap_or(0) as u8);
+    }
+    Ok(highest)
+}

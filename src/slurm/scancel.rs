@@ -1,0 +1,106 @@
+//! `scancel`.
+
+use anyhow::{Context, Error, Result, bail};
+use apollo_shared::record::{Command, TaskRecord};
+use apollo_shared::rpc::Request;
+use clap::Parser;
+use futures_util::StreamExt;
+
+use super::queue::{Filter, Selection, State, entries, is_array, visit_members};
+use super::{complain, connect, flags, site, user_name};
+use crate::client::Client;
+use crate::clock::now;
+use crate::job::plan_of;
+use crate::operate::propose;
+use crate::site::Site;
+
+/// Snakemake gives 20 ids and two seconds. Cancels that come together share a write of the ledger.
+const AT_ONCE: usize = 20;
+
+/// Cancels Apollo's jobs as Slurm would.
+#[derive(Parser)]
+#[command(name = "scancel", version, infer_long_args = true)]
+struct Flags {
+    /// Jobs, or members such as 12_3 and 12_[4-9]
+    jobs: Vec<String>,
+    #[command(flatten)]
+    filter: Filter,
+    /// Has no effect, since a job that has ended is no error
+    #[arg(short = 'Q', long)]
+    quiet: bool,
+}
+
+/// Tries every job, and fails at the end if any could not be cancelled.
+pub(super) async fn scancel() -> Result<()> {
+    let flags: Flags = flags();
+    if flags.jobs.is_empty() && flags.filter.is_empty() {
+        bail!("No job identification provided");
+    }
+    let (mut chosen, mut failures) = (Vec::new(), Vec::new());
+    for selection in Selection::all_in(&flags.jobs) {
+        selection.map_or_else(|reason| failures.push(Error::msg(reason)), |selection| chosen.push(selection));
+    }
+    let site = site()?;
+    let mut client = connect(&site).await?;
+    if !flags.filter.is_empty() && failures.is_empty() {
+        cancel_matching(&site, &mut client, &flags.filter, &chosen, &mut failures).await?;
+    } else if flags.filter.is_empty() {
+        cancel_all(&site, &chosen, &mut failures).await;
+    }
+    let last = failures.pop();
+    failures.iter().for_each(|error| complain("scancel", error));
+    last.map_or(Ok(()), Err)
+}
+
+async fn cancel_all(site: &Site, chosen: &[Selection], failures: &mut Vec<Error>) {
+    let cancel = async |selection: &Selection| {
+        let mut client = connect(site).await?;
+        if selection.is_whole() {
+            return Ok(client.call(&Request::Cancel(selection.job)).await.map(drop)?);
+        }
+        let tasks = selection.tasks(&plan_of(&mut client, selection.job).await?)?;
+        propose(&mut client, Command::Drop(selection.job, tasks)).await
+    };
+    let each = chosen
+        .iter()
+        .map(async |selection| cancel(selection).await.with_context(|| format!("cannot cancel job {}", selection.job)));
+    let outcomes: Vec<_> = futures_util::stream::iter(each).buffered(AT_ONCE).collect().await;
+    failures.extend(outcomes.into_iter().filter_map(Result::err));
+}
+
+/// Only jobs from `sbatch` match, so that a filter cannot take along work that Slurm's users do not know of.
+async fn cancel_matching(
+    site: &Site,
+    client: &mut Client,
+    filter: &Filter,
+    chosen: &[Selection],
+    failures: &mut Vec<Error>,
+) -> Result<()> {
+    let (states, user, mut whole) = (State::all_named(&filter.states)?, user_name(), Vec::new());
+    let only = (!chosen.is_empty()).then(|| chosen.iter().map(|selection| selection.job).collect());
+    for (job, task) in entries(client, now(), only).await? {
+        if job.state.has_ended() || job.ticket.is_none() || !filter.admits(&job, &user) {
+            continue;
+        }
+        let is_chosen = |index| chosen.is_empty() || chosen.iter().any(|selection| selection.has(job.id, index));
+        if !is_array(&job) || (filter.states.is_empty() && is_chosen(None)) {
+            let is_hit = is_chosen(None) && states.contains(&State::of_job(&job, task.as_ref()));
+            whole.extend(is_hit.then(|| Selection::whole(job.id)));
+            continue;
+        }
+        let mut tasks: Vec<std::ops::Range<u32>> = Vec::new();
+        let pick = async |_: &mut Client, index: u64, record: &TaskRecord| {
+            let (state, task) = (State::of_member(&job, record), record.task.0);
+            match tasks.last_mut() {
+                _ if state.has_ended() || !states.contains(&state) || !is_chosen(Some(index)) => {}
+                Some(run) if run.end == task => run.end += 1,
+                _ => tasks.push(task..task + 1),
+            }
+            Ok(())
+        };
+        visit_members(client, job.id, pick).await?;
+        failures.extend(propose(client, Command::Drop(job.id, tasks)).await.err());
+    }
+    cancel_all(site, &whole, failures).await;
+    Ok(())
+}

@@ -1,0 +1,159 @@
+//! `squeue`, and the status command for Snakemake.
+
+use std::ffi::OsString;
+use std::io::{self, BufWriter, Write};
+use std::ops::RangeInclusive;
+
+use anyhow::{Error, Result, bail};
+use apollo_shared::ids::TaskId;
+use apollo_shared::record::{JobRecord, TaskRecord};
+use apollo_shared::time::{Micros, Moment};
+use clap::{ArgAction, Parser};
+
+use super::format::{Format, Row};
+use super::queue::{Filter, Selection, State, entries, is_array, visit_members};
+use super::{complain, connect, flags, site, user_name};
+use crate::client::Client;
+use crate::clock::now;
+use crate::job::{plan_of, records_of};
+use crate::show;
+
+/// How long a job that has ended is listed without being asked for by id.
+const HORIZON: Micros = Micros::from_secs(600);
+const USUAL: &str = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R";
+const LONG: &str = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R";
+
+/// Lists Apollo's jobs as Slurm would.
+#[derive(Parser)]
+#[command(name = "squeue", version, disable_help_flag = true, args_override_self = true, infer_long_args = true)]
+struct Flags {
+    /// Only these jobs, or members such as 12_3
+    #[arg(short, long, num_args = 0..=1)]
+    jobs: Vec<String>,
+    #[command(flatten)]
+    filter: Filter,
+    /// Such as '%i %t'
+    #[arg(short = 'o', long, env = "SQUEUE_FORMAT")]
+    format: Option<Format>,
+    /// Also show time limits
+    #[arg(short, long)]
+    long: bool,
+    /// Print no header
+    #[arg(short = 'h', long)]
+    noheader: bool,
+    /// Give each pending member of an array a line, as --format does too
+    #[arg(short = 'r', long)]
+    array: bool,
+    /// Has no effect, since nothing is hidden
+    #[arg(short, long)]
+    all: bool,
+    /// Print help
+    #[arg(long, action = ArgAction::Help)]
+    help: Option<bool>,
+}
+
+pub(super) async fn squeue() -> Result<()> {
+    let flags: Flags = flags();
+    let chosen = Selection::all_in(&flags.jobs).collect::<Result<Vec<_>, _>>().map_err(Error::msg)?;
+    let (states, user) = (State::all_named(&flags.filter.states)?, user_name());
+    let is_folded = flags.format.is_none() && !flags.array;
+    let format = flags.format.map_or_else(|| if flags.long { LONG } else { USUAL }.parse(), Ok).map_err(Error::msg)?;
+
+    let mut client = connect(&site()?).await?;
+    let since =
+        if states.iter().any(|state| state.has_ended()) { Moment(now().0.saturating_sub(HORIZON.0)) } else { now() };
+    let only = (!chosen.is_empty()).then(|| chosen.iter().map(|selection| selection.job).collect());
+    let entries = entries(&mut client, since, only).await?;
+    if entries.is_empty() && chosen.len() == 1 {
+        bail!("Invalid job id specified");
+    }
+
+    let mut out = BufWriter::new(io::stdout());
+    if !flags.noheader {
+        writeln!(out, "{}", format.line(None))?;
+    }
+    for (job, task) in entries.iter().filter(|(job, _)| flags.filter.admits(job, &user)) {
+        let is_wanted = |index, state| {
+            states.contains(&state)
+                && (chosen.is_empty() || chosen.iter().any(|selection| selection.has(job.id, index)))
+        };
+        if !is_array(job) {
+            let state = State::of_job(job, task.as_ref());
+            if is_wanted(None, state) {
+                writeln!(out, "{}", format.line(Some(&row(&mut client, job, None, state, task.as_ref()).await?)))?;
+            }
+            continue;
+        }
+        let mut pending: Vec<RangeInclusive<u64>> = Vec::new();
+        let show_member = async |client: &mut Client, index: u64, task: &TaskRecord| {
+            match (State::of_member(job, task), pending.last_mut()) {
+                (state, _) if !is_wanted(Some(index), state) => {}
+                (State::Pending, Some(run)) if run.end() + 1 == index => *run = *run.start()..=index,
+                (State::Pending, _) if is_folded => pending.push(index..=index),
+                (state, _) => {
+                    writeln!(out, "{}", format.line(Some(&row(client, job, Some(index), state, Some(task)).await?)))?
+                }
+            }
+            Ok(())
+        };
+        visit_members(&mut client, job.id, show_member).await?;
+        if !pending.is_empty() {
+            let folded = Row { job, index: Some(in_brackets(&pending)), state: State::Pending, attempt: None };
+            writeln!(out, "{}", format.line(Some(&folded)))?;
+        }
+    }
+    Ok(out.flush()?)
+}
+
+async fn row<'a>(
+    client: &mut Client,
+    job: &'a JobRecord,
+    index: Option<u64>,
+    state: State,
+    task: Option<&'a TaskRecord>,
+) -> Result<Row<'a>> {
+    let attempt = match task.and_then(TaskRecord::deciding) {
+        Some(attempt) => Some((attempt, client.host_name(attempt.host).await?)),
+        None => None,
+    };
+    Ok(Row { job, index: index.map(|index| index.to_string()), state, attempt })
+}
+
+fn in_brackets(runs: &[RangeInclusive<u64>]) -> String {
+    let show = |run: &RangeInclusive<u64>| match (run.start(), run.end()) {
+        (first, last) if first == last => first.to_string(),
+        (first, last) => format!("{first}-{last}"),
+    };
+    format!("[{}]", runs.iter().map(show).collect::<Vec<_>>().join(","))
+}
+
+/// Any other answer or status would end the whole workflow, so a cluster that is out of reach gives `running`.
+pub(super) async fn snakemake_status(words: &[OsString]) -> Result<()> {
+    let [Ok(selection)] =
+        &Vec::from_iter(words.iter().map(|word| word.to_string_lossy().trim().parse::<Selection>()))[..]
+    else {
+        bail!("give the id of one job, as `sbatch --parsable` prints it");
+    };
+    let site = site()?;
+    let look = async {
+        let mut client = connect(&site).await?;
+        let Some((job, task)) = entries(&mut client, now(), Some(vec![selection.job])).await?.pop() else {
+            return Ok(None);
+        };
+        if selection.is_whole() {
+            return Ok(Some(State::of_job(&job, task.as_ref())));
+        }
+        let Ok(members) = selection.tasks(&plan_of(&mut client, job.id).await?) else { return Ok(None) };
+        let first = Vec::from_iter(members.first().map(|range| TaskId(range.start)));
+        anyhow::Ok(records_of(&mut client, job.id, &first).await?.first().map(|task| State::of_member(&job, task)))
+    };
+    show::print(match look.await {
+        Ok(Some(State::Completed)) => "success",
+        Ok(Some(State::Pending | State::Running)) => "running",
+        Ok(_) => "failed",
+        Err(error) => {
+            complain("apollo-snakemake-status", &error);
+            "running"
+        }
+    })
+}
