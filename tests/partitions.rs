@@ -123,7 +123,7 @@ impl Busy {
     }
 }
 
-fn nft(host: &Host, rules: &str) -> bool {
+pub fn nft(host: &Host, rules: &str) -> bool {
     run(host.program("sh").args(["-c", r#"PATH=$PATH:/usr/sbin:/sbin nft "$0""#, rules])).code == 0
 }
 

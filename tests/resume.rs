@@ -1,0 +1,113 @@
+//! `--resume` runs what has changed, and `plan --resume` says so first.
+
+use serde_json::Value;
+
+use crate::harness::{Host, text, wait_until};
+
+/// Each as `TASK: REASON: DETAIL`.
+fn planned(host: &Host, job: &str) -> Vec<String> {
+    let reruns = host.json(&["plan", "--resume", job])["resume"]["reruns"].clone();
+    let line = |rerun: &Value| ["task", "reason", "detail"].map(|key| text(&rerun[key])).join(": ");
+    reruns.as_array().unwrap().iter().map(line).collect()
+}
+
+/// Runs the job, and gives the tasks that had an attempt.
+#[track_caller]
+fn resumed(host: &Host, job: &str) -> Vec<String> {
+    let status = host.json(&["run", "--resume", job]);
+    let (reused, ran): (Vec<_>, Vec<_>) =
+        host.list(&["tasks", "last"]).into_iter().partition(|task| task["attempts"] == Value::Array(Vec::new()));
+    assert!(reused.iter().all(|task| task["reused_from"].is_u64()) && status["tasks"]["reused"] == reused.len());
+    ran.iter().map(|task| text(&task["name"])).collect()
+}
+
+#[test]
+fn after_one_input_changes_exactly_its_downstream_tasks_run_again() {
+    let [a, _b, c] = Host::cluster(1);
+    [&a, &c].iter().for_each(|host| host.copy_example("pipeline"));
+    a.ok(&["run", "pipeline.toml"]);
+
+    // From another host, and another folder.
+    assert_eq!(planned(&c, "pipeline.toml"), [""; 0]);
+    assert_eq!(resumed(&c, "pipeline.toml"), [""; 0]);
+    assert_eq!(c.read("results/report.tsv"), a.read("results/report.tsv"));
+
+    c.write("reads/s02.fa", c.read("reads/s02.fa") + ">new\nGGGGGGGGGGCCCCCCCCCCGGGGG\n");
+    let expected = [
+        "filter[sample=s02]: changed: its input `reads/s02.fa` has changed since job 2",
+        "measure[sample=s02]: upstream: its input `clean/s02.txt` is made anew",
+        "report: upstream: its input `results/s02.tsv` is made anew",
+    ];
+    assert_eq!(planned(&c, "pipeline.toml"), expected);
+    assert!(c.ok(&["plan", "--resume", "pipeline.toml"]).contains("3 of 7 tasks would run"));
+    assert_eq!(resumed(&c, "pipeline.toml"), ["filter[sample=s02]", "measure[sample=s02]", "report"]);
+    let report = c.read("results/report.tsv");
+    c.ok(&["run", "pipeline.toml"]);
+    assert_eq!((c.attempts("last").len(), &c.read("results/report.tsv")), (7, &report));
+    assert_ne!(report, a.read("results/report.tsv"));
+
+    // The filter drops this read, so nothing after it has a new input.
+    c.write("reads/s01.fa", c.read("reads/s01.fa") + ">short\nAC\n");
+    assert_eq!(resumed(&c, "pipeline.toml"), ["filter[sample=s01]"]);
+}
+
+const JOB: &str = r#"
+step.make = { out.middle = "middle", env.word = "one", run = 'echo "$word" > "$middle"' }
+step.use = { in.middle = "middle", out.end = "end", run = 'cat "$middle" "$middle" > "$end"' }
+"#;
+
+#[test]
+fn a_changed_command_or_variable_runs_again_with_what_it_needs() {
+    let host = Host::alone(2);
+    host.write("job.toml", JOB);
+    assert_eq!(planned(&host, "job.toml")[0], "make: changed: it has not run before");
+    assert_eq!(resumed(&host, "job.toml"), ["make", "use"]);
+
+    host.write("job.toml", JOB.replace("run = 'cat", "cpus = 2, retries = 3, run = 'cat"));
+    assert_eq!(resumed(&host, "job.toml"), [""; 0]);
+
+    host.write("job.toml", JOB.replace("'cat", "'cat -E"));
+    wait_until("the intermediate file is deleted", || planned(&host, "job.toml").len() == 2);
+    let [make, changed] = planned(&host, "job.toml").try_into().unwrap();
+    assert!(make.starts_with("make: gone: its output `middle` is needed"), "{make}");
+    assert_eq!(changed, "use: changed: its command has changed since job 2");
+    assert_eq!(resumed(&host, "job.toml"), ["make", "use"]);
+    assert_eq!(host.read("end"), "one$\none$\n");
+
+    host.write("job.toml", JOB.replace("one", "two"));
+    assert_eq!(planned(&host, "job.toml")[0], "make: changed: its variable `word` has changed since job 3");
+    assert_eq!(resumed(&host, "job.toml"), ["make", "use"]);
+    assert_eq!(host.read("end"), "two\ntwo\n");
+}
+
+#[test]
+fn a_result_that_no_host_has_is_made_again() {
+    let mut host = Host::alone(1);
+    host.write("job.toml", JOB);
+    host.ok(&["run", "job.toml"]);
+    host.down();
+    std::fs::remove_dir_all(host.home.join("store")).unwrap();
+    std::fs::remove_file(host.dir.join("end")).unwrap();
+    host.up(&[]);
+    assert!(planned(&host, "job.toml")[1].starts_with("use: gone: its output `end`"));
+    assert_eq!(resumed(&host, "job.toml"), ["make", "use"]);
+    assert_eq!(host.read("end"), "one\none\n");
+}
+
+#[test]
+fn a_failure_and_a_task_whose_inputs_are_unknown_are_never_reused() {
+    let host = Host::alone(1);
+    let job = format!(
+        "step.place.run = 'true'\nstep.absolute = {{ in.a = '/etc/passwd', out.b = 'b', run = 'touch b' }}\n\
+         step.fails = {{ out.c = 'c', run = \"touch c; test -e {}\" }}",
+        host.path("mended")
+    );
+    host.run_file(&job).exits(1);
+    let reasons: Vec<_> =
+        planned(&host, "job.toml").iter().map(|line| line.split(": ").nth(1).unwrap().to_owned()).collect();
+    assert_eq!(reasons, ["untracked", "untracked", "changed"]);
+    assert!(planned(&host, "job.toml")[2].ends_with("it did not succeed in job 1"));
+    host.open("mended");
+    assert_eq!(resumed(&host, "job.toml"), ["place", "absolute", "fails"]);
+    assert_eq!(resumed(&host, "job.toml"), ["place", "absolute"]);
+}

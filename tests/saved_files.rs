@@ -1,0 +1,69 @@
+//! Job files, sheets and lists as editors and spreadsheets save them, and input that is too large.
+
+use crate::harness::{APOLLO, Host, run};
+
+const JOB: &str = "[axes]\nsample = { csv = 'sheet.csv' }\nword = { lines = 'list.txt' }\n\n[step.copy]\n\
+    each = ['sample', 'word']\nin.data = 'data.txt'\nout.copy = 'out/{sample}-{word}'\n\
+    run = '''\necho \"é $plant_part\" > \"$copy\"\ncat \"$data\" >> \"$copy\"\n'''\n";
+const SHEET: &str = "sample,plant_part\n007,côté\n1e3,\"a, b\"\n";
+const DATA: &[u8] = b"\xef\xbb\xbfas it is\r\n\xe9\r\n\r\n";
+
+fn utf16(text: &str) -> Vec<u8> {
+    format!("\u{feff}{}", text.replace('\n', "\r\n")).encode_utf16().flat_map(u16::to_le_bytes).collect()
+}
+
+#[test]
+fn every_way_of_saving_gives_the_clean_files_result_and_leaves_data_alone() {
+    let host = Host::alone(4);
+    let clean: fn(&str) -> Vec<u8> = |text| text.into();
+    let ways = [
+        (clean, SHEET),
+        (|text| format!("\u{feff}{text}\n\n").replace('\n', "\r\n").into(), SHEET),
+        (utf16, "Sample\tPlant Part\n007\tcôté\n1e3\ta, b\n"),
+        (
+            |text| text.chars().map(|c| c as u8).collect(),
+            "Trial of May;\n;\n SAMPLE ; Plant part\n007;côté\n;\n1e3;a, b\n",
+        ),
+    ];
+    for (save, sheet) in ways {
+        [("job.toml", JOB), ("sheet.csv", sheet), ("list.txt", "naïve\n")]
+            .iter()
+            .for_each(|(name, text)| host.write(name, save(text)));
+        host.write("data.txt", DATA);
+        host.ok(&["run", "job.toml"]);
+        for (file, line) in [("007-naïve", "é côté\n"), ("1e3-naïve", "é a, b\n")] {
+            assert_eq!(std::fs::read(host.dir.join("out").join(file)).unwrap(), [line.as_bytes(), DATA].concat());
+        }
+        assert_eq!(std::fs::read(host.dir.join("sheet.csv")).unwrap(), save(sheet));
+        assert_eq!(host.list(&["tasks", "last"]).len(), 2);
+        std::fs::remove_dir_all(host.dir.join("out")).unwrap();
+    }
+}
+
+#[test]
+fn input_past_a_limit_is_refused_by_name_under_a_memory_cap() {
+    let host = Host::new();
+    host.ok(&["shims", "."]);
+    host.write("wide.csv", "a,".repeat(2_000) + "\n");
+    host.write("directives.sh", "#SBATCH -J a\n".repeat(100_000));
+    host.write("deep.toml", format!("a = {}", "[".repeat(100_000)));
+    host.write("endless.toml", "axes.row.csv = '/dev/zero'\nstep.a.run = 'true'");
+    let cases = [
+        ("apollo plan /dev/zero", "16 MiB"),
+        ("apollo plan endless.toml", "48 MiB"),
+        ("apollo plan deep.toml", "deep.toml:1"),
+        ("apollo plan --each url=@/dev/zero -- true", "48 MiB"),
+        ("apollo plan --each row=@wide.csv -- true", "1000 columns"),
+        ("apollo plan --each i=0-4294967295 -- true", "10,000,000"),
+        ("apollo plan --each i=1-9999 --each j=1-9999 -- true", "10,000,000"),
+        ("yes | ./sbatch", "16 MiB"),
+        ("./sbatch directives.sh", "1000 #SBATCH lines"),
+        ("./sbatch --array=0-4294967295 --wrap true", "10,000,000"),
+    ];
+    for (line, limit) in cases {
+        let script = format!("ulimit -d 300000; apollo() {{ \"$0\" \"$@\"; }}; {line}");
+        let ran = run(host.program("bash").args(["-c", &script, APOLLO])).says(limit);
+        assert!(matches!(ran.code, 1 | 2) && ran.stderr.len() < 2_000, "{line}: {ran:?}");
+    }
+    assert!(!host.home.join("daemon.sock").exists());
+}
