@@ -53,9 +53,6 @@ struct Args {
     python: PathBuf,
     #[arg(long)]
     no_peers: bool,
-    /// Cargo passes this when it means to benchmark, and not to test.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 struct Bench<'a> {
@@ -66,10 +63,7 @@ struct Bench<'a> {
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    if !args.bench {
-        return Ok(());
-    }
+    let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
     let binary = build()?;
     // SAFETY: there is no other thread yet. Cargo's search path would slow every `exec`, and so flatter every ratio.
     unsafe { std::env::remove_var("LD_LIBRARY_PATH") };

@@ -33,16 +33,10 @@ struct Args {
     only: Vec<Part>,
     #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u32).range(2..))]
     rounds: u32,
-    /// Cargo passes this when it means to benchmark, and not to test.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    if !args.bench {
-        return Ok(());
-    }
+    let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
     let (binary, scratch) = (build()?, tempfile::tempdir()?);
     // SAFETY: there is no other thread yet. Cargo's search path would slow every `exec`.
     unsafe { std::env::remove_var("LD_LIBRARY_PATH") };

@@ -21,16 +21,10 @@ struct Args {
     /// Break a check on purpose, to see the checkers fail
     #[arg(long)]
     sabotage: Option<Sabotage>,
-    /// Cargo passes this when it means to benchmark, and not to test.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    if !args.bench {
-        return Ok(());
-    }
+    let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
     if let Some(seed) = args.trace {
         return faults::run(seed, args.sabotage, Some(&mut |line| println!("{line}"))).map(drop);
     }

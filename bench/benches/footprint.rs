@@ -30,16 +30,10 @@ struct Args {
     only: Vec<Part>,
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// Cargo passes this when it means to benchmark, and not to test.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    if !args.bench {
-        return Ok(());
-    }
+    let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
     let (binary, scratch) = (build()?, tempfile::tempdir()?);
     let start = |hosts| Cluster::start(&binary, &scratch.path().join("home"), hosts, 4);
     let wanted = |part| args.only.is_empty() || args.only.contains(&part);

@@ -24,19 +24,13 @@ enum Part {
 struct Args {
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
-    /// Cargo passes this when it means to benchmark, and not to test.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 /// Gives the seconds that it took for so many.
 type Measure = fn(&Cluster, &Path, usize) -> Result<f64>;
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    if !args.bench {
-        return Ok(());
-    }
+    let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
     let binary = build()?;
     // SAFETY: there is no other thread yet. Cargo's search path would slow every `exec`.
     unsafe { std::env::remove_var("LD_LIBRARY_PATH") };

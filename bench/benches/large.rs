@@ -32,16 +32,10 @@ struct Args {
     /// Task records in each command, as the `scale` benchmark finds
     #[arg(long, default_value_t = 64)]
     records: u32,
-    /// Cargo passes this when it means to benchmark, and not to test.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    if !args.bench {
-        return Ok(());
-    }
+    let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
     let (binary, wanted) = (build()?, |part| args.only.is_empty() || args.only.contains(&part));
     if wanted(Part::Relays) {
         relays::run(&binary, args.hosts.into())?;

@@ -26,9 +26,6 @@ struct Args {
     seconds: u64,
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// Cargo passes this when it means to benchmark, and not to test.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 fn show(figures: &Figures, seconds: f64) {
@@ -61,8 +58,8 @@ fn show(figures: &Figures, seconds: f64) {
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    for &hosts in args.hosts.iter().filter(|_| args.bench) {
+    let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
+    for &hosts in &args.hosts {
         let (setup, start) = (Setup { seed: args.seed, ..Setup::new(hosts, args.cpus) }, Instant::now());
         let figures = scale::steady_state(&setup, args.load, Micros::from_secs(args.seconds))?;
         let peak = usage::mebibytes(std::process::id(), "VmHWM") / 1_024.0;

@@ -44,16 +44,10 @@ struct Args {
     /// Draw the comparison of policies into this SVG file
     #[arg(long)]
     plot: Option<PathBuf>,
-    /// Cargo passes this when it means to benchmark, and not to test.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    if !args.bench {
-        return Ok(());
-    }
+    let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
     // Cargo starts a benchmark in its package's folder; paths are meant from the workspace's.
     std::env::set_current_dir("..")?;
     println!("Every figure is simulated.");

@@ -32,16 +32,10 @@ struct Args {
     /// Use this binary, and build none
     #[arg(long)]
     binary: Option<std::path::PathBuf>,
-    /// Cargo passes this when it means to benchmark, and not to test.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    if !args.bench {
-        return Ok(());
-    }
+    let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
     println!("Every figure is simulated, but for those of real daemons.");
     let chosen = if args.only.is_empty() { Experiment::value_variants() } else { &args.only };
     chosen.iter().try_for_each(|experiment| match experiment {

@@ -33,16 +33,10 @@ struct Args {
     /// Use this binary, and build none
     #[arg(long)]
     binary: Option<PathBuf>,
-    /// Cargo passes this when it means to benchmark, and not to test.
-    #[arg(long, hide = true)]
-    bench: bool,
 }
 
 fn main() -> Result<()> {
-    let args = Args::parse();
-    if !args.bench {
-        return Ok(());
-    }
+    let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
     let binary = args.binary.clone().map_or_else(apollo_bench::binary::build, Ok)?;
     let lasting = |usual| Duration::from_secs(60 * args.minutes.unwrap_or(usual));
     for trial in if args.only.is_empty() { Trial::value_variants() } else { &args.only } {

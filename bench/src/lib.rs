@@ -17,3 +17,9 @@ pub mod spread;
 pub mod usage;
 pub mod wfformat;
 pub mod workload;
+
+/// A benchmark's flags. `None` if Cargo means only to test it, and so has not passed `--bench`.
+pub fn flags<T: clap::Parser>() -> Option<T> {
+    let (marks, words): (Vec<_>, Vec<_>) = std::env::args_os().partition(|word| word == "--bench");
+    (!marks.is_empty()).then(|| T::parse_from(words))
+}

@@ -5,6 +5,7 @@
 
 mod adoption;
 mod attempts;
+mod batches;
 mod catalog;
 mod clearance;
 mod correction;
@@ -37,7 +38,7 @@ use apollo_shared::record::{
 };
 use apollo_shared::resources::Bytes;
 use apollo_shared::sharing::{ByClass, Class};
-use apollo_shared::spec::{Step, Submission};
+use apollo_shared::spec::Submission;
 use apollo_shared::time::{Micros, Moment, Skew, Timing};
 use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
@@ -446,111 +447,5 @@ impl Manager {
         let now = self.progress.corrections;
         let before = std::mem::replace(&mut self.news, News { successes: Vec::new(), corrections: [now; 2] });
         News { corrections: [before.corrections[0], now], ..before }
-    }
-
-    /// When to call [`Self::take_batch`].
-    pub fn batch_due(&self) -> Option<Moment> {
-        self.journal.due()
-    }
-
-    /// The caller offers it to the ledger until it is taken, and takes no other from this manager meanwhile.
-    pub fn take_batch(&mut self, now: Moment, view: &dyn ClusterView) -> Batch {
-        // A task with files may have to run again, or to have them copied, long after it has ended.
-        let tasks =
-            self.journal.take(now, view.host_count(), |task| self.plan.step(self.plan.step_of(task)).is_sandboxed());
-        let end = (self.is_ending && self.journal.is_empty()).then(|| {
-            let (state, cause) = match &self.stop {
-                Some(stop) => (stop.state, stop.cause.clone()),
-                None if self.progress.tasks.failed > 0 => (JobState::Failed, None),
-                None if self.progress.tasks.cancelled > 0 => (JobState::Cancelled, Some("in part".into())),
-                None => (JobState::Succeeded, None),
-            };
-            let (learnt, custody) =
-                (self.agenda.estimator().learnt(&self.plan), std::mem::take(&mut self.keeper.outcome));
-            JobEnd { state, cause, at: self.skew.to_cluster(now), learnt, custody }
-        });
-        let is_informed = self.plan.steps().any(|(step, _)| self.agenda.estimator().is_informed(step));
-        let is_stuck = self.progress.lack.is_some() && self.live.is_empty();
-        self.progress.expected_end =
-            (is_informed && !is_stuck).then(|| self.skew.to_cluster(now) + self.time_left(now, view));
-        self.next_batch += 1;
-        Batch {
-            job: self.job,
-            epoch: self.epoch,
-            number: self.next_batch - 1,
-            tasks,
-            progress: self.progress,
-            input_holders: self.keeper.input_holders.clone(),
-            cleared: self.clearance.take(),
-            end,
-        }
-    }
-
-    fn time_left(&self, now: Moment, view: &dyn ClusterView) -> Micros {
-        self.agenda.time_left(self.placed(now, view), view.cpus_up(), |step| self.slots(step, view))
-    }
-
-    /// The time left of each task that is on a host.
-    fn placed(&self, now: Moment, view: &dyn ClusterView) -> Vec<(StepId, Micros)> {
-        // Of two attempts of one task, the later should end first.
-        let placed = self.live.iter().filter(|&(&attempt, live)| live.twin < Some(attempt));
-        placed.map(|(_, live)| (live.ready.step, self.remaining(now, live, view))).collect()
-    }
-
-    /// How many of a step's tasks could run at once.
-    fn slots(&self, step: &Step, view: &dyn ClusterView) -> u64 {
-        let allowed =
-            step.class.filter(|&class| class == Class::Regular).map(|_| self.tokens.slots(step.first_needs().amount));
-        view.slots(step.first_needs()).min(allowed.unwrap_or(u64::MAX))
-    }
-
-    /// Until the attempt should end, by what is known now of its step and its host.
-    fn remaining(&self, now: Moment, live: &Live, view: &dyn ClusterView) -> Micros {
-        let slowness = view.report(live.host).map_or(live.slowness, |(report, _)| report.load.slowness);
-        let runtime = self.agenda.estimator().runtime(live.ready.step, Some(live.input)).on(slowness);
-        match live.started {
-            Some(started) => runtime.remaining(live.frozen.unwrap_or(now) - started),
-            None => live.due_to_start() - now + runtime.mean,
-        }
-    }
-
-    /// The ledger has the batch. True if that was the manager's last act.
-    pub fn on_recorded(&mut self, cx: &mut Context, batch: &Batch) -> bool {
-        for (host, pins) in self.release_inputs(&batch.tasks) {
-            pins.chunks(100_000).for_each(|pins| self.send(cx, host, ToHost::Unpin(pins.to_vec())));
-        }
-        if batch.end.is_some() {
-            // A job that did not succeed keeps its files for `retry`.
-            let purge = self.is_complete();
-            self.hosts_used.iter().for_each(|&host| self.send(cx, host, ToHost::Close { key: self.key, purge }));
-            return true;
-        }
-        let mut recorded = BTreeMap::<_, Vec<_>>::new();
-        for record in &batch.tasks {
-            for attempt in
-                record.attempts.iter().filter(|attempt| attempt.ending.is_some() && self.owed.remove(&attempt.id))
-            {
-                recorded.entry(attempt.host).or_default().push(attempt.id);
-            }
-            if let Some(promise) = record.promise
-                && let Some(dispatch) = self.promised.remove(&promise.attempt)
-            {
-                self.send_dispatch(cx, promise.host, dispatch);
-            }
-        }
-        recorded.into_iter().for_each(|(host, attempts)| self.send(cx, host, ToHost::Recorded(attempts)));
-        self.clearance.on_recorded(&batch.cleared);
-        self.agenda.resume();
-        false
-    }
-
-    /// Whether it should act once the ledger has taken a batch: it may have been holding back for that.
-    pub fn awaits_ledger(&self) -> bool {
-        self.has_backlog() || self.has_offers()
-    }
-
-    /// A job that was stopped may have results on one host only, so a retry may have to make them again.
-    fn is_complete(&self) -> bool {
-        self.stop.is_none() && self.progress.tasks.succeeded == self.progress.tasks.total
     }
 }

@@ -52,7 +52,7 @@ pub struct Reuse {
 /// The first thing in a [`Recipe`] by which two tasks differ, for people.
 pub fn difference(before: &Work, now: &Work) -> Option<String> {
     /// The first name that one side lacks or has another value for, and which it is.
-    fn first<'a, T: PartialEq>(sides: [BTreeMap<&'a String, T>; 2]) -> Option<(&'a String, &'static str)> {
+    fn first<T: PartialEq>(sides: [BTreeMap<&String, T>; 2]) -> Option<(&String, &'static str)> {
         let [before, now] = sides;
         now.keys().chain(before.keys()).find_map(|&name| match (before.get(name), now.get(name)) {
             (None, _) => Some((name, "is new")),

@@ -1,0 +1,100 @@
+//! All that goes into a [`Node`](super::Node), and all that comes out.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use apollo_job_manager::manager::{Assignment, News};
+use apollo_shared::files::Pin;
+use apollo_shared::ids::{AttemptId, Epoch, HostId, JobId, JobKey, Tenure};
+use apollo_shared::lease::{Grant, Renewal};
+use apollo_shared::matrix::Disk;
+use apollo_shared::message::{Dispatch, Exit, FetchFailure, Keep, Packet};
+use apollo_shared::named::Stock;
+use apollo_shared::record::{Batch, HostRecord};
+use apollo_shared::resources::{Bytes, Resources};
+use apollo_shared::resume::{Precedent, Recipe};
+use apollo_shared::sharing::Class;
+use apollo_shared::time::Moment;
+
+use serde::{Deserialize, Serialize};
+
+use super::Sender;
+
+#[derive(Debug)]
+pub enum Input {
+    Packet(Packet),
+    /// From the ledger: a host's record has changed.
+    Host(HostRecord),
+    /// From the ledger: this host is to manage a job.
+    Manage(Box<Assignment>),
+    /// From the ledger.
+    Cancel(JobId),
+    /// From the ledger: these tasks of the job are cancelled.
+    Drop(JobId, Vec<Range<u32>>),
+    /// From the ledger: the job has come to this epoch, with a manager elsewhere.
+    Deposed(JobId, Epoch),
+    /// From the ledger, ahead of all else when its feed begins anew: this host manages no other jobs.
+    Managed(Vec<(JobId, Epoch)>),
+    /// Answers one of the renewals of [`Effect::Renew`], unless that is lost.
+    Granted(Grant),
+    Disk(Disk),
+    Measured(Measurement),
+    /// The daemon is about to stop.
+    Leave,
+    /// Answers [`Effect::Record`] with the jobs that have a newer manager, or `None` if the ledger was out of reach.
+    Recorded(Option<Vec<JobId>>),
+    /// Answers [`Effect::Fetch`] with the bytes that were moved.
+    Fetched(AttemptId, Result<Bytes, FetchFailure>),
+    /// Answers [`Effect::Start`], once the attempt's processes are gone and its outputs are stored.
+    Exited(AttemptId, Box<Exit>),
+    /// Answers [`Effect::Keep`].
+    Kept(Sender, u64, Option<FetchFailure>),
+    /// Answers [`Effect::LookUp`] for the first few, or for none if the ledger was out of reach.
+    Precedents(JobId, Epoch, Vec<Option<Precedent>>),
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    Send(HostId, Packet),
+    Record(Vec<Batch>),
+    LookUp(JobId, Epoch, Vec<Recipe>),
+    /// For the metrics.
+    Count(News),
+    /// Bring the inputs that this host does not hold into its store.
+    Fetch(Arc<Dispatch>),
+    /// With the ids that it has been given, of each resource that has them.
+    Start(Arc<Dispatch>, Vec<Stock>),
+    Stop(AttemptId),
+    /// Kill it at once.
+    Preempt(AttemptId),
+    Control(AttemptId, Footing),
+    Unpin(Vec<Pin>),
+    Keep(Sender, Arc<Keep>),
+    /// For the log: a host is taken for down.
+    GaveUp(HostId),
+    /// For the ledger's leader: this host's own, or those that it passes on. The driver fills in its seat, in notes too.
+    Renew(Vec<Renewal>),
+    /// Exclusive attempts of this tenure may run until then, and must stand still after. Those of another are killed.
+    Lease(Tenure, Moment),
+    /// A job is over. With `purge`, drop all its files but the results.
+    Close {
+        key: JobKey,
+        purge: bool,
+    },
+}
+
+/// What is really in use on the host.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Measurement {
+    /// Those that have run for long enough to tell.
+    pub tasks: Vec<(AttemptId, Resources)>,
+    /// The part of the capacity that other programs take.
+    pub outside: Resources,
+}
+
+/// How an attempt is to run from now on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Footing {
+    pub class: Class,
+    pub is_frozen: bool,
+}

@@ -1,0 +1,151 @@
+//! The commands that change the ledger, and its answers. They are stored in its log.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::{HostProfile, HostRecord, JobRecord, JobState, Presence, Progress, TaskRecord};
+use crate::estimate::Experience;
+use crate::ids::{Boot, Epoch, HostId, JobId, JobKey, Signature, StepId, Tenure};
+use crate::sharing::Group;
+use crate::spec::Submission;
+use crate::time::{Micros, Moment};
+
+/// Every command may be repeated without harm.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Command {
+    /// `id` is the one that the host was given before, if any. With `rename`, a name that is taken gets a suffix.
+    Join {
+        profile: HostProfile,
+        id: Option<HostId>,
+        boot: Boot,
+        rename: bool,
+    },
+    /// Takes effect only if the host is still in `tenure`. [`Presence::Up`] takes back a host that was lost.
+    Presence {
+        host: HostId,
+        tenure: Tenure,
+        presence: Presence,
+    },
+    Drain {
+        host: HostId,
+        is_draining: bool,
+    },
+    Forget(HostId),
+    Submit(Box<Submit>),
+    Record(Vec<Batch>),
+    Cancel {
+        job: JobId,
+        at: Moment,
+    },
+    /// These three take effect only if the job is still in `epoch`.
+    Retry {
+        job: JobId,
+        epoch: Epoch,
+        manager: HostId,
+    },
+    Takeover {
+        job: JobId,
+        epoch: Epoch,
+        manager: HostId,
+    },
+    Repair {
+        job: JobId,
+        epoch: Epoch,
+        manager: HostId,
+    },
+    Retain(Retention),
+    /// Drops a job that is still as it ended. A large one takes several of these.
+    Prune(Ended),
+    /// `None` removes it.
+    Group(String, Option<Group>),
+    /// Cancels these tasks of a job, and lets the others go on.
+    Drop(JobId, Vec<Range<u32>>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Submit {
+    pub key: JobKey,
+    pub submission: Submission,
+    pub tasks: u32,
+    pub after: Vec<JobId>,
+    pub manager: HostId,
+    pub input_holders: Vec<HostId>,
+    pub head_start: u32,
+    pub at: Moment,
+}
+
+/// How long settled jobs are remembered, with their logs and results.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Retention {
+    pub age: Micros,
+    pub jobs: u64,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { age: Micros::from_secs(30 * 86_400), jobs: 100_000 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ended {
+    pub at: Moment,
+    pub job: JobId,
+}
+
+/// Where a settled job's files are.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Custody {
+    pub keepers: Vec<HostId>,
+    /// Some have fewer copies than they should.
+    pub is_short: bool,
+}
+
+/// What changed in one job since its last batch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    pub job: JobId,
+    pub epoch: Epoch,
+    /// [`JobRecord::batches`] before this one.
+    pub number: u64,
+    pub tasks: Vec<TaskRecord>,
+    pub progress: Progress,
+    pub input_holders: Vec<HostId>,
+    /// How many of a step's first tasks may be dispatched in place from now on. Should the manager be cut off, its
+    /// successor knows that no other can be running on a host that is silent.
+    pub cleared: Vec<(StepId, u32)>,
+    pub end: Option<JobEnd>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct JobEnd {
+    pub state: JobState,
+    pub cause: Option<String>,
+    pub at: Moment,
+    /// For later jobs with the same steps.
+    pub learnt: Vec<(Signature, Experience)>,
+    pub custody: Custody,
+}
+
+impl JobEnd {
+    pub fn bare(state: JobState, cause: Option<String>, at: Moment) -> Self {
+        Self { state, cause, at, learnt: Vec::new(), custody: Custody::default() }
+    }
+}
+
+/// The ledger's answer to a command.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Verdict {
+    #[default]
+    Done,
+    Joined(HostRecord),
+    Job(JobRecord),
+    /// All batches were taken but those of these jobs, which have a newer manager.
+    Recorded {
+        deposed: Vec<JobId>,
+    },
+    /// The name is that of this other host, which has not been given up for lost.
+    NameTaken(HostId),
+    Refused(String),
+}
