@@ -33,9 +33,13 @@ fn decode(bytes: &[u8]) -> Result<Text, &'static str> {
     if is_damaged {
         return Err("is not all in the encoding that its byte-order mark names; save it as UTF-8 text");
     }
+    if is_guessed && bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii()) {
+        return Err("is partly UTF-8 and partly in another encoding; save it as UTF-8 text");
+    }
     // A CR that stands alone is a line's end only where no LF is. Elsewhere a script may mean it.
     let text = if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") };
-    Ok(Text { text, is_guessed })
+    // Files that were joined end to end bring their marks along.
+    Ok(Text { text: text.replace("\n\u{feff}", "\n"), is_guessed })
 }
 
 #[cfg(test)]
@@ -43,6 +47,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn joined_files_lose_their_marks_and_mixed_encodings_are_refused() {
+        assert_eq!(decode("\u{feff}a\r\n\u{feff}b\r\n".as_bytes()).unwrap().text, "a\nb\n");
+        assert!(decode(b"caf\xc3\xa9 # caf\xe9\n").is_err_and(|reason| reason.contains("partly UTF-8")));
+    }
 
     proptest! {
         #[test]

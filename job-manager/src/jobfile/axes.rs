@@ -83,6 +83,12 @@ fn read_lines(path: &Path, entry: &Entry, problems: &mut Problems) -> Result<Vec
     if lines().count() as u64 > MAX_TASKS {
         return Err(format!("{} is over the limit of 10,000,000 lines", path.display()));
     }
+    let tabs = |line: &str| line.matches('\t').count();
+    if lines().next().map(tabs).is_some_and(|first| first > 0 && lines().all(|line| tabs(line) == first)) {
+        problems
+            .warn(entry.span(), format!("{} looks like a sheet, but each whole line is one value", path.display()))
+            .help("to read its header and columns, use `csv` in a job file, or give --each a name that ends in .tsv");
+    }
     non_empty(lines().map(str::to_owned).collect(), || format!("{} has no lines", path.display()))
 }
 

@@ -47,7 +47,8 @@ pub(super) fn check_variable(name: &str, span: Span, problems: &mut Problems) {
 
 /// A column's title as a variable's name.
 pub(super) fn from_title(title: &str) -> String {
-    let words: Vec<_> = title.split_whitespace().collect();
+    let words: Vec<_> =
+        title.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !word.is_empty()).collect();
     let name = words.join("_").to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
     if name.starts_with(|c: char| c.is_ascii_digit()) { format!("_{name}") } else { name }
 }
@@ -174,6 +175,27 @@ pub(super) fn check_step(step: &Step, axes: &[Axis], place: &Place, run: Span, p
     for (name, _) in &step.program.env {
         claim(name.clone(), "set by `env`".into(), &place.step, problems);
     }
+    if let Run::Argv(argv) = &step.program.run
+        && let Some((written, meant)) = stray_braces(argv, step, axes)
+    {
+        let message = format!("`{{{written}}}` in step `{}` names no axis or column, and stays as it is", step.name);
+        problems.warn(run, message).help(format!("write {{{meant}}}"));
+    }
+}
+
+/// What a command has in braces that was probably meant for one of its variables, and that variable.
+fn stray_braces<'a>(argv: &'a [String], step: &Step, axes: &'a [Axis]) -> Option<(&'a str, &'a str)> {
+    let own = || step.each.iter().map(|axis| &axes[axis.index()]);
+    let names = own().flat_map(|axis| axis.columns.iter().map(|(name, _)| name).chain([&axis.name]));
+    let names: FxHashSet<_> = names.map(String::as_str).collect();
+    let braced =
+        || argv.iter().flat_map(|word| word.split('{').skip(1)).filter_map(|rest| Some(rest.split_once('}')?.0));
+    let uses_none = braced().all(|written| !names.contains(written));
+    braced().filter(|written| !names.contains(written)).find_map(|written| match written {
+        // As in GNU parallel.
+        "" | "." | "/" | "1" if uses_none => Some((written, own().next()?.name.as_str())),
+        _ => Some((written, *names.get(from_title(written).as_str())?)),
+    })
 }
 
 fn only_templates(script: &str, name: &str) -> bool {

@@ -11,6 +11,7 @@ use super::names::from_title;
 
 const MAX_COLUMNS: usize = 1_000;
 const MAX_CELLS: usize = 10_000_000;
+const TOO_MANY_CELLS: &str = "it is over the limit of 10,000,000 cells";
 
 #[derive(Debug, PartialEq)]
 pub struct Sheet {
@@ -111,9 +112,6 @@ fn cells(record: &StringRecord, raw: &str, delimiter: u8) -> Result<Vec<String>,
 
 /// `axis` is the title of the column that names the rows, if the sheet has one of that name.
 pub fn parse(text: &str, axis: &str) -> Result<Sheet, String> {
-    if text.bytes().filter(|byte| *byte == b'\n' || layout::DELIMITERS.contains(byte)).count() > MAX_CELLS {
-        return Err("it is over the limit of 10,000,000 cells".into());
-    }
     let layout = layout::find(text, axis)?;
     let mut rows = rows(layout.text, layout.delimiter, layout.first_line).skip(layout.titles);
     let header = rows.next().ok_or("it is empty")??;
@@ -142,7 +140,7 @@ pub fn parse(text: &str, axis: &str) -> Result<Sheet, String> {
             return Err(format!("lines {earlier} and {line}: `{column}` names each row, but both are `{value}`"));
         }
         if lines.len() * columns.len() > MAX_CELLS {
-            return Err("it is over the limit of 10,000,000 cells".into());
+            return Err(TOO_MANY_CELLS.into());
         }
         columns.iter_mut().zip(row.cells).for_each(|((_, cells), cell)| cells.push(cell));
     }

@@ -2,8 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::MAX_COLUMNS;
-use super::{Row, from_title, rows};
+use super::{MAX_CELLS, MAX_COLUMNS, Row, TOO_MANY_CELLS, from_title, rows};
 
 pub(super) const DELIMITERS: [u8; 3] = *b",;\t";
 const SAMPLE: usize = 200;
@@ -42,7 +41,7 @@ impl Reading {
         let is_under_titles = |&(at, row): &(usize, &Row)| {
             let is_title = |(place, above): (usize, &Row)| {
                 let is_apart = rows[place + 1..=at].iter().any(|row| row.follows_blank);
-                above.filled() == 1 || (is_apart && above.span() < row.span())
+                above.span() < row.span() && (is_apart || above.filled() == 1)
             };
             let is_wide = |row: &&Row| row.cells.len() > 1;
             let below = &rows[at + 1..];
@@ -76,7 +75,9 @@ impl Reading {
 
     /// Whether the rows above the header are plainly no part of the table.
     fn has_plain_titles(&self) -> bool {
-        self.is_apart() || self.rows[..self.header].iter().all(|row| row.filled() < self.head().filled())
+        let (head, is_apart) = (self.head(), self.is_apart());
+        let is_title = |row: &Row| row.span() < head.span() && (is_apart || row.filled() < head.filled());
+        (is_apart && head.filled() == 1) || self.rows[..self.header].iter().all(is_title)
     }
 }
 
@@ -96,6 +97,10 @@ pub(super) fn find<'a>(whole: &'a str, axis: &str) -> Result<Layout<'a>, String>
     };
     let (text, first_line) = if declared.is_some() { (rest, 2) } else { (whole, 1) };
     let delimiters = declared.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
+    // Before any row is read, since one may be the whole text.
+    if text.bytes().filter(|byte| *byte == b'\n' || delimiters.contains(byte)).count() > MAX_CELLS {
+        return Err(TOO_MANY_CELLS.into());
+    }
     let mut readings: Vec<_> = delimiters.iter().filter_map(|&by| Reading::new(text, first_line, by, axis)).collect();
     readings.sort_by_key(|reading| Reverse(reading.rank()));
     let Some((best, others)) = readings.split_first() else {

@@ -18,6 +18,7 @@ fn refuses(text: &str, cause: &str) {
 fn a_sheet_with_no_column_of_the_axiss_name_is_still_read() {
     assert_eq!(values("id;dose\n007;1,5\n1e3;2,50\n"), ["007", "1e3"]);
     assert_eq!(values(",id,dose\n,a,1\n,b,2\n"), ["a", "b"]);
+    assert_eq!(values(",dose\na,1\nb,2\n"), ["a", "b"]);
     assert_eq!(values("url\nhttp://a/b;c\nhttp://d/\n"), ["http://a/b;c", "http://d/"]);
     assert_eq!(values("sep=|\nid|x\na,b|1\n"), ["a,b"]);
     assert_eq!(values("id,x\na,1\nid,x\nb,2\n"), ["a", "b"]);
@@ -34,6 +35,8 @@ fn spaces_around_a_cell_count_only_inside_quotes() {
 fn an_ambiguous_or_broken_sheet_is_refused_with_the_cause() {
     refuses("a,b;c\n1,2;3\n", "either commas or semicolons");
     refuses("id,kind\n1,sample\n2,control\n", "either line 1 or line 2");
+    refuses("id,kind\n\n1,sample\n2,control\n", "either line 1 or line 3");
+    refuses(",kind\n1,sample\n2,control\n", "either line 1 or line 2");
     refuses("command\ncd a; make\ncd b; make\n", "either line 1 or line 2");
     refuses("Samples\n\nid\na\n", "either line 1 or line 3");
     refuses("sample,note\na,\"open\nb,x\n", "line 2 opens a quote");
