@@ -29,7 +29,9 @@ pub async fn doctor(home: &Path, cluster: Option<&str>, args: &DoctorArgs, json:
         }
         Ok((member, home)) => {
             let own = member.filter(|member| member.is_in_cluster()).map(|member| member.token);
-            let given = given_token(args.token_file.as_deref()).unwrap_or_else(|error| {
+            let given = given_token(args.token_file.as_deref());
+            let is_garbled = given.is_err();
+            let given = given.unwrap_or_else(|error| {
                 findings.fail(
                     "token",
                     format!("{error:#}"),
@@ -38,6 +40,7 @@ pub async fn doctor(home: &Path, cluster: Option<&str>, args: &DoctorArgs, json:
                 None
             });
             match (args.join.as_deref(), cluster, own, given) {
+                (Some(_), _, _, None) | (_, Some(_), _, None) if is_garbled => {}
                 (Some(_), _, _, None) | (_, Some(_), _, None) => findings.fail(
                     "token",
                     "there is none to try",
@@ -100,9 +103,11 @@ async fn examine_cluster(findings: &mut Findings, mut client: Client, token: &To
         Ok(Reply::Roster(roster)) if roster.voters.len() >= 3 => {
             findings.pass("ledger", format!("it answers, and has {} voters", roster.voters.len()))
         }
-        Ok(_) => {
-            findings.warn("ledger", "it has one voter, and stops with that host", "join hosts until there are three")
-        }
+        Ok(_) => findings.warn(
+            "ledger",
+            "it has one voter, and stops with that host",
+            "start or join hosts until three are up",
+        ),
         Err(error) => findings.fail(
             "ledger",
             format!("{error:#}"),
@@ -110,7 +115,13 @@ async fn examine_cluster(findings: &mut Findings, mut client: Client, token: &To
         ),
     }
     match client.hosts_in_brief().await {
-        Ok(hosts) => network::between_hosts(findings, &client, hosts, token).await,
+        Ok(hosts) => {
+            if let Some(voter) = hosts.iter().find(|status| status.voter && !status.up) {
+                let detail = format!("its voter {} is down, so it may not outlast another", voter.host.profile.name);
+                findings.warn("ledger", detail, "start that host's daemon, or join another host");
+            }
+            network::between_hosts(findings, &client, hosts, token).await
+        }
         Err(error) => findings.fail("daemon", format!("{error:#}"), "try again, or restart it"),
     }
 }

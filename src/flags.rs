@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, bail};
 use apollo_job_manager::jobfile::{self, Origin};
 use apollo_job_manager::plan::Plan;
+use apollo_shared::ids::StepId;
 use apollo_shared::spec::{JobSpec, is_exportable};
 use toml::{Table, Value};
 
@@ -25,11 +26,28 @@ pub fn compile(args: &JobArgs) -> Result<Plan> {
                 file.display()
             )));
         }
+        Some(file)
+            if file
+                .extension()
+                .is_some_and(|extension| ["sh", "sbatch", "slurm"].iter().any(|&end| extension == end)) =>
+        {
+            let path = Path::new(".").join(file);
+            bail!(usage(format!(
+                "{} is a script, and no job file; write `apollo run -- {}`, or for #SBATCH lines see `apollo shims`",
+                file.display(),
+                path.display()
+            )));
+        }
         Some(file) => jobfile::load(file)?,
         None => jobfile::compile(&as_job_file(args).map_err(usage)?.to_string(), Path::new("."), Origin::Flags)?,
     };
     if !compiled.warnings.is_empty() {
         show::note(&compiled.warnings);
+    }
+    if let Some(name) = (args.resume && !args.export_env).then(|| unseen_variable(&compiled.plan)).flatten() {
+        show::note(format_args!(
+            "warning: --resume cannot tell whether ${name} has changed; set it in `env`, or add --export-env"
+        ));
     }
     let overrides = [args.name.is_some(), args.group.is_some(), args.priority.is_some(), args.max_failures.is_some()];
     if !overrides.contains(&true) && !args.resume && !args.export_env {
@@ -42,6 +60,16 @@ pub fn compile(args: &JobArgs) -> Result<Plan> {
         spec.max_failures = args.max_failures.or(spec.max_failures);
         spec.resumes = args.resume;
         spec.environment = args.export_env.then(|| own_environment().filter(|(name, _)| is_exportable(name)).collect());
+    })
+}
+
+/// One of this shell's that a reusable step's command mentions, and that is no part of its recipe.
+fn unseen_variable(plan: &Plan) -> Option<&str> {
+    let is_steady = |name: &str| ["HOME", "PATH", "PWD", "TMPDIR", "USER"].contains(&name);
+    let mut reusable = (0..).map(StepId).zip(&plan.spec().steps).filter(|&(id, _)| plan.never_reused(id).is_none());
+    reusable.find_map(|(_, step)| {
+        let is_unseen = |name: &&str| !is_steady(name) && step.program.env.iter().all(|(own, _)| own != name);
+        step.program.mentions().filter(is_unseen).find(|name| is_exportable(name) && std::env::var_os(name).is_some())
     })
 }
 

@@ -34,6 +34,7 @@ use apollo_process_node::daemon::Home;
 use apollo_process_node::reaper;
 use apollo_shared::rpc::Refusal;
 use clap::Parser;
+use clap::error::{ContextKind, ContextValue, ErrorKind};
 
 use crate::args::{Cli, Command};
 use crate::site::Site;
@@ -64,7 +65,19 @@ fn main() -> ExitCode {
     if std::env::args_os().nth(1).is_some_and(|first| first == reaper::SUBCOMMAND) {
         return reaper::run().map_or_else(|error| report(&error.into()), |()| status::DONE).into();
     }
-    run(dispatch(Cli::parse()))
+    run(dispatch(Cli::try_parse().unwrap_or_else(|error| with_tip(error).exit())))
+}
+
+/// A stray word after `run` is most often a command.
+fn with_tip(mut error: clap::Error) -> clap::Error {
+    let is_word =
+        matches!(error.get(ContextKind::InvalidArg), Some(ContextValue::String(word)) if !word.starts_with('-'));
+    let takes_job = std::env::args_os().nth(1).is_some_and(|first| first == "run" || first == "submit");
+    if error.kind() == ErrorKind::UnknownArgument && is_word && takes_job {
+        let tip = "a command goes after `--`, as in `apollo run -- echo hello`";
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
 }
 
 fn run(command: impl Future<Output = Result<u8>>) -> ExitCode {

@@ -29,7 +29,7 @@ pub enum Reason {
     Upstream,
     /// A file that it made is needed, and no host has it.
     Gone,
-    /// What it reads is not known.
+    /// What it reads or does is not known.
     Untracked,
 }
 
@@ -68,12 +68,12 @@ impl Forecast<'_> {
     }
 
     fn recipe(&self, task: TaskId) -> Result<Recipe, (Reason, String)> {
-        let untracked = |why: &str| (Reason::Untracked, why.into());
-        if !self.plan.step(self.plan.step_of(task)).is_sandboxed() {
-            return Err(untracked("it declares no files, so it always runs"));
+        let untracked = |why: &str| (Reason::Untracked, format!("{why}, so it always runs"));
+        if let Some(why) = self.plan.never_reused(self.plan.step_of(task)) {
+            return Err(untracked(why));
         }
         let recipe = Recipe::of(&self.plan.work_on(task, |file| self.contents(file)));
-        let recipe = recipe.ok_or_else(|| untracked("it has an absolute input, so it always runs"))?;
+        let recipe = recipe.ok_or_else(|| untracked("it has an absolute input"))?;
         match self.plan.input_files(task).into_iter().find(|&file| self.contents(file).is_none()) {
             Some(file) => Err((Reason::Upstream, format!("its input `{}` is made anew", self.plan.file_path(file)))),
             None => Ok(recipe),

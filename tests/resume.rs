@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::harness::{Host, text, wait_until};
+use crate::harness::{Host, run, text, wait_until};
 
 /// Each as `TASK: REASON: DETAIL`.
 fn planned(host: &Host, job: &str) -> Vec<String> {
@@ -17,7 +17,7 @@ fn resumed(host: &Host, job: &str) -> Vec<String> {
     let status = host.json(&["run", "--resume", job]);
     let (reused, ran): (Vec<_>, Vec<_>) =
         host.list(&["tasks", "last"]).into_iter().partition(|task| task["attempts"] == Value::Array(Vec::new()));
-    assert!(reused.iter().all(|task| task["reused_from"].is_u64()) && status["tasks"]["reused"] == reused.len());
+    assert!(reused.iter().all(|task| task["reused_from"].is_u64()) && status["reused"] == reused.len());
     ran.iter().map(|task| text(&task["name"])).collect()
 }
 
@@ -110,4 +110,29 @@ fn a_failure_and_a_task_whose_inputs_are_unknown_are_never_reused() {
     host.open("mended");
     assert_eq!(resumed(&host, "job.toml"), ["place", "absolute", "fails"]);
     assert_eq!(resumed(&host, "job.toml"), ["place", "absolute"]);
+}
+
+#[test]
+fn a_step_that_is_run_for_its_effects_runs_again_and_so_does_one_after_it() {
+    let host = Host::alone(1);
+    host.write("text", "a\n");
+    let job = "step.count = { in.text = 'text', run = 'wc text' }\n\
+               step.query = { after = ['count'], out.a = 'a', run = 'touch a' }\n\
+               step.last = { after = ['query'], out.b = 'b', run = 'touch b' }";
+    host.run_file(job).exits(0);
+    assert_eq!(planned(&host, "job.toml").len(), 2);
+    assert_eq!(resumed(&host, "job.toml"), ["count", "query"]);
+}
+
+#[test]
+fn an_exported_variable_counts_if_the_command_mentions_it() {
+    let host = Host::alone(1);
+    host.write("job.toml", "step.a = { out.k = 'k', run = 'echo ${K-} > k' }");
+    let reused = |k: &str, other: &str| {
+        run(host.command(&["run", "--resume", "--export-env", "job.toml"]).env("K", k).env("OTHER", other)).exits(0);
+        assert_eq!(host.read("k").trim(), k);
+        host.attempts("last").is_empty()
+    };
+    assert_eq!([reused("21", "a"), reused("21", "b"), reused("31", "b")], [false, true, false]);
+    run(host.command(&["plan", "--resume", "job.toml"]).env("K", "1")).exits(0).says("whether $K has changed");
 }

@@ -45,6 +45,7 @@ fn input_past_a_limit_is_refused_by_name_under_a_memory_cap() {
     let host = Host::new();
     host.ok(&["shims", "."]);
     host.write("wide.csv", "a,".repeat(2_000) + "\n");
+    host.write("bars.csv", format!("sep=|\n{}", "|".repeat(40 << 20)));
     host.write("directives.sh", "#SBATCH -J a\n".repeat(100_000));
     host.write("deep.toml", format!("a = {}", "[".repeat(100_000)));
     host.write("endless.toml", "axes.row.csv = '/dev/zero'\nstep.a.run = 'true'");
@@ -54,6 +55,7 @@ fn input_past_a_limit_is_refused_by_name_under_a_memory_cap() {
         ("apollo plan deep.toml", "deep.toml:1"),
         ("apollo plan --each url=@/dev/zero -- true", "48 MiB"),
         ("apollo plan --each row=@wide.csv -- true", "1000 columns"),
+        ("apollo plan --each row=@bars.csv -- true", "10,000,000 cells"),
         ("apollo plan --each i=0-4294967295 -- true", "10,000,000"),
         ("apollo plan --each i=1-9999 --each j=1-9999 -- true", "10,000,000"),
         ("yes | ./sbatch", "16 MiB"),
@@ -66,4 +68,25 @@ fn input_past_a_limit_is_refused_by_name_under_a_memory_cap() {
         assert!(matches!(ran.code, 1 | 2) && ran.stderr.len() < 2_000, "{line}: {ran:?}");
     }
     assert!(!host.home.join("daemon.sock").exists());
+}
+
+#[test]
+fn a_likely_slip_gets_a_hint() {
+    let host = Host::alone(1);
+    host.write("sheet.txt", utf16("Sample\tDose (mg)\na\t3\n"));
+    host.write("sheet.tsv", "Sample\tDose (mg)\na\t3\n");
+    host.write("job.sh", "#!/bin/sh\r\ntrue\r\n");
+    run(host.program("chmod").args(["+x", "job.sh"])).exits(0);
+    let cases = [
+        ("plan --each sample=@sheet.txt -- true", "looks like a sheet"),
+        ("plan --each sample=@sheet.tsv -- echo {Dose(mg)}", "write {dose_mg}"),
+        ("plan --each f=a,b -- gzip {}", "write {f}"),
+        ("run job.sh", "apollo run -- ./job.sh"),
+        ("run echo hello", "after `--`"),
+        ("run -- ./job.sh", "CRLF"),
+    ];
+    for (line, hint) in cases {
+        host.apollo(&Vec::from_iter(line.split(' '))).says(hint);
+    }
+    assert_eq!(host.apollo(&["plan", "--each=f=a,b", "--", "find", "{f}", "-exec", "{}"]).exits(0).stderr, "");
 }

@@ -92,12 +92,14 @@ fn the_folder_of_an_output_is_made_and_a_start_up_error_shows_in_the_status() {
     sh(&host, r"printf '#!/bin/sh\n#SBATCH -o logs/%%j.out\necho fine' | sbatch --wait").exits(0);
     assert_eq!(host.read("logs/1.out"), "fine\n");
     host.write("taken", "");
-    sh(&host, "sbatch --wait -o taken/%j.out --wrap true").exits(125);
+    sh(&host, "sbatch --wait -o taken/%j.out --wrap true").exits(125).says("cannot write");
     assert!(host.ok(&["status", "2"]).contains("cannot write"));
     sh(&host, "sbatch --wait --wrap 'echo my last words >&2; exit 7'").exits(7);
     assert!(host.ok(&["status", "3"]).contains("| my last words"));
     sh(&host, r"printf '#!/no/such/shell\n' | sbatch --wait").exits(127);
     assert!(host.ok(&["status", "4"]).contains("/no/such/shell"));
+    sh(&host, "sbatch --wait -t 0:01 --wrap 'sleep 600'").exits(1);
+    assert!(host.read("slurm-5.out").contains("CANCELLED DUE TO TIME LIMIT"));
 }
 
 #[test]
@@ -119,6 +121,7 @@ fn what_cannot_be_done_is_refused_and_leaves_no_job() {
         ("scancel 99", "99"),
     ];
     cases.iter().for_each(|(line, text)| assert_eq!(sh(&host, line).exits(1).says(text).stdout, ""));
+    assert!(!sh(&host, "sbatch -c 64 --wrap true").stderr.contains("--wait-for-hosts"));
     sh(&host, "sbatch --test-only -p short --wrap true").exits(0);
     assert!(host.list(&["jobs"]).is_empty());
 
@@ -164,4 +167,33 @@ fn export_env_gives_a_job_the_submitters_environment_but_not_the_token() {
         run(a.command(&args).env("MINE", "a b").env("APOLLO_TOKEN", a.token())).exits(0).stdout
     };
     assert_eq!([show(&[]), show(&["--export-env"])], ["none none\n", "a b none\n"]);
+    let stored = |text: &str| run(a.program("grep").args(["-raqF", text]).arg(a.home.join("ledger.redb"))).code;
+    let mut submit = a.command(&["run", "--export-env", "--", "true"]);
+    run(submit.env("MINE", "to-be-stored").env("APOLLO_KEY", "to-be-withheld")).exits(0);
+    assert_eq!([stored("to-be-stored"), stored("to-be-withheld")], [0, 1]);
+}
+
+#[test]
+fn a_job_gets_the_variables_that_it_asks_for_and_copies_share_its_threads() {
+    let host = Host::alone(4);
+    let said = |line: &str| sh(&host, &format!("{line} --quiet --wait -o out && cat out")).exits(0).stdout;
+    let threads = "--wrap 'echo $OMP_NUM_THREADS; srun printenv OMP_NUM_THREADS' -n 2 -c 2";
+    assert_eq!(said(&format!("env -u OMP_NUM_THREADS sbatch {threads}")), "4\n2\n2\n");
+    assert_eq!(said(&format!("OMP_NUM_THREADS=1 sbatch {threads}")), "1\n1\n1\n");
+
+    // A private daemon has the environment of the command that started it.
+    let private = Host::new();
+    let line = "SECRET=x sbatch --quiet --wait -o out --export=NONE --wrap 'echo ${SECRET-none}' && cat out";
+    assert_eq!(sh(&private, line).exits(0).stdout, "none\n");
+}
+
+#[test]
+fn afterany_waits_for_a_cancelled_jobs_processes_and_afterok_of_a_failed_one_is_cancelled() {
+    let host = Host::alone(4);
+    sbatch(&host, "--wrap 'trap \"sleep 1; touch saved; exit\" TERM; touch trapped; sleep 600 & wait'");
+    sbatch(&host, "-d afterany:1 --wrap 'test -e saved'");
+    wait_until("the trap is set", || host.dir.join("trapped").exists());
+    sh(&host, "scancel 1 && sbatch -d afterany:1 --wrap 'test -e saved' && sbatch -d afterok:1 --wrap true").exits(0);
+    wait_for_queue(&host, "", &["1 CA", "2 CD", "3 CD", "4 CA"]);
+    assert!(host.ok(&["status", "4"]).contains("after job 1, which did not succeed"));
 }

@@ -185,7 +185,7 @@ impl Settings {
                 .map(|array| Axis { name: INDEX.into(), values: array.indices.clone(), columns: Vec::new() })
                 .collect(),
             steps: vec![step],
-            environment,
+            environment: Some(environment),
             after_any: self.after.any.iter().copied().filter(|job| !self.after.ok.contains(job)).collect(),
             slurm: Some(Arc::new(Slurm { ticket, name: name.clone(), arguments: script.arguments, streams, warning })),
             name,

@@ -5,3 +5,5 @@ pub(crate) mod command;
 pub(crate) mod sandbox;
 mod slurm;
 pub(crate) mod store;
+
+pub use self::command::THREAD_COUNTS;

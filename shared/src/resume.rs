@@ -1,6 +1,7 @@
 //! What lets a task take another's outputs for its own.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -20,9 +21,8 @@ impl Recipe {
             return None;
         }
         // The order of a job file's keys must not count. That of outputs does, since they are told by position.
-        let (mut env, mut variables) = (Vec::from_iter(&work.program.env), Vec::from_iter(&work.variables));
+        let (env, mut variables) = (env(work), Vec::from_iter(&work.variables));
         let mut inputs: Vec<_> = work.inputs.iter().map(|input| (&input.path, input.blob)).collect();
-        env.sort_unstable();
         variables.sort_unstable_by_key(|(name, _)| name);
         inputs.sort_by_key(|&(path, _)| path);
         let outputs: Vec<_> = work.outputs.iter().map(|output| (&output.path, output.directory)).collect();
@@ -30,6 +30,16 @@ impl Recipe {
         // Without the version byte, so that results outlive a new format.
         blake3::hash(&bytes[1..]).as_bytes().first_chunk().copied().map(Self)
     }
+}
+
+/// The step's own, over those exported variables that its command mentions.
+fn env(work: &Work) -> BTreeMap<&String, Cow<'_, str>> {
+    let exported = work.environment.iter().flat_map(|exported| {
+        let mentioned: BTreeSet<_> = work.program.mentions().filter(|&name| name != "PWD").collect();
+        exported.iter().filter(move |(name, _)| mentioned.contains(name.as_str()))
+    });
+    let own = work.program.env.iter().map(|(name, value)| (name, value.into()));
+    exported.map(|(name, value)| (name, value.to_string_lossy())).chain(own).collect()
 }
 
 /// The newest success of a recipe. Its hosts may have dropped the files since.
@@ -68,7 +78,7 @@ pub fn difference(before: &Work, now: &Work) -> Option<String> {
                 (0..).zip(&work.outputs).map(|(place, file)| (&file.path, (place, file.directory))).collect()
             }))
         };
-    let env = || first(both.map(|work| work.program.env.iter().map(|(name, value)| (name, value)).collect()));
+    let env = || first(both.map(env));
     let variables = || first(both.map(|work| work.variables.iter().map(|(name, value)| (name, value)).collect()));
     if (&before.program.run, &before.program.setup) != (&now.program.run, &now.program.setup) {
         return Some("its command has changed".into());

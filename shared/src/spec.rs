@@ -196,6 +196,20 @@ pub struct Program {
     pub env: Vec<(String, String)>,
 }
 
+impl Program {
+    /// Each name that follows a `$` or a `${` in its text.
+    pub fn mentions(&self) -> impl Iterator<Item = &str> {
+        let texts = match &self.run {
+            Run::Script(text) => std::slice::from_ref(text),
+            Run::Argv(argv) => argv,
+        };
+        let tails = texts.iter().chain(&self.setup).flat_map(|text| text.split('$').skip(1));
+        tails.filter_map(|tail| {
+            tail.trim_start_matches('{').split(|c: char| !c.is_ascii_alphanumeric() && c != '_').next()
+        })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Run {
     Script(String),

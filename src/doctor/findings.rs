@@ -13,6 +13,8 @@ const NO_ROOM: Bytes = Bytes::mib(64);
 const LITTLE_ROOM: Bytes = Bytes::mib(1_024);
 const FEW_PROCESSES: u64 = 1_024;
 const MOST_NAMED: usize = 5;
+/// The columns that a finding's status and check take.
+const MARGIN: usize = 20;
 const ORDER: [&str; 10] =
     ["home", "daemon", "ledger", "token", "network", "version", "disk", "limits", "isolation", "shell"];
 
@@ -153,9 +155,18 @@ impl Findings {
                 1..=MOST_NAMED => format!("{}: ", hosts.join(", ")),
                 count => format!("{} and {} more: ", hosts[..MOST_NAMED - 1].join(", "), count + 1 - MOST_NAMED),
             };
-            show::print(format_args!("{mark}  {check:<9}  {}{}", safe(&whose), safe(detail)))?;
-            fix.iter().try_for_each(|fix| show::print(format_args!("{:20}fix: {}", "", safe(fix))))?;
+            show::print(format_args!("{mark}  {check:<9}  {}", wrapped(&format!("{whose}{detail}"))))?;
+            fix.iter()
+                .try_for_each(|fix| show::print(format_args!("{:MARGIN$}{}", "", wrapped(&format!("fix: {fix}")))))?;
         }
         Ok(())
     }
+}
+
+/// To the terminal's width, if there is one.
+fn wrapped(text: &str) -> String {
+    let columns = console::Term::stdout().size_checked().map_or(usize::MAX, |(_, columns)| usize::from(columns));
+    let options =
+        textwrap::Options::new(columns.max(2 * MARGIN) - MARGIN).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::wrap(&safe(text), options.break_words(false)).join(&format!("\n{:MARGIN$}", ""))
 }

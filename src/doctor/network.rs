@@ -78,7 +78,8 @@ pub(super) async fn before_joining(
     let contact = first(contact)?;
     let bound = listen.map_or(Ok((address::any_like(Some(contact)), DEFAULT_PORT).into()), first)?;
     let way = Endpoint::visit(contact, token).await;
-    findings.subject = Some(contact.to_string());
+    // A failure names the address itself.
+    findings.subject = way.is_ok().then(|| contact.to_string());
     judge_way_out(findings, way.as_ref().map(drop));
     match (way, Endpoint::bind(bound, token)) {
         (Ok(way), Ok(endpoint)) => {

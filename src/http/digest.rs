@@ -2,7 +2,6 @@
 //! has changed, so that a page can count, filter and draw 100,000 tasks every second.
 
 use std::collections::BTreeMap;
-use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -112,7 +111,6 @@ pub(super) struct Digest {
     next_batch: u64,
     states: Vec<TaskState>,
     steps: Vec<TaskCounts>,
-    reused: HashSet<TaskId>,
     spans: BTreeMap<SpanId, Span>,
     /// Some attempts were left out, as there are too many.
     pub is_partial: bool,
@@ -145,7 +143,6 @@ impl Digest {
                 .steps()
                 .map(|(step, _)| TaskCounts { total: plan.step_size(step), ..TaskCounts::default() })
                 .collect(),
-            reused: HashSet::new(),
             plan: plan.clone(),
             spans: BTreeMap::new(),
             is_partial: false,
@@ -182,8 +179,6 @@ impl Digest {
         let before = std::mem::replace(&mut self.states[record.task.index()], record.state);
         counter(counts, before).into_iter().for_each(|count| *count -= 1);
         counter(counts, record.state).into_iter().for_each(|count| *count += 1);
-        counts.reused -= u32::from(self.reused.remove(&record.task));
-        counts.reused += u32::from(record.reuse().is_some() && self.reused.insert(record.task));
         for (number, attempt) in (1..).zip(&record.attempts) {
             if self.spans.len() >= MOST_SPANS && !self.spans.contains_key(&(record.task, number)) {
                 self.is_partial = true;

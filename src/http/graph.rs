@@ -98,8 +98,8 @@ fn draw(digest: &Digest, outlook: &Outlook) -> Vec<GraphNode> {
         succeeded: sum.succeeded + more.succeeded,
         failed: sum.failed + more.failed,
         skipped: sum.skipped + more.skipped,
-        reused: sum.reused + more.reused,
         cancelled: sum.cancelled + more.cancelled,
+        ..sum
     };
     let nodes = layout.nodes.iter().zip(runs).enumerate().map(|(node, ((level, steps), (sum, count)))| {
         let needs: BTreeSet<_> =

@@ -30,6 +30,8 @@ pub struct Job {
     lacks_host: bool,
     /// How many of the running tasks are frozen.
     frozen: u32,
+    /// How many of the tasks that have succeeded took an earlier result, and did not run.
+    reused: u32,
     submitted_at: Time,
     ended_at: Option<Time>,
     elapsed_ms: Millis,
@@ -56,6 +58,7 @@ impl Job {
             lacks_tokens: job.progress.lack == Some(Lack::Tokens),
             lacks_host: matches!(job.progress.lack, Some(Lack::Host(_))),
             frozen: job.progress.frozen,
+            reused: job.progress.tasks.reused,
             submitted_at: Time(job.submitted),
             ended_at: job.ended.map(Time),
             elapsed_ms: Millis(elapsed(job)),
@@ -97,13 +100,11 @@ pub struct Counts {
     failed: u32,
     skipped: u32,
     cancelled: u32,
-    /// Of those that have succeeded, the ones that took an earlier result and did not run.
-    reused: u32,
 }
 
 impl From<TaskCounts> for Counts {
     fn from(tasks: TaskCounts) -> Self {
-        let TaskCounts { total, running, succeeded, failed, skipped, cancelled, reused } = tasks;
-        Self { total, waiting: tasks.waiting(), running, succeeded, failed, skipped, cancelled, reused }
+        let TaskCounts { total, running, succeeded, failed, skipped, cancelled, .. } = tasks;
+        Self { total, waiting: tasks.waiting(), running, succeeded, failed, skipped, cancelled }
     }
 }

@@ -15,11 +15,11 @@ use apollo_job_manager::sbatch::options::{self, Given, Key};
 use apollo_job_manager::sbatch::{Script, Settings, Submitter};
 use apollo_job_manager::text;
 use apollo_shared::ids::JobKey;
-use apollo_shared::record::{HostRecord, JobRecord, JobState};
+use apollo_shared::record::{Ending, HostRecord, JobRecord, JobState};
 use apollo_shared::rpc::LedgerRequest;
 use apollo_shared::transport::random_u64;
 
-use super::{connect, is_unreachable, site, user_name};
+use super::{complain, connect, is_unreachable, site, user_name};
 use crate::client::{AGAIN, Client, take_reply};
 use crate::job::{Records, Watch};
 use crate::site::Site;
@@ -54,7 +54,7 @@ pub(super) async fn sbatch(words: Vec<OsString>) -> Result<u8> {
         let request = submit::stage(client, &plan, key, settings.after(), false, &mut drop).await?;
         if settings.is_test { Ok(None) } else { submit::commit(client, &request).await.map(Some) }
     };
-    let Some(job) = patiently(&site, &mut client, hand_in).await? else {
+    let Some(job) = patiently(&site, &mut client, hand_in).await.map_err(without_flag)? else {
         show::note("sbatch: the job would be accepted");
         return Ok(status::DONE);
     };
@@ -64,6 +64,14 @@ pub(super) async fn sbatch(words: Vec<OsString>) -> Result<u8> {
         show::print(format_args!("Submitted batch job {}", job.id))?;
     }
     if settings.waits { wait(&mut client, job, &plan).await } else { Ok(status::DONE) }
+}
+
+/// Leaves out the advice to pass a flag that only `apollo` has.
+fn without_flag(error: Error) -> Error {
+    let text = format!("{error:#}");
+    let rest = text.strip_suffix(" --wait-for-hosts to queue it anyway");
+    rest.and_then(|rest| rest.strip_suffix(", or pass").or(rest.strip_suffix(". Pass")))
+        .map_or(error, |rest| anyhow!("{rest}"))
 }
 
 /// What `--help` or `--version` asks for.
@@ -140,7 +148,11 @@ async fn wait(client: &mut Client, job: JobRecord, plan: &Plan) -> Result<u8> {
     }
     let (mut records, mut highest) = (Records::new(watch.job.id, plan), status::FAILED);
     while let Some(record) = records.next(client).await? {
-        let code = record.deciding().and_then(|attempt| show::exit_code(attempt.ending.as_ref()?));
+        let ending = record.deciding().and_then(|attempt| attempt.ending.as_ref());
+        if let (Some(Ending::Unstartable { reason, .. }), status::FAILED) = (ending, highest) {
+            complain("sbatch", &anyhow!(reason.clone()));
+        }
+        let code = ending.and_then(show::exit_code);
         highest = highest.max(code.unwrap_or(0) as u8);
     }
     Ok(highest)

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Error, Result, bail};
 use apollo_job_manager::sbatch::Settings;
 use apollo_job_manager::sbatch::options::{self, Given, Key};
+use apollo_process_node::files::THREAD_COUNTS;
 
 use super::sbatch::about;
 use crate::{show, status};
@@ -33,12 +34,17 @@ pub(super) fn srun(mut words: Vec<OsString>) -> Result<u8> {
     if let Some(given) = options.iter().find(|given| would_change_the_result(given)) {
         bail!(given.refuse("it cannot be honoured for a step; give it to sbatch, or use the shell"));
     }
-    let inherited = || std::env::var("SLURM_NTASKS").ok()?.parse().ok();
+    let number = |name: &str| std::env::var(name).ok()?.parse::<u32>().ok();
+    let inherited = || number("SLURM_NTASKS");
     let count = Settings::of(options.iter()).map_err(Error::msg)?.given_tasks().or_else(inherited).unwrap_or(1);
     let (program, arguments) = argv.split_first().context("give a command to run")?;
+    // Each copy would start as many threads as the whole job has CPUs.
+    let whole = number("APOLLO_CPUS");
+    let threads = whole.and_then(|cpus| cpus.checked_div(count)).map(|each| each.max(1).to_string());
+    let lowered = THREAD_COUNTS.map(|name| Some(name).filter(|name| number(name) == whole).zip(threads.as_ref()));
     let copy = |rank: u32| {
         let mut command = Command::new(program);
-        command.args(arguments);
+        command.args(arguments).envs(lowered.into_iter().flatten());
         command.envs(["SLURM_PROCID", "SLURM_LOCALID"].map(|name| (name, rank.to_string())));
         command.envs(["SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"].map(|name| (name, count.to_string())));
         options.iter().filter(|given| given.key == Key::Chdir).for_each(|dir| _ = command.current_dir(&dir.value));

@@ -29,7 +29,7 @@ function Row({ task, isChosen }) {
     <td class="name">
       <a href=${link({ task: task.index, attempt: null, stream: null })} title=${task.name} aria-current=${isChosen} onClick=${showTask}>${task.name}</a>
     </td>
-    <td><${State} state=${task.state} />${task.attempts.length > 1 && html`<span class="quiet" title="Attempts"> ×${task.attempts.length}</span>`}</td>
+    <td><${State} state=${task.state} />${task.attempts.length > 1 && html`<span class="quiet" title="Attempts"> ×${task.attempts.length}</span>`}${task.reused_from && html`<span class="quiet"> in job ${task.reused_from}</span>`}</td>
     <td>${attempt && html`<a class="subtle" href=${link({ host: attempt.host, offset: null })} title="Only this host's tasks">${attempt.host}</a>`}</td>
     ${time(attempt, "wait_ms")}${time(attempt, "transfer_ms")}${time(attempt, "runtime_ms")}
   </tr>`;

@@ -83,6 +83,21 @@ pub fn recover(records: &mut dyn RecordsMut, now: Moment) -> Result<HostId> {
     Ok(free)
 }
 
+/// A job that another is to run after, and that will not succeed.
+enum Obstacle {
+    Missing(JobId),
+    Failed(JobId),
+}
+
+impl Obstacle {
+    fn refusal(self) -> Verdict {
+        Verdict::Refused(match self {
+            Self::Missing(id) => format!("there is no job {id} to run after"),
+            Self::Failed(id) => format!("job {id} did not succeed, so nothing can run after it"),
+        })
+    }
+}
+
 pub(super) struct Writer<'a> {
     pub records: &'a mut dyn RecordsMut,
     pub changes: &'a mut Vec<Change>,
@@ -163,33 +178,33 @@ impl Writer<'_> {
             dropped: Vec::new(),
             ticket: submission.spec.slurm.as_ref().map(|slurm| Box::new(slurm.ticket.clone())),
         };
-        if let Some(refusal) = self.await_others(&mut job)? {
-            return Ok(refusal);
-        }
+        // A script that submits a chain must not fail by how soon a link of it does.
+        let failed = match self.await_others(&mut job)? {
+            Some(Obstacle::Failed(other)) if job.ticket.is_some() => Some(other),
+            Some(obstacle) => return Ok(obstacle.refusal()),
+            None => None,
+        };
         submission.history = self.read().history(submission.spec.signatures())?;
         self.put(keys::LAST_JOB, &id)?;
         self.put(&keys::job_by_key(key), &id)?;
         self.put(&keys::submission(id), &submission)?;
-        self.assign(job)
+        match failed {
+            Some(other) => self.forgo(job, other, at).map(Verdict::Job),
+            None => self.assign(job),
+        }
     }
 
-    /// Leaves in `job.after` the jobs that have yet to succeed, or refuses if one of them never will.
-    fn await_others(&mut self, job: &mut JobRecord) -> Result<Option<Verdict>> {
+    /// Leaves in `job.after` the jobs that it has yet to wait for, unless it would wait for ever.
+    fn await_others(&mut self, job: &mut JobRecord) -> Result<Option<Obstacle>> {
         let mut open = Vec::new();
         for &id in &job.after {
-            let refusal = match self.read().job(id)?.map(|other| other.state) {
-                None => format!("there is no job {id} to run after"),
-                Some(JobState::Failed | JobState::Cancelled) if job.after_any.contains(&id) => continue,
-                Some(JobState::Failed | JobState::Cancelled) => {
-                    format!("job {id} did not succeed, so nothing can run after it")
-                }
-                Some(JobState::Succeeded) => continue,
-                Some(JobState::Pending | JobState::Running) => {
-                    open.push(id);
-                    continue;
-                }
-            };
-            return Ok(Some(Verdict::Refused(refusal)));
+            let Some(other) = self.read().job(id)? else { return Ok(Some(Obstacle::Missing(id))) };
+            match other.state {
+                JobState::Succeeded => {}
+                JobState::Pending | JobState::Running => open.push(id),
+                _ if job.after_any.contains(&id) => open.extend((!other.settled).then_some(id)),
+                JobState::Failed | JobState::Cancelled => return Ok(Some(Obstacle::Failed(id))),
+            }
         }
         for &id in &open {
             self.put(&keys::dependant(id, job.id), &job.id)?;
@@ -231,7 +246,10 @@ impl Writer<'_> {
         job.settled = batch.end.is_some();
         match batch.end {
             // The cancel came first, and was acknowledged.
-            _ if job.state == JobState::Cancelled => job.progress.tasks.cancel_rest(),
+            end if job.state == JobState::Cancelled => {
+                job.progress.tasks.cancel_rest();
+                end.map(|end| self.release(&job, end.at)).transpose()?;
+            }
             Some(end) => return self.end(job, end).map(drop),
             None if !batch.tasks.is_empty() => job.state = JobState::Running,
             None => {}
@@ -269,30 +287,39 @@ impl Writer<'_> {
         Ok(Verdict::Job(job))
     }
 
-    /// Ends a job, and starts or cancels those that wait for it.
     fn end(&mut self, job: JobRecord, end: JobEnd) -> Result<JobRecord> {
         let at = end.at;
         let job = self.mark_ended(job, end)?;
-        let mut ended = vec![(job.id, job.state)];
-        while let Some((id, state)) = ended.pop() {
+        self.release(&job, at).map(|()| job)
+    }
+
+    /// Starts or cancels the jobs that wait for one that has ended. None starts while its tasks are still being stopped.
+    fn release(&mut self, job: &JobRecord, at: Moment) -> Result<()> {
+        let mut ended = vec![(job.id, job.state, job.settled)];
+        while let Some((id, state, is_settled)) = ended.pop() {
             let (from, to) = (keys::dependant(id, JobId(0)), keys::dependant(id, JobId(u64::MAX)));
             for waiting in self.read().values(&from, &to, usize::MAX)? {
-                self.records.remove(&keys::dependant(id, waiting))?;
-                let Some(mut waiting) = self.read().job(waiting)?.filter(|job| !job.state.has_ended()) else {
-                    continue;
-                };
-                if state == JobState::Succeeded || waiting.after_any.contains(&id) {
-                    waiting.after.retain(|&awaited| awaited != id);
-                    self.assign(waiting)?;
-                } else {
-                    let cause = Some(format!("it was to run after job {id}, which did not succeed"));
-                    waiting.settled = true;
-                    let waiting = self.mark_ended(waiting, JobEnd::bare(JobState::Cancelled, cause, at))?;
-                    ended.push((waiting.id, waiting.state));
+                match self.read().job(waiting)?.filter(|job| !job.state.has_ended()) {
+                    Some(job) if state != JobState::Succeeded && !job.after_any.contains(&id) => {
+                        ended.push((waiting, self.forgo(job, id, at)?.state, true));
+                    }
+                    Some(_) if !is_settled => continue,
+                    Some(mut job) => {
+                        job.after.retain(|&awaited| awaited != id);
+                        self.assign(job)?;
+                    }
+                    None => {}
                 }
+                self.records.remove(&keys::dependant(id, waiting))?;
             }
         }
-        Ok(job)
+        Ok(())
+    }
+
+    /// Cancels a job that has not started, because `failed` did not succeed.
+    fn forgo(&mut self, job: JobRecord, failed: JobId, at: Moment) -> Result<JobRecord> {
+        let cause = Some(format!("it was to run after job {failed}, which did not succeed"));
+        self.mark_ended(JobRecord { settled: true, ..job }, JobEnd::bare(JobState::Cancelled, cause, at))
     }
 
     fn mark_ended(&mut self, mut job: JobRecord, end: JobEnd) -> Result<JobRecord> {
@@ -315,8 +342,8 @@ impl Writer<'_> {
             }
             JobState::Failed | JobState::Cancelled => {}
         }
-        if let Some(refusal) = self.await_others(&mut job)? {
-            return Ok(refusal);
+        if let Some(obstacle) = self.await_others(&mut job)? {
+            return Ok(obstacle.refusal());
         }
         let (mut again, mut succeeded) = (Vec::new(), 0);
         self.read().visit_tasks(id, |task| {

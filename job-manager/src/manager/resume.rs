@@ -56,9 +56,9 @@ impl Manager {
                 || (!self.agenda.is_done(producer) && self.journal.get(producer).is_some_and(|made| made.has_succeeded))
         };
         let contents = |file: FileId| self.catalog.blob(file).filter(|_| file.producer().is_none_or(is_made));
-        let step = self.plan.step(step);
         let is_whole = || self.plan.input_files(task).into_iter().all(|file| contents(file).is_some());
-        (step.is_sandboxed() && (step.partial || is_whole())).then(|| Recipe::of(&self.plan.work_on(task, contents)))?
+        let may_reuse = self.plan.never_reused(step).is_none() && (self.plan.step(step).partial || is_whole());
+        may_reuse.then(|| Recipe::of(&self.plan.work_on(task, contents)))?
     }
 
     /// What to ask the ledger now. The answer goes to [`Self::on_precedents`].

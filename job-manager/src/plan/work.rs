@@ -84,6 +84,16 @@ impl Plan {
         })
     }
 
+    /// Why no stored result can stand for a task of this step, for people.
+    pub fn never_reused(&self, step: StepId) -> Option<&'static str> {
+        let step = self.step(step);
+        let is_after_effects = || step.after.iter().any(|&other| self.step(other).outputs.is_empty());
+        match step.outputs.is_empty() {
+            true => Some("it declares no outputs"),
+            false => is_after_effects().then_some("it comes after a step that declares no outputs"),
+        }
+    }
+
     /// The task's work if its inputs had these contents, without what only a dispatch needs.
     pub fn work_on(&self, task: TaskId, contents: impl Fn(FileId) -> Option<Blob>) -> Work {
         self.work(JobKey::default(), task, 0, |file| {

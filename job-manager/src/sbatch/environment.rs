@@ -6,14 +6,17 @@ use apollo_shared::spec::{Variables, is_exportable};
 use super::values::Export;
 use super::{Settings, Submitter};
 
-/// The environment in place of the daemon's, if any, and the variables on top.
-pub(super) fn exported(export: &Export, submitter: &Submitter) -> (Option<Variables>, Vec<(String, String)>) {
+/// What a job gets that asks for no variables, or only for some.
+const LOGIN: [&str; 6] = ["HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER"];
+
+/// The environment in place of the daemon's, and the variables on top.
+pub(super) fn exported(export: &Export, submitter: &Submitter) -> (Variables, Vec<(String, String)>) {
     // The submitter may itself be a batch job.
     let own = || submitter.environment.iter().filter(|(name, _)| is_exportable(name) && !name.starts_with("SLURM"));
     let value_of = |name: &str| Some(own().find(|(other, _)| other == name)?.1.to_string_lossy().into_owned());
     let named =
         export.named.iter().filter_map(|(name, value)| Some((name.clone(), value.clone().or_else(|| value_of(name))?)));
-    ((!export.is_partial).then(|| own().cloned().collect()), named.collect())
+    (own().filter(|(name, _)| !export.is_partial || LOGIN.contains(&name.as_str())).cloned().collect(), named.collect())
 }
 
 pub(super) fn of_job(settings: &Settings, submitter: &Submitter, name: &str, ticket: &Ticket) -> Vec<(String, String)> {

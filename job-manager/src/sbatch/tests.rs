@@ -57,7 +57,7 @@ fn neither_the_token_nor_another_jobs_variables_are_exported() {
     assert_eq!(names(compile("", "").unwrap()).unwrap(), ["SBATCH_JOB_NAME", "KEPT"]);
     let some = compile("", "--export=KEPT,NEW=a=b,APOLLO_TOKEN").unwrap();
     assert_eq!(some.steps[0].program.env[..2], [("KEPT".into(), "1".into()), ("NEW".into(), "a=b".into())]);
-    assert!(!format!("{some:?}").contains("secret") && names(some).is_none());
+    assert!(!format!("{some:?}").contains("secret") && names(some).unwrap().is_empty());
 }
 
 #[test]

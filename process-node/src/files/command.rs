@@ -15,8 +15,7 @@ use super::slurm::Member;
 use crate::reaper::Launch;
 
 /// Numerical libraries start a thread for each core of the machine unless one of these tells them otherwise.
-const THREAD_COUNTS: [&str; 7] = [
-    "APOLLO_CPUS",
+pub const THREAD_COUNTS: [&str; 6] = [
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -66,8 +65,12 @@ pub fn build(dispatch: &Dispatch, granted: &[Stock], host: &str, dir: &Path, ste
     let (work, program) = (&dispatch.work, &dispatch.work.program);
     let threads = dispatch.need.cpus.0.div_ceil(1_000).to_string();
     let Environment { set: mut env, unset } = own;
-    env.extend(THREAD_COUNTS.iter().map(|&name| (name.into(), threads.as_str().into())));
+    let is_exported = |name: &str| work.environment.iter().flat_map(|all| all.iter()).any(|(other, _)| other == name);
+    env.extend(
+        THREAD_COUNTS.iter().filter(|name| !is_exported(name)).map(|&name| (name.into(), threads.as_str().into())),
+    );
     env.extend([
+        ("APOLLO_CPUS".into(), threads.into()),
         ("APOLLO_JOB".into(), dispatch.attempt.job.to_string().into()),
         ("APOLLO_TASK".into(), work.task.as_str().into()),
         ("APOLLO_ATTEMPT".into(), work.number.to_string().into()),

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File, OpenOptions};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -40,9 +40,30 @@ fn without_waiting(options: &mut OpenOptions, flags: i32, path: &Path) -> io::Re
     Ok(file)
 }
 
+fn errors_of(streams: &Streams<OsString>) -> &Path {
+    Path::new(streams.error.as_ref().unwrap_or(&streams.output))
+}
+
+/// Says among a task's errors why it was stopped, since that is where Slurm's users look.
+pub(super) fn explain(streams: &Streams<OsString>, ending: &Ending) -> io::Result<()> {
+    let why = match ending {
+        Ending::Cancelled => "",
+        Ending::TimedOut => " DUE TO TIME LIMIT",
+        Ending::OutOfMemory(_) => " DUE TO MEMORY LIMIT (oom-kill)",
+        Ending::TooManyProcesses(_) => " DUE TO PROCESS LIMIT",
+        _ => return Ok(()),
+    };
+    let path = errors_of(streams);
+    if !path.metadata()?.is_file() {
+        return Ok(());
+    }
+    let line = format!("apollo: error: *** JOB CANCELLED{why} ***\n");
+    without_waiting(File::options().append(true), 0, path)?.write_all(line.as_bytes())
+}
+
 /// The end of the file that has the task's errors.
 pub(super) fn last_words(streams: &Streams<OsString>) -> io::Result<Vec<u8>> {
-    let path = Path::new(streams.error.as_ref().unwrap_or(&streams.output));
+    let path = errors_of(streams);
     let length = Some(path.metadata()?).filter(|meta| meta.is_file()).map_or(0, |meta| meta.len());
     let mut tail = vec![0; length.min(TAIL) as usize];
     if length > 0 {

@@ -76,6 +76,12 @@ impl Spawner {
                 Some(libc::ENOENT) if !Path::new(&launch.dir).is_dir() => {
                     (126, format!("{} is gone", launch.dir.display()))
                 }
+                Some(libc::ENOENT) if name.contains('/') && Path::new(&launch.dir).join(&name).is_file() => (
+                    127,
+                    format!(
+                        "`{name}`: its interpreter was not found; check its #! line, and that it does not end in CRLF"
+                    ),
+                ),
                 Some(libc::ENOENT) => (127, format!("`{name}`: command not found")),
                 Some(libc::E2BIG) => {
                     (126, format!("`{name}`: too many arguments or too long a value; pass a list as {{NAME_list}}"))

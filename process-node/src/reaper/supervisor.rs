@@ -407,6 +407,9 @@ impl Supervisor {
         {
             task.logs[1].append(&tail, self.log_cap, || log_path(&self.logs, task.attempt, LogStream::Stderr));
         }
+        if let Some((streams, ending)) = task.streams.as_ref().zip(task.ending.as_ref()) {
+            let _ = redirect::explain(streams, ending);
+        }
         for (stream, log) in task.logs.iter_mut().enumerate() {
             task.usage.logged[stream] = log.seen;
             task.usage.log_cut |= log.finish(self.log_cap);
