@@ -75,11 +75,15 @@ fn a_likely_slip_gets_a_hint() {
     let host = Host::alone(1);
     host.write("sheet.txt", utf16("Sample\tDose (mg)\na\t3\n"));
     host.write("sheet.tsv", "Sample\tDose (mg)\na\t3\n");
+    host.write("sums.csv", "sample,n\na,3\nTotal,3\n");
+    host.write("list.txt", "a\nb \n");
     host.write("job.sh", "#!/bin/sh\r\ntrue\r\n");
     run(host.program("chmod").args(["+x", "job.sh"])).exits(0);
     let cases = [
         ("plan --each sample=@sheet.txt -- true", "looks like a sheet"),
         ("plan --each sample=@sheet.tsv -- echo {Dose(mg)}", "write {dose_mg}"),
+        ("plan --each sample=@sums.csv -- true", "the row `Total`"),
+        ("plan --each x=@list.txt -- true", "line 2 of ./list.txt ends in a space"),
         ("plan --each f=a,b -- gzip {}", "write {f}"),
         ("run job.sh", "apollo run -- ./job.sh"),
         ("run echo hello", "after `--`"),

@@ -89,6 +89,12 @@ fn read_lines(path: &Path, entry: &Entry, problems: &mut Problems) -> Result<Vec
             .warn(entry.span(), format!("{} looks like a sheet, but each whole line is one value", path.display()))
             .help("to read its header and columns, use `csv` in a job file, or give --each a name that ends in .tsv");
     }
+    if let Some(at) = text.lines().position(|line| line.ends_with(' ') && !line.trim().is_empty()) {
+        problems.warn(
+            entry.span(),
+            format!("line {} of {} ends in a space, which its value keeps", at + 1, path.display()),
+        );
+    }
     non_empty(lines().map(str::to_owned).collect(), || format!("{} has no lines", path.display()))
 }
 
@@ -102,6 +108,9 @@ fn read_sheet(axis: &mut Axis, path: &Path, entry: &Entry, problems: &mut Proble
                 format!("took line {line} of {} for its header, and what is above for a title", path.display()),
             )
             .help(format!("to be sure of it, name a column `{}`", axis.name));
+    }
+    if let Some(last) = sheet.values.last().filter(|last| last.eq_ignore_ascii_case("total")) {
+        problems.warn(entry.span(), format!("the row `{last}` of {} gets a task like any other", path.display()));
     }
     (axis.values, axis.columns) = (Values::List(sheet.values), sheet.columns);
     Ok(())
