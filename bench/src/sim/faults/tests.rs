@@ -35,7 +35,8 @@ fn the_seeds_that_once_failed_pass() {
 
 #[test]
 fn the_checkers_notice_a_broken_epoch_check_or_lease() {
-    for sabotage in [Sabotage::HostEpoch, Sabotage::LedgerEpoch, Sabotage::Freeze] {
-        assert!((0..1_000).any(|seed| run(seed, Some(sabotage), None).is_err()), "{sabotage:?}");
+    // Few seeds show it, so each search starts at one that did. It goes on if a change has moved them.
+    for (sabotage, first) in [(Sabotage::HostEpoch, 233), (Sabotage::LedgerEpoch, 10), (Sabotage::Freeze, 3)] {
+        assert!((first..first + 2_000).any(|seed| run(seed, Some(sabotage), None).is_err()), "{sabotage:?}");
     }
 }
