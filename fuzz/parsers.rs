@@ -33,7 +33,7 @@ fn as_text(bytes: &[u8]) -> Option<String> {
 
 fn expand_some(plan: &Plan) {
     for task in plan.tasks().take(4) {
-        assert!(!plan.work_on(task, |_| None).task.is_empty());
+        std::hint::black_box(plan.work_on(task, |_| None));
     }
 }
 

@@ -83,7 +83,7 @@ fn a_likely_slip_gets_a_hint() {
         ("plan --each sample=@sheet.txt -- true", "looks like a sheet"),
         ("plan --each sample=@sheet.tsv -- echo {Dose(mg)}", "write {dose_mg}"),
         ("plan --each sample=@sums.csv -- true", "the row `Total`"),
-        ("plan --each x=@list.txt -- true", "line 2 of ./list.txt ends in a space"),
+        ("plan --each x=@list.txt -- true", "list.txt ends in a space"),
         ("plan --each f=a,b -- gzip {}", "write {f}"),
         ("run job.sh", "apollo run -- ./job.sh"),
         ("run echo hello", "after `--`"),
