@@ -74,6 +74,11 @@ impl Sample {
         self.blocks.len() >= roster.block_count() && self.blocks.values().all(|block| block.has_news)
     }
 
+    pub fn is_cold(&self, roster: &Roster) -> bool {
+        let heard = self.blocks.iter().filter(|(_, own)| own.has_news).map(|(&block, _)| roster.count(block));
+        heard.sum::<u32>() < self.size / 4 * 3 && !self.is_whole(roster)
+    }
+
     /// True if nobody was looking.
     pub fn want_whole(&mut self, now: Moment) -> bool {
         let is_new = std::mem::replace(&mut self.whole_until, now + self.heartbeat * ASK_LASTS) <= now;

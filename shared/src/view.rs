@@ -45,6 +45,9 @@ pub trait ClusterView {
     /// Whether it is heard, or in a large cluster has only not been listened to.
     fn may_answer(&self, now: Moment, id: HostId) -> bool;
 
+    /// Whether it has only begun to hear of a large cluster, so that the hosts in it say little of what else there is.
+    fn is_cold(&self) -> bool;
+
     /// The view has no room for such a task, so other hosts should be looked at.
     fn seek(&mut self, now: Moment, needs: Needs, rng: &mut Rng) -> Sought;
 

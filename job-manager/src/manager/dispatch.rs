@@ -365,9 +365,9 @@ impl Manager {
             is_upgraded: false,
         };
         let is_promised = twin.is_none() && self.needs_promise(cx, want.ready, choice.host);
-        // The longer the second-best host would take, the less a bounce can gain.
-        let tolerance =
-            (runtime / 4).clamp(LEAST_TOLERANCE, MOST_TOLERANCE) + decision.regret.min(runtime + choice.fetch);
+        // The longer the second-best host would take, the less a bounce can gain. A cold view has yet to see that host.
+        let regret = if cx.view.is_cold() { Micros::ZERO } else { decision.regret };
+        let tolerance = (runtime / 4).clamp(LEAST_TOLERANCE, MOST_TOLERANCE) + regret.min(runtime + choice.fetch);
         // Whatever makes hosts refuse task after task, it cannot go on for ever.
         let tolerance = tolerance * (1 << (self.bounces_in_a_row / BOUNCES_PER_DOUBLING).min(32));
         let standing = self.standing(cx.now, choice.class, cx.view);

@@ -57,6 +57,10 @@ impl ClusterView for View {
         }
     }
 
+    fn is_cold(&self) -> bool {
+        self.roster.is_large() && self.sample.is_cold(&self.roster)
+    }
+
     fn seek(&mut self, now: Moment, needs: Needs, rng: &mut Rng) -> Sought {
         let is_new = |host: &HostRecord| {
             host.takes_work() && !self.positions.contains_key(&host.id) && host.profile.fit(needs).is_some()

@@ -21,6 +21,15 @@ fn a_group_that_comes_to_a_full_cluster_has_its_quota_within_two_seconds() {
 }
 
 #[test]
+fn managers_that_have_yet_to_hear_of_a_large_cluster_leave_no_task_queued_behind_a_collision() {
+    for seed in 1..=3 {
+        let small = Setup::new(12, 4);
+        let setup = Setup { tuning: small.tuning.with_blocks_of(6), seed, ..small };
+        assert!(arrival(&setup, 12).unwrap() < Micros::from_secs(2));
+    }
+}
+
+#[test]
 fn groups_get_their_weights_in_either_class_however_many_jobs_they_have() {
     for keys in ["", "class = 'opportunistic'"] {
         let rivals = [(1.0, 8), (2.0, 1), (3.0, 2)].map(|(weight, jobs)| Rival { weight, jobs, keys });
