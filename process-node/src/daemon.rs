@@ -60,8 +60,8 @@ use crate::files::store::Store;
 use crate::node::{Input, Node};
 use crate::reaper::Settings;
 
-/// A running task takes four descriptors of the reaper, and a transfer or a command one or two of the daemon.
-pub const OPEN_FILES: u64 = 8_192;
+/// A running task takes six descriptors of the reaper, and a transfer or a command one or two of the daemon.
+pub const OPEN_FILES: u64 = 12_288;
 /// How long a starting daemon waits to be greeted by hosts that may be down.
 const GREETING_TIME: Duration = Duration::from_secs(1);
 /// After this a restarted daemon is up without the ledger, whose other voters may be waiting for their turn to start.

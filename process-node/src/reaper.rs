@@ -9,6 +9,7 @@
 mod census;
 pub(crate) mod cgroup;
 mod log;
+mod pipe;
 mod priority;
 mod redirect;
 mod spawn;

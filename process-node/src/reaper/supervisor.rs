@@ -10,6 +10,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use apollo_shared::ids::{AttemptId, Tenure};
@@ -22,14 +23,14 @@ use apollo_shared::time::Micros;
 use apollo_shared::transport::{frame, take_frame};
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::Mode;
 use rustix::net::SendFlags;
-use rustix::pipe::PipeFlags;
 use rustix::process::{Pid, getpid};
 
 use self::watch::{Meter, Watch};
 use super::cgroup::{self, Cgroup};
 use super::log::{Log, log_path};
+use super::pipe::Pipe;
 use super::spawn::{Berth, Spawner};
 use super::tree::{Marks, OwnChildren};
 use super::{Event, Launch, Order, Settings, redirect, uptime};
@@ -64,7 +65,7 @@ struct Task {
     /// The first reason wins: a task that we stopped is never a success, whatever it exits with.
     ending: Option<Ending>,
     usage: Usage,
-    pipes: [Option<File>; 2],
+    pipes: [Pipe; 2],
     logs: [Log; 2],
     streams: Option<Box<Streams<OsString>>>,
     /// Until it has been given.
@@ -104,7 +105,7 @@ struct Supervisor {
     unsent: Vec<u8>,
     logs: PathBuf,
     log_cap: Bytes,
-    poller: OwnedFd,
+    poller: Rc<OwnedFd>,
     null: File,
     spawner: Spawner,
     children: OwnChildren,
@@ -144,7 +145,7 @@ pub fn run() -> io::Result<()> {
         unsent: Vec::new(),
         logs: settings.logs.into(),
         log_cap: settings.log_cap,
-        poller,
+        poller: Rc::new(poller),
         null: File::open("/dev/null")?,
         spawner: Spawner::new()?,
         children: OwnChildren::open(),
@@ -290,12 +291,7 @@ impl Supervisor {
         let files = launch.streams.as_deref().map(redirect::open).transpose()?;
         self.last_mark = self.last_mark.wrapping_add(1);
         let mark = u64::from(self.last_mark);
-        let pipe = |stream: u64| {
-            let (read, write) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
-            rustix::fs::fcntl_setfl(&read, OFlags::NONBLOCK)?;
-            epoll::add(&self.poller, &read, EventData::new_u64(2 * mark + stream), EventFlags::IN)?;
-            Ok((Some(File::from(read)), write))
-        };
+        let pipe = |stream: u64| Pipe::new(&self.poller, 2 * mark + stream);
         let broken = |error: rustix::io::Errno| Ending::Broken(format!("the host cannot make a pipe: {error}"));
         let (out, err) = (pipe(0).map_err(broken)?, pipe(1).map_err(broken)?);
         self.marks.set(mark);
@@ -306,7 +302,7 @@ impl Supervisor {
         let berth = Berth {
             streams: files
                 .as_ref()
-                .map_or([self.null.as_fd(), out.1.as_fd(), err.1.as_fd()], |files| files.each_ref().map(File::as_fd)),
+                .map_or([self.null.as_fd(), out.inlet(), err.inlet()], |files| files.each_ref().map(File::as_fd)),
             cgroup: opened.as_ref().map(File::as_fd),
         };
         let main = self.spawner.spawn(launch, berth)?;
@@ -324,7 +320,7 @@ impl Supervisor {
             deadline: launch.timeout.and_then(|timeout| Instant::now().checked_add(timeout.into())),
             ending: None,
             usage: Usage::default(),
-            pipes: [out.0, err.0],
+            pipes: [out, err],
             logs: Default::default(),
             streams: launch.streams.clone(),
             warning: launch.warning,
@@ -347,21 +343,13 @@ impl Supervisor {
     /// True if there may be more to read.
     fn on_output(&mut self, mark: u64, stream: usize) -> bool {
         let Some(task) = self.tasks.get_mut(&mark) else { return false };
-        let Some(pipe) = &mut task.pipes[stream] else { return false };
-        match pipe.read(&mut self.buffer) {
-            Ok(read @ 1..) => {
-                let attempt = task.attempt;
-                task.logs[stream]
-                    .append(&self.buffer[..read], self.log_cap, || log_path(&self.logs, attempt, STREAMS[stream]));
-                if std::mem::take(&mut task.watched) {
-                    self.tell(&Event::Wrote(attempt));
-                }
-                return true;
-            }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            _ => task.pipes[stream] = None,
+        let Ok(read @ 1..) = task.pipes[stream].read(&mut self.buffer) else { return false };
+        let attempt = task.attempt;
+        task.logs[stream].append(&self.buffer[..read], self.log_cap, || log_path(&self.logs, attempt, STREAMS[stream]));
+        if std::mem::take(&mut task.watched) {
+            self.tell(&Event::Wrote(attempt));
         }
-        false
+        true
     }
 
     fn on_signals(&mut self, signals: &mut File) {

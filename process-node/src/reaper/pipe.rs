@@ -1,0 +1,66 @@
+//! A task's stdout or stderr.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::fs::OFlags;
+use rustix::pipe::PipeFlags;
+
+pub(super) struct Pipe {
+    file: File,
+    /// Kept open, or each task would wake the reaper once by closing its pipes and again by ending.
+    inlet: OwnedFd,
+    poller: Rc<OwnedFd>,
+}
+
+impl Pipe {
+    /// Until this is dropped, `poller` gives `key` when there is something to read.
+    pub fn new(poller: &Rc<OwnedFd>, key: u64) -> rustix::io::Result<Self> {
+        let (read, write) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
+        rustix::fs::fcntl_setfl(&read, OFlags::NONBLOCK)?;
+        epoll::add(poller, &read, EventData::new_u64(key), EventFlags::IN)?;
+        Ok(Self { file: read.into(), inlet: write, poller: poller.clone() })
+    }
+
+    /// The end that the task writes to.
+    pub fn inlet(&self) -> BorrowedFd<'_> {
+        self.inlet.as_fd()
+    }
+
+    pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read(buffer)
+    }
+}
+
+impl Drop for Pipe {
+    /// Closing is not enough. A task that is half way through `exec` still has a copy, and the poller would report the
+    /// pipe's end again and again, on the very CPU that the task needs to get further.
+    fn drop(&mut self) {
+        let _ = epoll::delete(&self.poller, &self.file);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::event::Timespec;
+
+    use super::*;
+
+    #[test]
+    fn a_dropped_pipe_wakes_nobody_though_a_copy_of_it_is_open() {
+        let poller = Rc::new(epoll::create(epoll::CreateFlags::CLOEXEC).unwrap());
+        let ready = || {
+            let mut events = Vec::with_capacity(4);
+            epoll::wait(&poller, rustix::buffer::spare_capacity(&mut events), Some(&Timespec::default())).unwrap()
+        };
+        let pipe = Pipe::new(&poller, 7).unwrap();
+        let _copy = pipe.file.try_clone().unwrap();
+        rustix::io::write(pipe.inlet(), b"unread").unwrap();
+        assert_eq!(ready(), 1);
+        drop(pipe);
+        assert_eq!(ready(), 0);
+    }
+}
