@@ -4,7 +4,7 @@ mod channel;
 mod endpoint;
 mod token;
 
-pub use channel::{CHUNK, Channel, FrameError, LARGE_CHUNK, SILENCE, frame, read_frame, take_frame};
+pub use channel::{CHUNK, Channel, FrameError, LARGE_CHUNK, SILENCE, frame, read_frame, take_frame, until_beat};
 pub use endpoint::{DATAGRAM_BUDGET, DialError, Endpoint, is_tls_alert};
 pub use token::Token;
 

@@ -12,12 +12,12 @@ use apollo_shared::matrix::Disk;
 use apollo_shared::resources::Bytes;
 use apollo_shared::rpc::{LedgerRequest, Refusal, Reply, Stage};
 use apollo_shared::time::{Micros, Moment};
+use apollo_shared::transport::until_beat;
 
 use super::Host;
 use super::transfer::blocking;
 use crate::node::Input;
 
-const MEASURE_GAP: Duration = Duration::from_secs(1);
 /// The more jobs there are to ask after, and hosts that ask, the less often.
 const SWEEP_GAP: Duration = Duration::from_secs(4);
 const SWEEP_GAP_PER_JOB: Duration = Duration::from_millis(10);
@@ -59,7 +59,7 @@ pub(super) async fn run(host: Arc<Host>) {
             }
             swept = Instant::now();
         }
-        tokio::time::sleep(MEASURE_GAP).await;
+        tokio::time::sleep(until_beat()).await;
     }
 }
 

@@ -131,8 +131,8 @@ pub(super) async fn overview(host: &Host, span: Micros) -> Result<Overview, Refu
 pub(super) async fn keep_history(host: Arc<Host>) {
     while let Ok((_, now)) = host.node.ask(|node, now| present(node, now)).await {
         host.history.lock().add(now);
-        // Just after each whole second, so that none is skipped.
-        tokio::time::sleep(Duration::from(Micros(SECOND.0 * 11 / 10 - now.at.0 % SECOND.0))).await;
+        // In the middle of each second, so that none is skipped, and the daemon is often awake anyway.
+        tokio::time::sleep(Duration::from(Micros(SECOND.0 * 3 / 2 - now.at.0 % SECOND.0))).await;
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,9 +18,16 @@ pub const LARGE_CHUNK: usize = 4 * CHUNK;
 const HEADER: usize = 4;
 /// From this size on, data is spared the copies into and out of a frame.
 const LEAST_RAW: usize = 16 << 10;
-/// How long a host may say nothing while it owes an answer, and how often it gives a sign of life meanwhile.
+/// How long a host may say nothing while it owes an answer. It gives a sign of life on each [beat](until_beat) meanwhile.
 pub const SILENCE: Duration = Duration::from_secs(3);
-const SIGN_OF_LIFE: Duration = Duration::from_millis(750);
+const PART_OF_PATIENCE: Duration = Duration::from_millis(750);
+
+/// From 0.6 to 1.1 s, up to a whole or half second by the clock. An idle daemon's time goes mostly on waking up, so what
+/// it does about once a second keeps to this one beat.
+pub fn until_beat() -> Duration {
+    let past = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().subsec_micros();
+    Duration::from_micros((1_100_000 - (past + 100_000) % 500_000).into())
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum FrameError {
@@ -108,8 +115,8 @@ async fn within<T>(patience: Option<Duration>, read: impl Future<Output = io::Re
     let Some(patience) = patience else { return Ok(read.await?) };
     let mut read = std::pin::pin!(read);
     // In parts, so that a pause of this process does not pass for the other's silence.
-    for _ in 0..patience.as_millis().div_ceil(SIGN_OF_LIFE.as_millis()) {
-        if let Ok(read) = tokio::time::timeout(SIGN_OF_LIFE, &mut read).await {
+    for _ in 0..patience.as_millis().div_ceil(PART_OF_PATIENCE.as_millis()) {
+        if let Ok(read) = tokio::time::timeout(PART_OF_PATIENCE, &mut read).await {
             return Ok(read?);
         }
     }
@@ -146,7 +153,7 @@ impl Channel {
     pub async fn working<T>(&mut self, work: impl Future<Output = T>) -> Result<T, FrameError> {
         let mut work = std::pin::pin!(work);
         loop {
-            match tokio::time::timeout(SIGN_OF_LIFE, &mut work).await {
+            match tokio::time::timeout(until_beat(), &mut work).await {
                 Ok(done) => return Ok(done),
                 Err(_) => self.answer(Reply::Working).await?,
             }
