@@ -13,6 +13,10 @@ impl Size {
     pub fn of(record: &HostRecord) -> Self {
         Self(record.profile.capacity.cpus, record.profile.capacity.mem)
     }
+
+    pub fn covers(self, need: Resources) -> bool {
+        need.cpus <= self.0 && need.mem <= self.1
+    }
 }
 
 #[derive(Clone, Debug, Default)]

@@ -285,7 +285,8 @@ impl View {
     fn fill_stale_cells(&mut self) {
         let (rows, columns, room) = self.free_at.dim();
         if self.hosts.len() > room {
-            let mut grown = Array3::from_elem((rows, columns, self.hosts.len().next_power_of_two()), NEVER);
+            // Not quite a power of two, or all of one host's cells would compete for one place in the CPU's cache.
+            let mut grown = Array3::from_elem((rows, columns, self.hosts.len().next_power_of_two() + 8), NEVER);
             grown.slice_mut(s![.., .., ..room]).assign(&self.free_at);
             self.free_at = grown;
         }
@@ -315,6 +316,12 @@ impl Host {
     }
 
     fn fit(&self, needs: Needs) -> Option<Resources> {
-        self.counted.and_then(|_| self.record.profile.fit(needs))
+        let size = self.counted?;
+        // Most tasks need nothing that it takes a look at the record to tell.
+        if needs.is_plain() {
+            size.covers(needs.amount).then_some(needs.amount)
+        } else {
+            self.record.profile.fit(needs)
+        }
     }
 }

@@ -186,6 +186,13 @@ pub struct Needs<'a> {
     pub on: &'a Labels,
 }
 
+impl Needs<'_> {
+    /// It asks only for CPUs and memory, and of any host.
+    pub fn is_plain(&self) -> bool {
+        self.on.is_empty() && self.named.is_empty() && self.amount.named == Named::NONE
+    }
+}
+
 /// Leaves out the tasks whose position on every one of these axes is among the listed ones, which are sorted.
 pub type Exclusion = Vec<(AxisId, Vec<u32>)>;
 

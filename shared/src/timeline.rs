@@ -130,7 +130,9 @@ impl Timeline {
     /// This timeline as seen `age` later. Hosts report every change, so the first one comes no nearer than `doubt`,
     /// and if it is due and unreported it has not happened: it and all that follows are put off by half of its lateness.
     pub fn aged(&self, age: Micros, doubt: Micros) -> Self {
-        let mut aged = self.clone();
+        // With room for a booking.
+        let mut aged = Self(Vec::with_capacity(self.0.len() + 2));
+        aged.0.extend_from_slice(&self.0);
         if let Some(&(first_change, _)) = self.0.get(1) {
             let due_in = if first_change > age { first_change - age } else { (age - first_change) / 2 + SHORTEST };
             let due_in = due_in.max(doubt.min(first_change));

@@ -192,7 +192,7 @@ pub(super) struct Pass<'a> {
     standing: Standing,
     offers: &'a Offers,
     pool_size: usize,
-    outlooks: FxHashMap<HostId, Outlook>,
+    outlooks: FxHashMap<HostId, Box<Outlook>>,
     pools: FxHashMap<Shape, Pool>,
 }
 
@@ -265,7 +265,7 @@ impl<'a> Pass<'a> {
     /// Scores the pool's best hosts.
     fn draw(&mut self, want: &Want, rng: &mut Rng) -> Vec<Choice> {
         let mut pool = self.pools.remove(&want.ready.shape).unwrap_or_else(|| self.pool(want.needs, rng));
-        let (mut choices, mut confirmed) = (Vec::new(), 0);
+        let (mut choices, mut confirmed) = (Vec::with_capacity(2 * CONFIRMED), 0);
         while confirmed < CONFIRMED
             && choices.len() < MOST_DRAWN
             && let Some(Reverse((thought, _, host))) = pool.queue.pop()
@@ -319,10 +319,13 @@ impl<'a> Pass<'a> {
 
     fn score(&mut self, host: HostId, want: &Want) -> Option<Choice> {
         let mut need = self.view.fit(host, want.needs)?;
-        if !self.outlooks.contains_key(&host) {
-            self.outlooks.insert(host, self.outlook(host)?);
-        }
-        let outlook = &self.outlooks[&host];
+        let outlook = match self.outlooks.get(&host) {
+            Some(known) => known,
+            None => {
+                let new = Box::new(self.outlook(host)?);
+                &*self.outlooks.entry(host).or_insert(new)
+            }
+        };
         if want.step.mem.is_empty() {
             // An opportunistic task uses some, and must not start on a host that has none. But a guess must not keep it
             // from every host either, and other programs may never leave all of one.

@@ -104,7 +104,7 @@ impl ClusterView for View {
     }
 
     fn slots(&self, needs: Needs) -> u64 {
-        if needs.on.is_empty() && needs.named.is_empty() && needs.amount.named == Named::NONE {
+        if needs.is_plain() {
             return self.sizes_up().slots(needs.amount);
         }
         self.records_working().filter_map(|host| Some(host.profile.capacity.slots(host.profile.fit(needs)?))).sum()
