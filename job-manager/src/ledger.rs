@@ -46,6 +46,11 @@ pub trait RecordsMut: Records {
     fn put(&mut self, key: &[u8], value: &[u8]) -> Result<()>;
     fn remove(&mut self, key: &[u8]) -> Result<()>;
 
+    /// Puts keys that ascend, and between which there can be no other.
+    fn put_run(&mut self, run: &[(Vec<u8>, Vec<u8>)]) -> Result<()> {
+        run.iter().try_for_each(|(key, value)| self.put(key, value))
+    }
+
     /// Removes the first `most` keys from `from` to `to`, and gives how many there were.
     fn remove_range(&mut self, from: &[u8], to: &[u8], most: usize) -> Result<usize>;
 }

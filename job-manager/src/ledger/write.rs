@@ -217,8 +217,14 @@ impl Writer<'_> {
         if batch.number != job.batches || !job.needs_manager() {
             return Ok(());
         }
+        let mut sorted = Vec::from_iter(&batch.tasks);
+        sorted.sort_by_key(|task| task.task);
+        for run in sorted.chunk_by(|task, next| task.task.0.checked_add(1) == Some(next.task.0)) {
+            self.records.put_run(&Vec::from_iter(
+                run.iter().map(|task| (keys::task(job.id, task.task), STORED.encode(task))),
+            ))?;
+        }
         for task in &batch.tasks {
-            self.put(&keys::task(job.id, task.task), task)?;
             // A repair only moves files, and makes no result the newest.
             if let Some((_, Some(recipe))) = task.basis().filter(|_| !job.is_repairing) {
                 self.put(&keys::precedent(recipe), &(job.id, task.task))?;

@@ -1,12 +1,13 @@
 //! The ledger's one file: Raft's log and the records that it has been applied to. Only bytes and integers go in.
 
-use std::ops::ControlFlow;
+use std::ops::{Bound, ControlFlow};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use apollo_job_manager::ledger::{self, LedgerError, Records, RecordsMut, Visitor};
-use crossbeam::channel;
+use crossbeam::channel::{self, RecvTimeoutError};
 use redb::{
     Database, DatabaseError, Durability, ReadTransaction, ReadableDatabase, ReadableTable, StorageError, Table,
     TableDefinition, WriteTransaction,
@@ -25,8 +26,54 @@ pub(super) const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("
 const CACHE: usize = 16 << 20;
 /// Raft has a write to its log and one to its state machine under way at most.
 const WRITE_QUEUE: usize = 16;
+/// Fewer neighbouring keys than this are put one by one.
+const LEAST_RUN: usize = 8;
 
-type Write = Box<dyn FnOnce(&Database) + Send>;
+/// A commit that is only synced is sealed once no other has come for this long.
+const SEALING_DELAY: Duration = Duration::from_millis(50);
+
+type Write = (Commit, Box<dyn FnOnce(&Database) + Send>);
+
+/// How safe a commit is once it has returned. It makes all earlier ones as safe.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Commit {
+    Unsynced,
+    /// It outlasts a crash. But until another is synced, damage to it would pass for a crash during it, and go unreported.
+    Synced,
+    /// Damage to it is reported too. That takes a second sync.
+    Sealed,
+}
+
+impl Commit {
+    fn make<T>(self, database: &Database, change: impl FnOnce(&WriteTransaction) -> Result<T>) -> Result<T> {
+        let mut transaction = database.begin_write()?;
+        transaction.set_durability(if self == Self::Unsynced { Durability::None } else { Durability::Immediate })?;
+        transaction.set_two_phase_commit(self == Self::Sealed);
+        let value = change(&transaction)?;
+        transaction.commit()?;
+        Ok(value)
+    }
+}
+
+fn write_in_turn(database: &Database, writes: &channel::Receiver<Write>) {
+    let mut seal_at = None;
+    loop {
+        match seal_at.map_or_else(|| writes.recv().map_err(Into::into), |at| writes.recv_deadline(at)) {
+            Ok((commit, write)) => {
+                write(database);
+                if commit != Commit::Unsynced {
+                    seal_at = (commit == Commit::Synced).then(|| Instant::now() + SEALING_DELAY);
+                }
+            }
+            Err(RecvTimeoutError::Timeout) => {
+                // If this fails, so does the next write.
+                let _ = Commit::Synced.make(database, |_| Ok(()));
+                seal_at = None;
+            }
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+    }
+}
 
 #[derive(Clone)]
 pub(super) struct Disk {
@@ -73,29 +120,19 @@ impl Disk {
         });
         let (writer, writes) = channel::bounded::<Write>(WRITE_QUEUE);
         let own = database.clone();
-        std::thread::Builder::new()
-            .name("ledger".into())
-            .spawn(move || writes.into_iter().for_each(|write| write(&own)))?;
+        std::thread::Builder::new().name("ledger".into()).spawn(move || write_in_turn(&own, &writes))?;
         Ok(Self { database, writer })
     }
 
-    /// Commits what `change` does, or nothing. A durable commit makes all earlier ones durable too.
+    /// Commits what `change` does, or nothing.
     pub async fn write<T: Send + 'static>(
         &self,
-        durability: Durability,
+        commit: Commit,
         change: impl FnOnce(&WriteTransaction) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (done, result) = oneshot::channel();
-        let commit = move |database: &Database| {
-            let mut transaction = database.begin_write()?;
-            transaction.set_durability(durability)?;
-            // With one phase, damage to the last commit would pass for a crash during it, and a vote be forgotten.
-            transaction.set_two_phase_commit(true);
-            let value = change(&transaction)?;
-            transaction.commit()?;
-            Ok(value)
-        };
-        let queued = self.writer.try_send(Box::new(move |database| _ = done.send(commit(database))));
+        let queued =
+            self.writer.try_send((commit, Box::new(move |database| _ = done.send(commit.make(database, change)))));
         queued.ok().context("the ledger's writer is not taking work")?;
         result.await.context("the ledger's writer has stopped")?
     }
@@ -108,7 +145,7 @@ impl Disk {
 /// [`RECORDS`], as the state machine wants it.
 pub(super) struct RecordTable<T>(pub T);
 
-fn storage(error: redb::StorageError) -> LedgerError {
+fn storage(error: impl std::fmt::Display) -> LedgerError {
     LedgerError::Storage(error.to_string())
 }
 
@@ -132,13 +169,82 @@ impl RecordsMut for RecordTable<Table<'_, Key, Key>> {
         self.0.insert(key, value).map(drop).map_err(storage)
     }
 
+    fn put_run(&mut self, run: &[(Vec<u8>, Vec<u8>)]) -> ledger::Result<()> {
+        let ([(first, _), .., (last, _)], true) = (run, run.len() >= LEAST_RUN) else {
+            return run.iter().try_for_each(|(key, value)| self.put(key, value));
+        };
+        self.0.retain_in(first.as_slice()..=last.as_slice(), |_, _| false).map_err(storage)?;
+        let mut cursor = self.0.lower_bound_mut(Bound::Included(first.as_slice())).map_err(storage)?;
+        run.iter()
+            .try_for_each(|(key, value)| cursor.insert_before(key.as_slice(), value.as_slice()))
+            .map_err(storage)?;
+        cursor.close().map_err(storage)
+    }
+
     fn remove(&mut self, key: &[u8]) -> ledger::Result<()> {
         self.0.remove(key).map(drop).map_err(storage)
     }
 
     fn remove_range(&mut self, from: &[u8], to: &[u8], most: usize) -> ledger::Result<usize> {
         let keys = self.0.range(from..=to).map_err(storage)?.take(most).map(|entry| Ok(entry?.0.value().to_vec()));
-        let keys = keys.collect::<Result<Vec<_>, _>>().map_err(storage)?;
+        let keys = keys.collect::<Result<Vec<_>, StorageError>>().map_err(storage)?;
         keys.iter().try_for_each(|key| self.remove(key)).map(|()| keys.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn new_disk(path: &Path) -> Disk {
+        Disk::create(path, |_| Ok(())).unwrap();
+        Disk::open(path).unwrap()
+    }
+
+    #[tokio::test]
+    async fn damage_to_the_last_entry_is_reported_after_a_crash() {
+        const ENTRY: &[u8] = b"an entry that was acknowledged";
+        let dir = tempfile::tempdir().unwrap();
+        let (path, copy) = (dir.path().join("ledger"), dir.path().join("copy"));
+        let disk = new_disk(&path);
+        disk.write(Commit::Synced, |write| Ok(write.open_table(LOG)?.insert(1, ENTRY).map(drop)?)).await.unwrap();
+        let is_reported = || {
+            let mut bytes = std::fs::read(&path).unwrap();
+            let at = bytes.windows(ENTRY.len()).position(|window| window == ENTRY).unwrap();
+            bytes[at] ^= 1;
+            std::fs::write(&copy, bytes).unwrap();
+            Disk::open(&copy).is_err_and(|error| error.is::<Damaged>()) || {
+                std::fs::remove_file(&copy).unwrap();
+                std::thread::sleep(SEALING_DELAY);
+                false
+            }
+        };
+        assert!((0..200).any(|_| is_reported()));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(16))]
+        #[test]
+        fn a_run_is_put_as_its_keys_would_be_one_by_one(runs in prop::collection::vec((0..200u16, 0..60u16), 1..12)) {
+            let dir = tempfile::tempdir().unwrap();
+            Disk::create(&dir.path().join("ledger"), |write| {
+                let (mut table, mut model) = (RecordTable(write.open_table(RECORDS)?), BTreeMap::new());
+                for (round, (first, length)) in runs.into_iter().enumerate() {
+                    let entry = |key: u16| (key.to_be_bytes().to_vec(), vec![round as u8; 100 + round]);
+                    let run = Vec::from_iter((first..first + length).map(entry));
+                    table.put_run(&run)?;
+                    model.extend(run);
+                }
+                let stored = table.0.iter()?.map(|entry| entry.unwrap());
+                let stored = stored.map(|(key, value)| (key.value().to_vec(), value.value().to_vec()));
+                assert_eq!(BTreeMap::from_iter(stored), model);
+                Ok(())
+            })
+            .unwrap();
+        }
     }
 }

@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use apollo_job_manager::ledger::{self, Change, Reader};
-use apollo_shared::codec::encoded_size;
 use apollo_shared::ids::{Era, HostId, JobId, Seat};
 use apollo_shared::record::{Command, Verdict};
 use apollo_shared::rpc::Refusal;
@@ -20,12 +19,14 @@ use super::election::VOTE_TIME;
 use super::network::Network;
 use super::office::Office;
 use super::storage::{Storage, Types};
+use super::stored::Encoded;
 use super::{Common, recovery};
 use crate::daemon::transfer::blocking;
 
 const PROPOSAL_QUEUE: usize = 256;
 /// An entry of this size does not wait for the last, so that writing, replicating and applying overlap under load.
-const ENTRY_BYTES: usize = 512 << 10;
+/// The disk rounds an entry up to a power of two, so this leaves room for the command that takes it over.
+const ENTRY_BYTES: usize = 960 << 10;
 const ENTRIES_UNDER_WAY: usize = 4;
 /// A follower that falls this far behind is dropped, and starts again from the present.
 const FEED: usize = 1_024;
@@ -176,7 +177,7 @@ async fn commit_in_groups(raft: Raft<Types>, mut queued: mpsc::Receiver<Proposal
         while let Some((command, answer)) = next {
             // One that has been given up on must not take effect long after.
             if !answer.is_closed() {
-                bytes += encoded_size(commands.push_mut(command));
+                bytes += commands.push_mut(Encoded::new(&command)).size();
                 answers.push(answer);
             }
             next = (bytes < ENTRY_BYTES).then(|| queued.try_recv().ok()).flatten();

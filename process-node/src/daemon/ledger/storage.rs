@@ -18,17 +18,17 @@ use openraft::{
     AnyError, CommittedLeaderId, EmptyNode, Entry, EntryPayload, LogId, LogState, Membership, RaftLogReader,
     RaftSnapshotBuilder, Snapshot, SnapshotMeta, StorageError, StorageIOError, StoredMembership, Vote,
 };
-use redb::{Durability, ReadTransaction, ReadableTable, WriteTransaction};
+use redb::{ReadTransaction, ReadableTable, WriteTransaction};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::disk::{Disk, LOG, RAFT, RECORDS, RecordTable};
+use super::disk::{Commit, Disk, LOG, RAFT, RECORDS, RecordTable};
 use super::image;
-use super::stored::{Applied, Ballot, LogEntry, Position};
+use super::stored::{Applied, Ballot, Encoded, LogEntry, Position};
 
 openraft::declare_raft_types!(
     /// One entry holds all the commands that came while the last was being synced.
-    pub(super) Types: D = Vec<Command>, R = Vec<Verdict>, Node = EmptyNode, SnapshotData = Image
+    pub(super) Types: D = Vec<Encoded>, R = Vec<Verdict>, Node = EmptyNode, SnapshotData = Image
 );
 
 pub(super) enum Image {
@@ -94,7 +94,7 @@ pub(super) fn unapplied(read: &ReadTransaction) -> Result<Vec<Command>> {
     let mut commands = Vec::new();
     for entry in read.open_table(LOG)?.range(applied.map_or(0, |applied| applied.index + 1)..)? {
         if let EntryPayload::Normal(more) = Entry::<Types>::from(STORED.decode::<LogEntry>(entry?.1.value())?).payload {
-            commands.extend(more);
+            more.iter().try_for_each(|command| command.decode().map(|command| commands.push(command)))?;
         }
     }
     Ok(commands)
@@ -124,7 +124,7 @@ impl Storage {
     }
 
     async fn write_durably(&self, change: impl FnOnce(&WriteTransaction) -> Result<()> + Send + 'static) -> Stored<()> {
-        self.disk.write(Durability::Immediate, change).await.map_err(unwritable)
+        self.disk.write(Commit::Sealed, change).await.map_err(unwritable)
     }
 
     fn snapshot(&self) -> Result<Snapshot<Types>> {
@@ -186,14 +186,14 @@ impl RaftLogStorage<Types> for Storage {
         flushed: LogFlushed<Types>,
     ) -> Stored<()> {
         let entries: Vec<_> = entries.into_iter().collect();
-        self.write_durably(move |transaction| {
+        let append = move |transaction: &WriteTransaction| {
             let mut log = transaction.open_table(LOG)?;
             for entry in entries {
                 log.insert(entry.log_id.index, STORED.encode(&LogEntry::from(entry)).as_slice())?;
             }
             Ok(())
-        })
-        .await?;
+        };
+        self.disk.write(Commit::Synced, append).await.map_err(unwritable)?;
         flushed.log_io_completed(Ok(()));
         Ok(())
     }
@@ -242,12 +242,13 @@ impl RaftStateMachine<Types> for Storage {
                         Vec::new()
                     }
                 };
-                let applying = commands.into_iter().map(|command| ledger::apply(&mut records, command, &mut changes));
+                let applying =
+                    commands.iter().map(|command| ledger::apply(&mut records, command.decode()?, &mut changes));
                 verdicts.push(applying.collect::<Result<_, _>>()?);
             }
             put(transaction, APPLIED, &applied).map(|()| (verdicts, changes, voters))
         };
-        let (verdicts, changes, voters) = self.disk.write(Durability::None, apply).await.map_err(unwritable)?;
+        let (verdicts, changes, voters) = self.disk.write(Commit::Unsynced, apply).await.map_err(unwritable)?;
         (self.on_applied)(changes, voters);
         Ok(verdicts)
     }

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use apollo_shared::codec::{CodecError, STORED};
 use apollo_shared::ids::{HostId, Seat};
 use apollo_shared::record::Command;
 use openraft::{CommittedLeaderId, EmptyNode, Entry, EntryPayload, LogId, Membership, StoredMembership, Vote};
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use super::storage::Types;
 
@@ -92,6 +94,24 @@ impl Applied {
     }
 }
 
+/// A command, as it goes through the log. It is copied many times on its way, and only applying it needs to look inside.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Encoded(ByteBuf);
+
+impl Encoded {
+    pub fn new(command: &Command) -> Self {
+        Self(STORED.encode(command).into())
+    }
+
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn decode(&self) -> Result<Command, CodecError> {
+        STORED.decode(&self.0)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct LogEntry {
     pub position: Position,
@@ -101,7 +121,7 @@ pub(super) struct LogEntry {
 #[derive(Serialize, Deserialize)]
 enum Payload {
     Blank,
-    Commands(Vec<Command>),
+    Commands(Vec<Encoded>),
     Members(Members),
 }
 
