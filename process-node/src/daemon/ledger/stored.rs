@@ -95,7 +95,7 @@ impl Applied {
 }
 
 /// A command, as it goes through the log. It is copied many times on its way, and only applying it needs to look inside.
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Encoded(ByteBuf);
 
 impl Encoded {
