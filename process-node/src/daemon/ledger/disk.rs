@@ -137,6 +137,11 @@ impl Disk {
         result.await.context("the ledger's writer has stopped")?
     }
 
+    /// Does at once what the writer would after a pause, which a process that is about to end cannot wait for.
+    pub async fn seal(&self) -> Result<()> {
+        self.write(Commit::Sealed, |_| Ok(())).await
+    }
+
     pub fn read(&self) -> Result<ReadTransaction> {
         Ok(self.database.begin_read()?)
     }
@@ -200,30 +205,42 @@ mod tests {
 
     use super::*;
 
-    fn new_disk(path: &Path) -> Disk {
+    const ENTRY: &[u8] = b"an entry that was acknowledged";
+
+    async fn disk_with_an_entry(path: &Path) -> Disk {
         Disk::create(path, |_| Ok(())).unwrap();
-        Disk::open(path).unwrap()
+        let disk = Disk::open(path).unwrap();
+        disk.write(Commit::Synced, |write| Ok(write.open_table(LOG)?.insert(1, ENTRY).map(drop)?)).await.unwrap();
+        disk
+    }
+
+    /// Tries it on a copy of the file, as a crash at this moment would leave it.
+    fn damage_to_the_entry_is_reported(path: &Path) -> bool {
+        let (mut bytes, copy) = (std::fs::read(path).unwrap(), tempfile::NamedTempFile::new().unwrap());
+        let at = bytes.windows(ENTRY.len()).position(|window| window == ENTRY).unwrap();
+        bytes[at] ^= 1;
+        std::fs::write(&copy, bytes).unwrap();
+        Disk::open(copy.path()).is_err_and(|error| error.is::<Damaged>())
     }
 
     #[tokio::test]
-    async fn damage_to_the_last_entry_is_reported_after_a_crash() {
-        const ENTRY: &[u8] = b"an entry that was acknowledged";
+    async fn the_last_entry_is_sealed_after_a_pause() {
         let dir = tempfile::tempdir().unwrap();
-        let (path, copy) = (dir.path().join("ledger"), dir.path().join("copy"));
-        let disk = new_disk(&path);
-        disk.write(Commit::Synced, |write| Ok(write.open_table(LOG)?.insert(1, ENTRY).map(drop)?)).await.unwrap();
-        let is_reported = || {
-            let mut bytes = std::fs::read(&path).unwrap();
-            let at = bytes.windows(ENTRY.len()).position(|window| window == ENTRY).unwrap();
-            bytes[at] ^= 1;
-            std::fs::write(&copy, bytes).unwrap();
-            Disk::open(&copy).is_err_and(|error| error.is::<Damaged>()) || {
-                std::fs::remove_file(&copy).unwrap();
-                std::thread::sleep(SEALING_DELAY);
-                false
-            }
-        };
-        assert!((0..200).any(|_| is_reported()));
+        let path = dir.path().join("ledger");
+        let _disk = disk_with_an_entry(&path).await;
+        assert!((0..200).any(|_| {
+            std::thread::sleep(SEALING_DELAY);
+            damage_to_the_entry_is_reported(&path)
+        }));
+    }
+
+    #[tokio::test]
+    async fn the_last_entry_is_sealed_when_asked() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("ledger");
+        let disk = disk_with_an_entry(&path).await;
+        disk.seal().await.unwrap();
+        assert!(damage_to_the_entry_is_reported(&path));
     }
 
     proptest! {

@@ -128,6 +128,7 @@ impl Replica {
     pub async fn close(&self) {
         *self.office.lock() = None;
         let _ = self.raft.shutdown().await;
+        let _ = self.disk.seal().await;
     }
 
     pub fn has_records(&self) -> bool {
