@@ -65,7 +65,8 @@ struct Task {
     /// The first reason wins: a task that we stopped is never a success, whatever it exits with.
     ending: Option<Ending>,
     usage: Usage,
-    pipes: [Pipe; 2],
+    /// None if it writes to files of its own.
+    pipes: Option<[Pipe; 2]>,
     logs: [Log; 2],
     streams: Option<Box<Streams<OsString>>>,
     /// Until it has been given.
@@ -293,16 +294,16 @@ impl Supervisor {
         let mark = u64::from(self.last_mark);
         let pipe = |stream: u64| Pipe::new(&self.poller, 2 * mark + stream);
         let broken = |error: rustix::io::Errno| Ending::Broken(format!("the host cannot make a pipe: {error}"));
-        let (out, err) = (pipe(0).map_err(broken)?, pipe(1).map_err(broken)?);
+        let pipes = if files.is_none() { Some([pipe(0).map_err(broken)?, pipe(1).map_err(broken)?]) } else { None };
         self.marks.set(mark);
         // Without a cgroup, the task is still watched.
         let made = self.cgroups.as_ref().map(|base| Cgroup::new(base, attempt, launch, self.most_processes));
         let warn = |error: &io::Error| eprintln!("apollo: cannot make a task's cgroup: {error}");
         let (cgroup, opened) = made.and_then(|made| made.inspect_err(warn).ok()).unzip();
+        let null = self.null.as_fd();
+        let piped = pipes.as_ref().map_or([null; 3], |[out, err]| [null, out.inlet(), err.inlet()]);
         let berth = Berth {
-            streams: files
-                .as_ref()
-                .map_or([self.null.as_fd(), out.inlet(), err.inlet()], |files| files.each_ref().map(File::as_fd)),
+            streams: files.as_ref().map_or(piped, |files| files.each_ref().map(File::as_fd)),
             cgroup: opened.as_ref().map(File::as_fd),
         };
         let main = self.spawner.spawn(launch, berth)?;
@@ -320,7 +321,7 @@ impl Supervisor {
             deadline: launch.timeout.and_then(|timeout| Instant::now().checked_add(timeout.into())),
             ending: None,
             usage: Usage::default(),
-            pipes: [out, err],
+            pipes,
             logs: Default::default(),
             streams: launch.streams.clone(),
             warning: launch.warning,
@@ -343,7 +344,8 @@ impl Supervisor {
     /// True if there may be more to read.
     fn on_output(&mut self, mark: u64, stream: usize) -> bool {
         let Some(task) = self.tasks.get_mut(&mark) else { return false };
-        let Ok(read @ 1..) = task.pipes[stream].read(&mut self.buffer) else { return false };
+        let Some(pipes) = &mut task.pipes else { return false };
+        let Ok(read @ 1..) = pipes[stream].read(&mut self.buffer) else { return false };
         let attempt = task.attempt;
         task.logs[stream].append(&self.buffer[..read], self.log_cap, || log_path(&self.logs, attempt, STREAMS[stream]));
         if std::mem::take(&mut task.watched) {
