@@ -170,16 +170,20 @@ pub async fn logs(site: &Site, args: &LogsArgs, json: bool) -> Result<()> {
             continue;
         };
         has_any = true;
-        let mut texts = [Vec::new(), Vec::new()];
+        let (mut texts, mut unread) = ([Vec::new(), Vec::new()], [false; 2]);
         for &stream in printer.streams() {
             let mut reader = Reader::new(&mut client, attempt, stream, None, None);
             // One host that is down should not hide the logs of the others.
-            while let Some(data) = reader.next().await.unwrap_or_else(|error| failure.replace(error).and(None)) {
+            let mut give_up = |error| {
+                (failure, unread[stream as usize]) = (Some(error), true);
+                None
+            };
+            while let Some(data) = reader.next().await.unwrap_or_else(&mut give_up) {
                 if json { texts[stream as usize].extend(data) } else { printer.print(record.task, stream, &data)? }
             }
         }
         if json {
-            let [stdout, stderr] = texts.each_ref().map(|text| String::from_utf8_lossy(text));
+            let [stdout, stderr] = [0, 1].map(|index| (!unread[index]).then(|| String::from_utf8_lossy(&texts[index])));
             let (task, host) = (plan.task_name(record.task), client.host_name(attempt.host).await?);
             listed.push(&serde_json::json!({ "task": task, "attempt": number, "host": host, "stdout": stdout, "stderr": stderr }))?;
         }

@@ -114,6 +114,8 @@ fn streams_tell_of_jobs_tasks_logs_and_hosts_as_they_change() {
     assert!(all.any(|(kind, data)| kind == "host" && data["name"] == "b" && data["state"] == "down"));
     let lost = api.get("jobs/1/tasks/0/logs");
     assert!(lost.status == 503 && text(&lost.json["error"]).contains("`b` is down"), "{}", lost.json);
+    let listed: serde_json::Value = serde_json::from_str(&a.apollo(&["logs", "1", "--json"]).exits(3).stdout).unwrap();
+    assert_eq!([&listed[0]["stdout"], &listed[0]["stderr"]], [&json!(null), &json!("")]);
 }
 
 #[test]
