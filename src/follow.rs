@@ -213,7 +213,7 @@ impl<'a> Follower<'a> {
         let is_cut = has_ended && last.usage.log_cut && self.output != Output::Hidden;
         if is_cut && self.reported.len() < show::MOST_FAILURES && self.reported.insert((record.task, None)) {
             let task = show::safe(&self.plan.task_name(record.task));
-            self.bar.suspend(|| show::note(format_args!("warning: the output of {task} is not whole: it passed `apollo up --log-cap`, or its host's disk was full; -o writes it to a file")));
+            self.bar.suspend(|| show::note(format_args!("warning: the output of task `{task}` is not whole: it passed `apollo up --log-cap`, or its host's disk was full; to keep it all, redirect it to a declared file: -o FILE -c 'COMMAND > $out1'")));
         }
         self.tell_failure(client, record).await
     }

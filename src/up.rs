@@ -167,9 +167,9 @@ async fn start_local_host(home: &Home, number: u32, first: &Daemon, args: &UpArg
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     };
-    tokio::time::timeout(STOP_PATIENCE, freed)
-        .await
-        .with_context(|| format!("a daemon is still running in {}", home.path().display()))?;
+    if tokio::time::timeout(STOP_PATIENCE, freed).await.is_err() {
+        bail!("a daemon is still running in {}; `apollo down` with that as --home stops it", home.path().display());
+    }
     let mut command = background::command(
         &home,
         ["up".into(), "--tethered".into()].into_iter().chain(flags).chain(args.log_json.then(|| "--log-json".into())),
