@@ -79,7 +79,8 @@ fn a_started_job_is_never_pending_again_and_an_incomplete_view_is_an_error() {
     assert_eq!(sh(living[1], "apollo-snakemake-status 1").exits(0).stdout, "running\n");
 }
 
-fn snakemake(host: &Host, rules: &str) -> Option<Child> {
+/// `flags` override the usual ones.
+fn snakemake(host: &Host, rules: &str, flags: &[&str]) -> Option<Child> {
     if sh(host, "command -v snakemake").code != 0 {
         return skip("this test needs `snakemake` with snakemake-executor-plugin-cluster-generic");
     }
@@ -93,7 +94,7 @@ fn snakemake(host: &Host, rules: &str) -> Option<Child> {
         "--cluster-generic-cancel-cmd",
         "scancel",
     ]);
-    Some(begin(command.env("XDG_CACHE_HOME", host.root.path().join("cache"))))
+    Some(begin(command.args(flags).env("XDG_CACHE_HOME", host.root.path().join("cache"))))
 }
 
 /// Each job costs Snakemake a second of CPU, so there are few. `APOLLO_TEST_SNAKEMAKE_JOBS` sets how many.
@@ -107,7 +108,7 @@ fn snakemake_runs_a_workflow_and_survives_the_loss_of_a_host() {
         parts = jobs - 1,
         gate = b.gate("go"),
     );
-    let Some(running) = snakemake(&b, &rules) else { return };
+    let Some(running) = snakemake(&b, &rules, &[]) else { return };
     wait_until("each host runs a job", || b.lines("hosts").len() == 3);
     assert_eq!((BTreeSet::from_iter(b.lines("hosts")).len(), b.leader()), (3, a.name()));
     a.kill();
@@ -122,16 +123,23 @@ fn snakemake_runs_a_workflow_and_survives_the_loss_of_a_host() {
 #[test]
 fn snakemake_sees_a_failure_and_cancels_on_an_interrupt() {
     let [a, _b, _c] = Host::cluster(1);
-    let Some(failing) = snakemake(&a, "rule bad:\n output: 'never'\n shell: 'exit 3'\n") else { return };
+    let Some(failing) = snakemake(&a, "rule bad:\n output: 'never'\n shell: 'exit 3'\n", &[]) else { return };
     finish(failing).exits(1).says("Error in rule bad");
     assert_eq!(a.json(&["status", "1"])["state"], "failed");
 
     let rules =
         "rule all:\n input: 'x.out', 'y.out'\nrule slow:\n output: '{n}.out'\n shell: 'echo $$ >> pids; sleep 600'\n";
-    let running = snakemake(&a, rules).unwrap();
+    // Snakemake does not cancel the jobs whose status it is asking for just then, so it must not ask. It also kills a cancel
+    // that takes 2 s, so a shell stands in between.
+    a.write("cancel", "#!/bin/sh\nscancel \"$@\" &\nwait\n");
+    sh(&a, "chmod +x cancel").exits(0);
+    let flags = ["--seconds-between-status-checks", "300", "--cluster-generic-cancel-cmd", "./cancel"];
+    let mut running = snakemake(&a, rules, &flags).unwrap();
     let pids = a.pids("pids", 2);
     signal(running.id(), Signal::INT);
-    assert_ne!(finish(running).code, 0);
     wait_for_queue(&a, "", &["1 F", "2 CA", "3 CA"]);
+    // It would sit out its pause before leaving.
+    running.kill().unwrap();
+    running.wait().unwrap();
     wait_until("its commands have ended", || !pids.iter().any(|&pid| is_alive(pid)));
 }
