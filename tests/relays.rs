@@ -1,6 +1,8 @@
 //! Clusters that are large, since their blocks are made small: of four hosts, of which a manager has two in view.
 
-use crate::harness::{Host, named, text, wait_until};
+use rustix::process::Signal;
+
+use crate::harness::{Host, named, signal, text, wait_until};
 use crate::http::ON_LOOPBACK;
 use crate::metrics::{scrape, value};
 
@@ -63,6 +65,20 @@ fn a_relay_that_is_killed_is_replaced_and_costs_no_other_host_its_task_its_lease
     let failed = hosts[1].attempts(&job).into_iter().filter(|attempt| attempt["outcome"] != "succeeded");
     assert_eq!(Vec::from_iter(failed.map(|attempt| text(&attempt["host"]))), ["h7"]);
     assert_eq!(hosts[5].names_where(|host| host["state"] == "down"), ["h7"]);
+}
+
+#[test]
+fn a_host_whose_news_is_held_up_refuses_no_job_for_what_is_no_longer_so() {
+    let hosts = cluster(6);
+    let (first, relay, behind) = (&hosts[0], &hosts[4], &hosts[5]);
+    first.ok(&["drain", "h6"]);
+    wait_until("it knows", || behind.names_where(|host| host["state"] == "draining") == ["h6"]);
+    behind.apollo(&["submit", "--on=name=h6", "--", "true"]).exits(2).says("draining");
+    signal(relay.pid(), Signal::STOP);
+    first.ok(&["undrain", "h6"]);
+    let job = behind.submit(&["--on=name=h6", "--", "true"]);
+    signal(relay.pid(), Signal::CONT);
+    behind.ok(&["wait", &job]);
 }
 
 #[test]

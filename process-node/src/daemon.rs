@@ -116,7 +116,8 @@ struct Host {
     history: parking_lot::Mutex<overview::History>,
     /// How many commands are connected.
     commands: watch::Sender<usize>,
-    has_joined: watch::Sender<bool>,
+    /// The node has every host's record up to this version. `None` until it has joined.
+    roster_version: watch::Sender<Option<u64>>,
     stop: Notify,
 }
 
@@ -218,7 +219,7 @@ impl Daemon {
             connections: Default::default(),
             history: Default::default(),
             commands: watch::Sender::new(0),
-            has_joined: watch::Sender::new(false),
+            roster_version: watch::Sender::new(None),
             stop: Notify::new(),
         });
         let listener = host.home.listen().context("cannot make the daemon's socket")?;
@@ -240,9 +241,9 @@ impl Daemon {
 
     /// So that the first command, here or anywhere, finds the cluster whole.
     async fn settle_in(&mut self, patience: Duration) -> Result<()> {
-        let (host, mut has_joined) = (&self.host, self.host.has_joined.subscribe());
+        let (host, mut version) = (&self.host, self.host.roster_version.subscribe());
         let has_joined = tokio::select! {
-            joined = timeout(patience, async { has_joined.wait_for(|&has_joined| has_joined).await.is_ok() }) => joined.is_ok(),
+            joined = timeout(patience, async { version.wait_for(Option::is_some).await.is_ok() }) => joined.is_ok(),
             refusal = &mut self.belonging => {
                 host.home.remove_socket();
                 return Err(refusal?.into());

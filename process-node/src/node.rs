@@ -449,9 +449,9 @@ impl Node {
         self.view.widen(now)
     }
 
-    /// Says why, if no host that is up could run some step of the job.
-    pub fn admit(&self, spec: &JobSpec) -> Result<(), String> {
-        admission::check(&self.view, spec)
+    /// Says why, if no host that is up could run some step of the job. The `latest` records may not have come here yet.
+    pub fn admit(&self, spec: &JobSpec, latest: &[HostRecord]) -> Result<(), String> {
+        admission::check(&self.view, spec, latest)
     }
 
     /// `None` unless this host manages the job, and the task waits.

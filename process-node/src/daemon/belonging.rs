@@ -174,7 +174,7 @@ impl Follower<'_> {
         self.since = self.since.max(newest.unwrap_or(0));
         host.ledger.on_voters(roster.voters);
         self.remember().await;
-        host.has_joined.send_replace(true);
+        host.roster_version.send_replace(Some(self.since));
     }
 
     /// So that the next start finds the cluster.
@@ -256,7 +256,7 @@ pub(super) async fn hand_over(host: &Host) {
         .unwrap_or_default();
     let announce = async |presence| {
         let command = Command::Presence { host: here, tenure, presence };
-        let has_joined = *host.has_joined.borrow();
+        let has_joined = host.roster_version.borrow().is_some();
         has_joined && timeout(HANDOVER_TIME, host.ledger.propose(command)).await.is_ok_and(|done| done.is_ok())
     };
     let is_alone = move |node: &mut Node, now: Moment| {

@@ -11,7 +11,7 @@ use apollo_shared::rpc::{Identity, LedgerRequest, LogRequest, Refusal, Reply, Re
 use apollo_shared::transport::{Channel, FrameError};
 use apollo_shared::view::ClusterView;
 
-use super::submit::submit;
+use super::submit::{admit, submit};
 use super::transfer::{blocking, relay, send_rest};
 use super::{Host, checkup, overview};
 use crate::files::store::Hold;
@@ -93,13 +93,7 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
             let kept = channel.working(host.transfers.clone().keep(&keep)).await?;
             kept.map(|()| Reply::End).map_err(|failure| Refusal::Failed(failure.reason))
         }
-        Request::Admit(spec) => match host.node.ask(move |node, _| node.admit(&spec)).await? {
-            Ok(()) => Ok(Reply::End),
-            // Without the ledger, that is the better reason.
-            Err(reason) => {
-                channel.working(host.ledger.call(LedgerRequest::Retention)).await?.and(Err(Refusal::Invalid(reason)))
-            }
-        },
+        Request::Admit(spec) => channel.working(admit(host, spec)).await?.map(|()| Reply::End),
         Request::Submit { key, spec, blobs, after } => {
             // If the ledger does not answer, it may have the job all the same.
             uploads.hold(host, key, false);

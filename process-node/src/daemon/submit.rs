@@ -7,7 +7,7 @@ use apollo_shared::files::{Blob, Pin};
 use apollo_shared::ids::{FileId, HostId, JobId, JobKey};
 use apollo_shared::message::{InputFile, Keep};
 use apollo_shared::record::{Command, Submit, Verdict};
-use apollo_shared::rpc::{Refusal, Request};
+use apollo_shared::rpc::{Following, LedgerRequest, Refusal, Reply, Request};
 use apollo_shared::spec::{JobSpec, Submission};
 use apollo_shared::transport::Channel;
 use apollo_shared::view::ClusterView;
@@ -18,6 +18,19 @@ use super::transfer::blocking;
 const MOST_PARTNERS: usize = 3;
 const MOST_AWAITED: usize = 10_000;
 const FILES_IN_A_REQUEST: usize = 8_192;
+
+/// This host may be behind the ledger, as after a pause, so it refuses only once it has asked what it has missed.
+pub(super) async fn admit(host: &Host, spec: Arc<JobSpec>) -> Result<(), Refusal> {
+    let (checked, since) = (spec.clone(), host.roster_version.borrow().unwrap_or(0));
+    if host.node.ask(move |node, _| node.admit(&checked, &[])).await?.is_ok() {
+        return Ok(());
+    }
+    let following = Following { host: host.identity.host.id, since, is_relayed: false, block: None };
+    let Reply::Present(roster, _) = host.ledger.call(LedgerRequest::Present(following)).await? else {
+        return Err(Refusal::unexpected());
+    };
+    host.node.ask(move |node, _| node.admit(&spec, &roster.hosts)).await?.map_err(Refusal::Invalid)
+}
 
 pub(super) async fn submit(
     host: &Host,

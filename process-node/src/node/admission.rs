@@ -3,7 +3,7 @@
 use apollo_resource_monitor::View;
 use apollo_shared::ids::HostId;
 use apollo_shared::named::{GPUS, Units};
-use apollo_shared::record::HostProfile;
+use apollo_shared::record::{HostProfile, HostRecord};
 use apollo_shared::spec::{JobSpec, Step};
 use apollo_shared::time::{Micros, Moment};
 use apollo_shared::view::ClusterView;
@@ -13,8 +13,9 @@ use fastrand::Rng;
 const PICK_MEMORY: Micros = Micros::from_millis(250);
 
 /// Refuses a job with a step that no host which is up could ever run, and names the host that comes nearest.
-pub(super) fn check(view: &View, spec: &JobSpec) -> Result<(), String> {
-    let hosts = || view.records_working().map(|host| &host.profile);
+pub(super) fn check(view: &View, spec: &JobSpec, latest: &[HostRecord]) -> Result<(), String> {
+    let arrivals = || latest.iter().filter(|host| host.takes_work() && view.roster().is_news(host));
+    let hosts = || view.records_working().chain(arrivals()).map(|host| &host.profile);
     let fits = |step: &Step| hosts().any(|host| host.fit(step.first_needs()).is_some());
     let Some(step) = spec.steps.iter().find(|step| !fits(step)) else { return Ok(()) };
     let need = step.first_needs().amount;
