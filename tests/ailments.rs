@@ -1,4 +1,4 @@
-//! Hosts that are unwell: paused, out of disk, with a damaged ledger, or with the wrong time.
+//! Hosts that are unwell: paused, with a slow or full disk, with a damaged ledger, or with the wrong time.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use crate::harness::{Host, is_alive, run, signal, skip, text, wait_until};
+use crate::harness::{Host, is_alive, named, run, signal, skip, text, wait_until};
 use crate::namespaces::Holder;
 
 const PAUSE: Duration = Duration::from_secs(60);
@@ -46,6 +46,39 @@ fn a_daemon_that_stood_still_for_a_minute_condemns_nobody_and_its_replaced_attem
         "{}",
         a.log()
     );
+}
+
+/// A library to preload, which makes each sync take half a second while there is a file at `FLAG`.
+const SLOW_SYNC: &str = "
+#include <sys/syscall.h>
+#include <unistd.h>
+int fdatasync(int file) {
+    if (access(FLAG, F_OK) == 0) usleep(500000);
+    return syscall(SYS_fdatasync, file);
+}";
+
+#[test]
+fn voters_with_slow_disks_elect_a_leader() {
+    let outside = Host::new();
+    outside.write("slow.c", SLOW_SYNC);
+    let flag = format!("-DFLAG={:?}", outside.dir.join("slow"));
+    run(outside.program("cc").args(["-shared", "-fPIC", &flag, "-o", "slow.so", "slow.c"])).exits(0);
+    let mut hosts = [Host::new(), Host::new(), Host::new()];
+    for host in &mut hosts {
+        host.wrapper = vec!["env".into(), format!("LD_PRELOAD={}", outside.dir.join("slow.so").display())];
+    }
+    let [a, b, c] = &mut hosts;
+    a.up(&["--name=a"]);
+    b.join(a.address(), &a.token(), &["--name=b"]);
+    c.join(a.address(), &a.token(), &["--name=c"]);
+    hosts.iter().for_each(|host| _ = host.wait_for_voters(3));
+    let leader = hosts[0].leader();
+    outside.open("slow");
+    named(&mut hosts, &leader).kill();
+    let survivor = hosts.iter().find(|host| host.name() != leader).unwrap();
+    wait_until("a job is acknowledged", || survivor.apollo(&["submit", "--", "true"]).code == 0);
+    fs::remove_file(outside.dir.join("slow")).unwrap();
+    survivor.ok(&["wait", "1"]);
 }
 
 /// A host whose home is a file system of 12 MB.

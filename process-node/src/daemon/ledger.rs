@@ -11,6 +11,7 @@ mod office;
 mod queries;
 mod recovery;
 mod replica;
+mod runtime;
 mod storage;
 mod stored;
 

@@ -17,22 +17,31 @@ pub(super) const VOTE_TIME: Duration = Duration::from_millis(400);
 const LEADERLESS: Duration = Duration::from_millis(800);
 /// On top of that, at random, so that voters seldom stand at once.
 const STAGGER_MS: std::ops::Range<u64> = 50..350;
+/// Each election that has come to nothing doubles the wait, up to this many times. A winner speaks only after several syncs.
+const MOST_DOUBLINGS: u64 = 3;
 
 impl Replica {
-    /// How much longer the last leader is waited for. One that has given up its vote will not speak again.
+    /// How much longer the last leader or candidate is waited for. One that has given up its vote will not speak again.
     fn patience_left(&self) -> Duration {
         let metrics = self.raft.metrics();
         let (metrics, heard) = (metrics.borrow(), *self.heard.lock());
         let has_stepped_down =
             metrics.current_leader.is_some_and(|leader| metrics.membership_config.voter_ids().all(|id| id != leader));
-        let patience = if has_stepped_down { VOTE_TIME } else { LEADERLESS };
+        let last_term = self.raft.data_metrics().borrow().last_log.map_or(0, |id| id.leader_id.term);
+        let doublings = metrics.current_term.saturating_sub(last_term).min(MOST_DOUBLINGS);
+        let patience = if has_stepped_down { VOTE_TIME } else { LEADERLESS } * (1 << doublings);
         heard.map_or(Duration::ZERO, |heard| patience.saturating_sub(heard.elapsed()))
     }
 
     pub fn probe(&self) -> Probe {
         let last =
             self.raft.data_metrics().borrow().last_log.map(|id| (id.leader_id.term, id.leader_id.node_id, id.index));
-        Probe { leads: self.leads(), is_led: self.leads() || !self.patience_left().is_zero(), last, ..Probe::default() }
+        Probe {
+            leads: self.leads(),
+            is_led: self.may_lead() || !self.patience_left().is_zero(),
+            last,
+            ..Probe::default()
+        }
     }
 
     pub async fn campaign(&self) -> Infallible {
@@ -58,6 +67,7 @@ impl Replica {
             if (wait + rest).is_zero() || timeout(wait + rest, server.changed()).await.is_err() {
                 if may_stand && (wait.is_zero() || self.patience_left().is_zero()) && self.could_win(&sets).await {
                     last_try = Some(Instant::now());
+                    *self.heard.lock() = last_try;
                     let _ = self.raft.trigger().elect().await;
                 }
             } else {

@@ -195,6 +195,8 @@ pub(super) async fn serve(replica: &Replica, message: &[u8], channel: &mut Chann
             WIRE.encode(&appended)
         }
         Call::Vote { last } => {
+            // So that this copy does not stand while its answer is being synced.
+            *replica.heard.lock() = Some(Instant::now());
             let given =
                 raft.vote(VoteRequest::new(vote, last.map(Into::into))).await.map_err(|error| failed(&error))?;
             if given.vote_granted {

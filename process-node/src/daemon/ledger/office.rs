@@ -49,7 +49,7 @@ impl Replica {
         Micros(gap - self.common.clock.now().0 % gap).into()
     }
 
-    fn may_lead(&self) -> bool {
+    pub fn may_lead(&self) -> bool {
         self.office.lock().as_ref().is_some_and(|office| self.common.clock.now() < office.hopeful_until)
     }
 

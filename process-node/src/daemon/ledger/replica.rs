@@ -45,7 +45,7 @@ pub(super) struct Replica {
     /// Changes when the warden may have something to do.
     pub stir: watch::Sender<()>,
     pub office: Mutex<Option<Office>>,
-    /// When a leader last spoke to it.
+    /// When a leader or a candidate last spoke to it, or it last stood itself.
     pub heard: Mutex<Option<Instant>>,
     storage: Storage,
     proposals: mpsc::Sender<Proposal>,
@@ -63,7 +63,7 @@ fn config() -> Config {
         enable_tick: false,
         // For an append. One that is not moving ends much sooner.
         heartbeat_interval: 600_000,
-        // For a vote.
+        // It must be less than the next. A vote gets longer than this from the [runtime](super::runtime).
         election_timeout_min: VOTE_TIME.as_millis() as u64,
         // No vote is given for this long after a leader has spoken.
         election_timeout_max: VOTE_TIME.as_millis() as u64 + 1,

@@ -24,11 +24,12 @@ use serde::de::DeserializeOwned;
 
 use super::disk::{Commit, Disk, LOG, RAFT, RECORDS, RecordTable};
 use super::image;
+use super::runtime::Patient;
 use super::stored::{Applied, Ballot, Encoded, LogEntry, Position};
 
 openraft::declare_raft_types!(
     /// One entry holds all the commands that came while the last was being synced.
-    pub(super) Types: D = Vec<Encoded>, R = Vec<Verdict>, Node = EmptyNode, SnapshotData = Image
+    pub(super) Types: D = Vec<Encoded>, R = Vec<Verdict>, Node = EmptyNode, SnapshotData = Image, AsyncRuntime = Patient
 );
 
 pub(super) enum Image {
