@@ -109,7 +109,8 @@ fn wait_rides_through_a_restart_of_the_only_daemon() {
 
 #[test]
 fn when_all_daemons_are_killed_and_restarted_every_job_finishes_and_no_recorded_task_runs_again() {
-    let mut hosts = Host::cluster::<3>(2);
+    // The four gated tasks and two duplicates must leave room for the rest.
+    let mut hosts = Host::cluster::<3>(3);
     let outside = Host::new();
     let script = format!(
         "echo $APOLLO_JOB $i >> {}; [ $i -le 8 ] || {{ {}; }}; touch ${{out1-/dev/null}}",
@@ -125,7 +126,7 @@ fn when_all_daemons_are_killed_and_restarted_every_job_finishes_and_no_recorded_
     jobs.push(hosts[2].submit(&["--after", &jobs[0], "-i", "input", "--", "cat", "input"]));
     hosts.iter().for_each(|host| signal(host.pid(), Signal::STOP));
     hosts.iter_mut().for_each(Host::kill);
-    hosts.iter_mut().for_each(|host| host.up(&["--cpus=2"]));
+    hosts.iter_mut().for_each(|host| host.up(&["--cpus=3"]));
     assert!(
         text(&hosts[0].greeting["warnings"][0]).contains("majority"),
         "the first one up has to wait for the others"

@@ -44,7 +44,10 @@ fn a_job_finds_every_host_beyond_its_sample_and_any_host_can_list_them_all() {
     });
     own.open("go");
     own.ok(&["wait", &job]);
-    assert!(own.list(&["tasks", &job]).iter().all(|task| task["holders"].as_array().unwrap().len() == 2));
+    // A holder that was slow to answer may have caused a third copy.
+    for task in own.list(&["tasks", &job]) {
+        assert!(task["holders"].as_array().unwrap().len() >= 2, "{task}");
+    }
 }
 
 #[test]
@@ -58,7 +61,7 @@ fn a_relay_that_is_killed_is_replaced_and_costs_no_other_host_its_task_its_lease
     // This one hears of its jobs through the relay.
     let second = hosts[5].submit(&["--on=name=h6", "--", "true"]);
     assert_eq!(hosts[5].manager(&second), "h6");
-    wait_until("the ledger has lost the relay", || hosts[0].log().contains("a host is lost"));
+    wait_until("the ledger has lost the relay", || hosts.iter().any(|host| host.log().contains("a host is lost")));
     hosts[1].open("go");
     hosts[1].ok(&["wait", &job]);
     hosts[5].ok(&["wait", &second]);

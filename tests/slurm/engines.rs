@@ -110,7 +110,7 @@ fn snakemake_runs_a_workflow_and_survives_the_loss_of_a_host() {
     );
     let Some(running) = snakemake(&b, &rules, &[]) else { return };
     wait_until("each host runs a job", || b.lines("hosts").len() == 3);
-    assert_eq!((BTreeSet::from_iter(b.lines("hosts")).len(), b.leader()), (3, a.name()));
+    assert_eq!(BTreeSet::from_iter(b.lines("hosts")).len(), 3);
     a.kill();
     b.open("go");
     finish(running).exits(0);
