@@ -75,8 +75,10 @@ fn voters_with_slow_disks_elect_a_leader() {
     let leader = hosts[0].leader();
     outside.open("slow");
     named(&mut hosts, &leader).kill();
+    let start = Instant::now();
     let survivor = hosts.iter().find(|host| host.name() != leader).unwrap();
     wait_until("a job is acknowledged", || survivor.apollo(&["submit", "--", "true"]).code == 0);
+    assert!(start.elapsed() > Duration::from_secs(2), "four syncs in a row were not slowed");
     fs::remove_file(outside.dir.join("slow")).unwrap();
     survivor.ok(&["wait", "1"]);
 }

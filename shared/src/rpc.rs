@@ -295,6 +295,8 @@ pub struct Probe {
     pub leads: bool,
     /// It leads, or has just heard from a leader.
     pub is_led: bool,
+    /// It has a copy, and waits for no leader or candidate.
+    pub would_vote: bool,
     /// The term, leader and index of the last entry in its copy.
     pub last: Option<(u64, u64, u64)>,
     /// The hosts that it takes for voters, each with the address at which it last reached them.

@@ -101,7 +101,7 @@ fn snakemake(host: &Host, rules: &str, flags: &[&str]) -> Option<Child> {
 #[test]
 fn snakemake_runs_a_workflow_and_survives_the_loss_of_a_host() {
     let jobs = std::env::var("APOLLO_TEST_SNAKEMAKE_JOBS").map_or(5, |text| text.parse().unwrap());
-    let [mut a, b, c] = Host::cluster(1);
+    let [mut a, b, mut c] = Host::cluster(1);
     let rules = format!(
         "rule gather:\n input: expand('parts/{{n}}', n=range({parts}))\n output: 'all'\n shell: 'cat {{input}} > {{output}}'\n\
          rule part:\n output: 'parts/{{n}}'\n shell: \"echo $APOLLO_HOST >> hosts; {gate}; echo {{wildcards.n}} > {{output}}\"\n",
@@ -111,6 +111,10 @@ fn snakemake_runs_a_workflow_and_survives_the_loss_of_a_host() {
     let Some(running) = snakemake(&b, &rules, &[]) else { return };
     wait_until("each host runs a job", || b.lines("hosts").len() == 3);
     assert_eq!(BTreeSet::from_iter(b.lines("hosts")).len(), 3);
+    // The lost host is the leader, unless that is Snakemake's own.
+    if b.leader() == c.name() {
+        std::mem::swap(&mut a, &mut c);
+    }
     a.kill();
     b.open("go");
     finish(running).exits(0);

@@ -42,7 +42,7 @@ use super::home::{Home, Membership};
 use super::peers::Peers;
 use super::transfer::relay;
 
-/// Several times what an election takes.
+/// Several times what an election takes on sound disks.
 const PATIENCE: Duration = Duration::from_secs(8);
 const AGAIN: Duration = Duration::from_millis(50);
 /// A leader that takes longer than this over a renewal may be dead, so the others are asked.

@@ -14,7 +14,7 @@ const PICK_MEMORY: Micros = Micros::from_millis(250);
 
 /// Refuses a job with a step that no host which is up could ever run, and names the host that comes nearest.
 pub(super) fn check(view: &View, spec: &JobSpec, latest: &[HostRecord]) -> Result<(), String> {
-    let arrivals = || latest.iter().filter(|host| host.takes_work() && view.roster().is_news(host));
+    let arrivals = || latest.iter().filter(|host| host.takes_work());
     let hosts = || view.records_working().chain(arrivals()).map(|host| &host.profile);
     let fits = |step: &Step| hosts().any(|host| host.fit(step.first_needs()).is_some());
     let Some(step) = spec.steps.iter().find(|step| !fits(step)) else { return Ok(()) };

@@ -24,7 +24,7 @@ impl Replica {
     /// How much longer the last leader or candidate is waited for. One that has given up its vote will not speak again.
     fn patience_left(&self) -> Duration {
         let metrics = self.raft.metrics();
-        let (metrics, heard) = (metrics.borrow(), *self.heard.lock());
+        let (metrics, heard) = (metrics.borrow(), self.heard.lock().max(*self.canvassed.lock()));
         let has_stepped_down =
             metrics.current_leader.is_some_and(|leader| metrics.membership_config.voter_ids().all(|id| id != leader));
         let last_term = self.raft.data_metrics().borrow().last_log.map_or(0, |id| id.leader_id.term);
@@ -36,12 +36,9 @@ impl Replica {
     pub fn probe(&self) -> Probe {
         let last =
             self.raft.data_metrics().borrow().last_log.map(|id| (id.leader_id.term, id.leader_id.node_id, id.index));
-        Probe {
-            leads: self.leads(),
-            is_led: self.may_lead() || !self.patience_left().is_zero(),
-            last,
-            ..Probe::default()
-        }
+        let is_led = self.leads() || self.heard.lock().is_some_and(|heard| heard.elapsed() < LEADERLESS);
+        let would_vote = last.is_some() && !self.may_lead() && self.patience_left().is_zero();
+        Probe { leads: self.leads(), is_led, would_vote, last, ..Probe::default() }
     }
 
     pub async fn campaign(&self) -> Infallible {
@@ -67,7 +64,7 @@ impl Replica {
             if (wait + rest).is_zero() || timeout(wait + rest, server.changed()).await.is_err() {
                 if may_stand && (wait.is_zero() || self.patience_left().is_zero()) && self.could_win(&sets).await {
                     last_try = Some(Instant::now());
-                    *self.heard.lock() = last_try;
+                    *self.canvassed.lock() = last_try;
                     let _ = self.raft.trigger().elect().await;
                 }
             } else {
@@ -85,7 +82,9 @@ impl Replica {
             2 * voters.iter().filter(|&&seat| willing.contains(&Seat(seat).host())).count() > voters.len()
         }) {
             match probes.join_next().await {
-                Some(Ok(Some((host, probe)))) if !probe.is_led && probe.last <= self.probe().last => willing.push(host),
+                Some(Ok(Some((host, probe)))) if probe.would_vote && probe.last <= self.probe().last => {
+                    willing.push(host)
+                }
                 Some(_) => {}
                 None => return false,
             }

@@ -195,12 +195,14 @@ pub(super) async fn serve(replica: &Replica, message: &[u8], channel: &mut Chann
             WIRE.encode(&appended)
         }
         Call::Vote { last } => {
+            let request = VoteRequest::new(vote, last.map(Into::into));
             // So that this copy does not stand while its answer is being synced.
-            *replica.heard.lock() = Some(Instant::now());
-            let given =
-                raft.vote(VoteRequest::new(vote, last.map(Into::into))).await.map_err(|error| failed(&error))?;
+            if request.last_log_id >= raft.data_metrics().borrow().last_log {
+                *replica.canvassed.lock() = Some(Instant::now());
+            }
+            let given = channel.working(raft.vote(request)).await?.map_err(|error| failed(&error))?;
             if given.vote_granted {
-                *replica.heard.lock() = Some(Instant::now());
+                *replica.canvassed.lock() = Some(Instant::now());
             }
             WIRE.encode(&(Ballot::from(&given.vote), given.vote_granted, given.last_log_id.map(Position::from)))
         }

@@ -45,8 +45,10 @@ pub(super) struct Replica {
     /// Changes when the warden may have something to do.
     pub stir: watch::Sender<()>,
     pub office: Mutex<Option<Office>>,
-    /// When a leader or a candidate last spoke to it, or it last stood itself.
+    /// When a leader last spoke to it.
     pub heard: Mutex<Option<Instant>>,
+    /// When it last stood for election, or was asked by a candidate that could have its vote.
+    pub canvassed: Mutex<Option<Instant>>,
     storage: Storage,
     proposals: mpsc::Sender<Proposal>,
 }
@@ -102,8 +104,22 @@ impl Replica {
             .context("cannot start Raft")?;
         let (proposals, queued) = mpsc::channel(PROPOSAL_QUEUE);
         tokio::spawn(commit_in_groups(raft.clone(), queued));
-        let (common, office, heard) = (common.clone(), Mutex::default(), Mutex::default());
-        Ok(Arc::new(Self { common, seat, era, raft, disk, feed, watchers, stir, office, heard, storage, proposals }))
+        let (common, office, heard, canvassed) = (common.clone(), Mutex::default(), Mutex::default(), Mutex::default());
+        Ok(Arc::new(Self {
+            common,
+            seat,
+            era,
+            raft,
+            disk,
+            feed,
+            watchers,
+            stir,
+            office,
+            heard,
+            canvassed,
+            storage,
+            proposals,
+        }))
     }
 
     /// Ends only if Raft does, and says why.
