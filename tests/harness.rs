@@ -2,8 +2,10 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
@@ -23,6 +25,12 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(20));
     }
+}
+
+/// A loopback address for one daemon, so that no other takes its port while it is down.
+fn own_address() -> Ipv4Addr {
+    static NEXT: AtomicU32 = AtomicU32::new(Ipv4Addr::new(127, 1, 0, 1).to_bits());
+    NEXT.fetch_add(1, Ordering::Relaxed).into()
 }
 
 pub fn text(value: &Value) -> String {
@@ -178,7 +186,7 @@ impl Host {
     pub fn up_command(&self, flags: &[&str]) -> Command {
         let mut command = self.command(&[&["up", "--tethered", "--json"], flags].concat());
         let lacks = |flag: &str| !flags.iter().any(|given| given.starts_with(flag));
-        command.args((lacks("--listen") && self.greeting.is_null()).then_some("--listen=127.0.0.1:0"));
+        command.args((lacks("--listen") && self.greeting.is_null()).then(|| format!("--listen={}:0", own_address())));
         command.args(lacks("--http").then_some("--http=off"));
         command
     }

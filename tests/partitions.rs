@@ -99,7 +99,8 @@ impl Busy {
         hosts.iter().for_each(|host| host.wait_for_hosts(5));
         outside.open("go");
         for (job, may_fail) in jobs.iter().zip([false, may_lose_once, false]) {
-            assert!(hosts[0].apollo(&["wait", job]).code == 0 || may_fail, "job {job} failed");
+            let waited = hosts[0].apollo(&["wait", job]);
+            assert!(waited.code == 0 || may_fail, "job {job}: {waited:?}");
             for outcomes in hosts[0].outcomes(job) {
                 assert!(
                     outcomes.iter().filter(|outcome| *outcome == "succeeded").count() == 1

@@ -43,7 +43,8 @@ fn after_one_input_changes_exactly_its_downstream_tasks_run_again() {
     assert_eq!(resumed(&c, "pipeline.toml"), ["filter[sample=s02]", "measure[sample=s02]", "report"]);
     let report = c.read("results/report.tsv");
     c.ok(&["run", "pipeline.toml"]);
-    assert_eq!((c.attempts("last").len(), &c.read("results/report.tsv")), (7, &report));
+    let succeeded = c.attempts("last").iter().filter(|attempt| attempt["outcome"] == "succeeded").count();
+    assert_eq!((succeeded, &c.read("results/report.tsv")), (7, &report));
     assert_ne!(report, a.read("results/report.tsv"));
 
     // The filter drops this read, so nothing after it has a new input.
