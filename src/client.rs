@@ -13,6 +13,7 @@ pub mod local;
 pub mod logs;
 pub mod pools;
 pub mod retry;
+pub mod services;
 pub mod submit;
 pub mod why;
 

@@ -40,6 +40,7 @@ pub async fn dispatch(cli: Cli) -> Result<u8> {
         }
         Command::Up(args) => return up::up(local()?, args, json).await,
         Command::Run(args) => return run::run(&site()?, args, json).await,
+        Command::Apply(args) => return work::apply::apply(&site()?, args, json).await,
         Command::Wait { job } => return run::wait(&mut client().await?, job, json).await,
         Command::Shell(args) => return shell::shell(client().await?, &args).await,
         Command::Doctor(args) => return doctor::doctor(&home_path()?, cluster, &args, json).await,
@@ -54,6 +55,8 @@ pub async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Token => up::token(&local()?, json),
         Command::Drain { host } => operate::drain(&mut client().await?, &host, true).await,
         Command::Undrain { host } => operate::drain(&mut client().await?, &host, false).await,
+        Command::Label { host, labels } => operate::label(&mut client().await?, &host, labels).await,
+        Command::Services => inspect::services::services(&mut client().await?, json).await,
         Command::Forget { host } => operate::forget(&mut client().await?, &host).await,
         Command::Group(command) => groups::run(&mut client().await?, command, json).await,
         Command::Pool(command) => pools::run(&site()?, cluster.is_some(), command, json).await,

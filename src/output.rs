@@ -94,10 +94,10 @@ pub fn coloured(state: impl Display) -> String {
     let state = state.to_string();
     let text = console::style(&state);
     match state.as_str() {
-        "succeeded" | "up" => text.green(),
-        "failed" | "down" => text.red(),
+        "succeeded" | "up" | "ready" => text.green(),
+        "failed" | "down" | "unready" => text.red(),
         "running" => text.cyan(),
-        "cancelled" | "skipped" | "draining" => text.yellow(),
+        "cancelled" | "skipped" | "draining" | "stopping" => text.yellow(),
         _ => text,
     }
     .to_string()

@@ -165,13 +165,14 @@ pub async fn serve(site: Result<Site>) -> Result<()> {
 
 async fn open(site: Result<Site>, settings: &str) -> Result<(Site, JobRecord, Functions, Spool)> {
     let (site, settings) = (site?, serde_json::from_str::<Settings>(settings)?);
-    let (spec, key) = (settings.spec()?, JobKey(random_u64()?));
+    let key = JobKey(random_u64()?);
     let mut client = Client::connect(&site).await?;
     client.outlast_faults().await?;
+    let (spec, blobs) = settings.stage(&mut client, key).await?;
     let functions = Functions::new(&mut client, settings, &spec).await?;
     let spool = Spool::new(&site, key)?;
     submit::lend_environment(&mut client, key).await?;
-    let job = submit::commit(&mut client, &SubmitJob { key, spec, blobs: Vec::new(), after: Vec::new() }).await?;
+    let job = submit::commit(&mut client, &SubmitJob { key, spec, blobs, after: Vec::new() }).await?;
     Ok((site, job, functions, spool))
 }
 

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use apollo_process_node::daemon::Home;
-use apollo_process_node::runner::command::own_environment;
+use apollo_process_node::runner::environment::own_environment;
 use apollo_shared::model::program::{Variables, is_exportable};
 use apollo_shared::wire::client::rpc::Refusal;
 

@@ -7,4 +7,5 @@ mod job_files;
 mod one_liners;
 mod processes;
 mod resume;
+mod services;
 mod stdin;

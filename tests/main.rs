@@ -11,3 +11,4 @@ mod pipelines;
 mod python;
 mod scheduling;
 mod slurm;
+mod software;

@@ -3,4 +3,5 @@
 pub mod dataflow;
 pub mod jobfile;
 pub mod listing;
+pub mod revision;
 pub mod text;

@@ -82,6 +82,7 @@ struct StepModel {
     /// How many of this job's tasks have succeeded, and the most memory that one of them used.
     finished: u32,
     peak_mem: Bytes,
+    is_service: bool,
     cpus: MilliCpus,
     size: u32,
     unplaced: u32,
@@ -101,6 +102,7 @@ impl StepModel {
             timeout: step.timeout,
             shortest: if step.takes_calls { Micros(1) } else { SHORTEST },
             known,
+            is_service: step.service.is_some(),
             cpus: step.cpus,
             size: plan.step_size(id),
             unplaced: plan.step_size(id),
@@ -400,7 +402,9 @@ impl Estimator {
     /// Each step's path, and up to one run time more if it is wide: narrow tasks can fill the gaps at the end.
     pub(crate) fn ranks(&self) -> impl Iterator<Item = Micros> {
         let bonus = |model: &StepModel| model.ranked_at.times(1.0 - 1.0 / model.cpus.as_f64().max(1.0));
-        self.steps.iter().map(move |model| model.path + bonus(model))
+        // Services go first, since other steps may wait for them.
+        let lead = |model: &StepModel| if model.is_service { self.critical_path * 2 } else { Micros::ZERO };
+        self.steps.iter().map(move |model| model.path + bonus(model) + lead(model))
     }
 }
 

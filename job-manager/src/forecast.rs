@@ -72,6 +72,11 @@ pub struct Forecasts {
 impl Forecasts {
     pub fn new(mut facts: Facts) -> Self {
         facts.jobs.retain(|(outline, _)| outline.is_sound());
+        for &(id, taken) in facts.jobs.iter().flat_map(|(outline, _)| &outline.replicas) {
+            if let Some(host) = facts.hosts.iter_mut().find(|host| host.record.id == id) {
+                std::sync::Arc::make_mut(&mut host.record).profile.capacity -= taken;
+            }
+        }
         let model = Model::new(&facts);
         let first = play(&model, None);
         let count = match first.cost {
@@ -83,6 +88,7 @@ impl Forecasts {
         let mut all = Self { facts, model, plays, forecasts: BTreeMap::new() };
         for (position, (outline, _)) in all.facts.jobs.iter().enumerate() {
             let (start, end) = (all.interval(|it| it.jobs[position].start), all.interval(|it| it.jobs[position].end));
+            let end = end.filter(|_| !outline.is_endless);
             let JobTimes { start_basis, basis, .. } = all.plays[0].jobs[position];
             let [start_basis, basis] = if all.facts.is_partial { [Basis::Guess; 2] } else { [start_basis, basis] };
             all.forecasts

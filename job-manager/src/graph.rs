@@ -258,6 +258,11 @@ impl TaskGraph {
         self.queue.pause(step, true);
     }
 
+    /// At most this many of the step's tasks are taken at once, and never more than its own `max_parallel`.
+    pub fn limit(&mut self, step: StepId, most: u32) {
+        self.queue.set_max_parallel(step, most.min(self.plan.step(step).max_parallel.unwrap_or(u32::MAX)));
+    }
+
     pub fn resume(&mut self) {
         std::mem::take(&mut self.paused).into_iter().for_each(|step| self.queue.pause(step, false));
     }

@@ -120,7 +120,9 @@ impl Manager {
             let (cause, at) = ("the stored job is malformed".into(), cx.skew.to_cluster(cx.now));
             return Err(Box::new(Batch::abrupt_end(record.id, record.epoch, cause, at)));
         };
-        let has_files = plan.spec().is_executor || plan.steps().any(|(_, step)| step.is_sandboxed() || step.checkpoint);
+        let has_files = plan.spec().is_executor
+            || !plan.spec().files.is_empty()
+            || plan.steps().any(|(_, step)| step.is_sandboxed() || step.checkpoint);
         let mut job = ManagedJob::new(cx, &record, TaskGraph::new(cx.now, plan.clone(), &submission.history));
         if record.state.has_ended() {
             job.tasks.stop(record.state, None);
@@ -131,6 +133,9 @@ impl Manager {
         restore_job(cx.now, &mut job, &record, submission.blobs, tasks);
         ended_calls.into_iter().for_each(|(call, state)| job.tasks.restore_call(cx.now, call, state));
         job.tasks.cancel(&record.dropped);
+        if plan.spec().revision > 0 {
+            job.release_old_files(cx);
+        }
         outliner::expect_inputs(cx, &mut job);
         Ok(Self {
             job,
@@ -166,6 +171,7 @@ impl Manager {
             job.tasks.unpark_due(cx.now);
             self.recovery.adopt(cx, job);
             job.cancel_tasks(cx.now);
+            job.tend_services(cx);
             if job.growth.is_replacing() {
                 let are_others_quiet = self.recovery.halt_unrecorded(cx, job);
                 job.halt_voided(cx.now, are_others_quiet);
@@ -264,6 +270,7 @@ impl Manager {
             ToManager::Split { run, attempt, task } => job.on_split(now, from, run, attempt, task),
             ToManager::Lending(attempt, is_lending) => job.tasks.on_lending(attempt, is_lending),
             ToManager::Request(attempt, request) => job.on_request(from, attempt, *request),
+            ToManager::Probed(attempt, probed) => job.on_probed(now, attempt, probed),
             ToManager::Lapsed => self.recovery.inquire(from),
             ToManager::Checkpointed(attempt, checkpoint) => self.recovery.on_checkpoint(now, job, attempt, checkpoint),
             ToManager::Kept { serial, failure } if Checkpoints::has_ordered(serial) => {

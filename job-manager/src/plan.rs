@@ -12,6 +12,7 @@ mod numbering;
 mod order;
 pub(crate) mod path;
 mod readers;
+mod services;
 mod space;
 mod variables;
 mod work;
@@ -79,7 +80,11 @@ impl Plan {
     /// Checks all that the other methods rely on, since a spec may come from a disk or a peer.
     pub fn new(spec: Arc<JobSpec>) -> Result<Self, PlanError> {
         let axes = Axes::new(spec.axes.clone());
-        if !axes.are_sound() || !calls::are_sound(&spec) || !spec.steps.is_sorted_by_key(|step| step.builtin.is_some())
+        let has_archives = spec.software.iter().all(|software| (software.file as usize) < spec.files.len());
+        if !axes.are_sound()
+            || !has_archives
+            || !calls::are_sound(&spec)
+            || !spec.steps.is_sorted_by_key(|step| step.builtin.is_some())
         {
             return Err(PlanError::Malformed);
         }

@@ -64,7 +64,7 @@ pub use crate::net::address;
 use crate::net::peers::Peers;
 pub use crate::node::StopMode;
 use crate::node::{Input, Node};
-use crate::runner::command::WITHHELD;
+use crate::runner::environment::WITHHELD;
 pub use crate::runner::process::stop_unattended_tasks;
 use crate::runner::process::{ProcessRunner, Reaper};
 use crate::runner::reaper::protocol::Settings;
@@ -124,6 +124,7 @@ pub(crate) struct Host {
     token: Token,
     /// Why this host's tasks get no cgroups, if they do not.
     no_cgroup: Option<String>,
+    no_images: Option<String>,
     clock: Clock,
     node: NodeHandle,
     peers: Arc<Peers>,
@@ -263,6 +264,7 @@ impl Daemon {
             home,
             token: membership.token.clone(),
             no_cgroup: equipment.cgroup.err(),
+            no_images: equipment.no_images,
             clock,
             node: handle,
             peers,

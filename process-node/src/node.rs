@@ -158,6 +158,7 @@ impl Node {
             Input::HungUp(job, line) => self.managers.tell(now, job, |manager| manager.on_hangup(now, line)),
             Input::Survived(survivor) => self.queue.on_survivor(now, *survivor, &mut self.out),
             Input::Checkpointed(attempt, checkpoint) => self.queue.on_checkpoint(attempt, checkpoint, &mut self.out),
+            Input::Probed(attempt, probed) => self.queue.on_probed(attempt, probed, &mut self.out),
             Input::Detached => self.on_detached(now),
             Input::Kept(sender, serial, failure) => sender.tell(&mut self.out, ToManager::Kept { serial, failure }),
             Input::Managed(jobs) => self.on_managed(&jobs.into_iter().collect()),

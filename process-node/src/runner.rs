@@ -5,11 +5,13 @@
 
 mod checkpoint;
 pub mod command;
+pub mod environment;
 mod options;
 pub(crate) mod process;
 pub mod reaper;
 pub(crate) mod sandbox;
 pub mod shell;
+pub mod software;
 pub mod toolchain;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -27,6 +29,7 @@ use apollo_shared::wire::peer::message::{Dispatch, Exit};
 use serde::{Deserialize, Serialize};
 
 use self::sandbox::Sandbox;
+use crate::store::tree::remove_tree;
 
 /// Where a command is looked for if its environment has no `PATH`.
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -78,7 +81,7 @@ pub(crate) enum Signal {
 pub(crate) struct Finished {
     pub exit: Box<Exit>,
     pub sandbox: Option<Sandbox>,
-    /// Scripts and lists that were written for the command.
+    /// Scripts and lists that were written for the command, and the `/tmp` of its image.
     pub files: Vec<PathBuf>,
 }
 
@@ -86,8 +89,12 @@ impl Finished {
     /// Removes what is on the disk, which blocks.
     pub fn remove(self) {
         self.sandbox.into_iter().for_each(|sandbox| sandbox.remove());
-        self.files.iter().for_each(|file| _ = std::fs::remove_file(file));
+        remove_files(&self.files);
     }
+}
+
+pub(crate) fn remove_files(files: &[PathBuf]) {
+    files.iter().filter(|file| std::fs::remove_file(file).is_err()).for_each(|folder| remove_tree(folder));
 }
 
 impl From<Exit> for Finished {

@@ -70,15 +70,20 @@ async fn grow(client: &mut Client, job: JobId, plan: &mut Plan) -> Result<bool> 
     Ok(has_any)
 }
 
-/// Whether the job's record counts segments or calls that the plan lacks.
+/// Whether the job's record counts segments, calls or revisions that the plan lacks.
 pub fn has_outgrown(job: &JobRecord, plan: &Plan) -> bool {
-    plan.segments().len() < job.segments as usize || plan.calls() < job.calls.as_deref()
+    plan.segments().len() < job.segments as usize
+        || plan.calls() < job.calls.as_deref()
+        || Some(plan.spec().revision) < job.revision
 }
 
-/// Gives the plan all the segments and calls that the job's record counts.
+/// Gives the plan all the segments, calls and revisions that the job's record counts.
 pub async fn catch_up(client: &mut Client, job: &JobRecord, plan: &mut Arc<Plan>) -> Result<()> {
     if job.calls.is_some() && has_outgrown(job, plan) {
         *plan = Arc::new(with_calls(client, job, plan).await?);
+    }
+    if Some(plan.spec().revision) < job.revision {
+        *plan = Arc::new(plan_of(client, job.id).await?);
     }
     while plan.segments().len() < job.segments as usize && grow(client, job.id, Arc::make_mut(plan)).await? {}
     Ok(())

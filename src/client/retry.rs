@@ -25,6 +25,9 @@ pub async fn refuse_if_changed(client: &mut Client, job: &JobRecord) -> Result<(
     }
     let (plan, submitted) = submission_of(client, job.id).await?;
     let mut files: Vec<_> = plan.spec().files.iter().cloned().zip(submitted).collect();
+    let mut positions = 0..;
+    files
+        .retain(|_| positions.next().is_some_and(|position| plan.spec().software.iter().all(|it| it.file != position)));
     if plan.steps().any(|(_, step)| step.builtin == Some(Builtin::Snapshot)) {
         let mut records = Records::new(job.id, &plan);
         while let Some(record) = records.next(client).await? {

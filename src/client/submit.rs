@@ -7,6 +7,7 @@ pub mod inputs;
 pub mod one_step;
 pub mod resume;
 mod scripts;
+pub mod software;
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -16,7 +17,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use apollo_job_manager::compile::dataflow::{self, EarlierWork};
 use apollo_job_manager::plan::{MAX_TASKS, Plan};
-use apollo_process_node::runner::command::own_environment;
+use apollo_process_node::runner::environment::own_environment;
 use apollo_process_node::store::delivery::Entries;
 use apollo_process_node::store::stamp;
 use apollo_shared::model::files::Digest;
@@ -88,8 +89,14 @@ pub async fn stage_spec(
     }
     let dir = spec.dir.clone();
     let record = spec.resumes.then(|| tokio::task::spawn_blocking(move || Entries::read(Path::new(&*dir))));
-    let plan = complete(plan, spec, &earlier)?;
-    let (blobs, mut spec) = (inputs::store_all(client, plan.spec(), key).await?, plan.spec().clone());
+    let mut plan = complete(plan, spec, &earlier)?;
+    let (own, mut archives) = (plan.spec().clone(), Vec::new());
+    if own.steps.iter().any(|step| step.recipe.is_some()) {
+        let mut spec = JobSpec::clone(&own);
+        archives = software::fix(client, &mut spec, key, !wait_for_hosts, warn).await?;
+        plan = replan(Arc::new(spec))?;
+    }
+    let (blobs, mut spec) = ([inputs::store_all(client, &own, key).await?, archives].concat(), plan.spec().clone());
     if let Some(record) = record {
         Arc::make_mut(&mut spec).restored = resume::restore::store(client, &plan, key, &record.await??).await?;
     }

@@ -128,6 +128,14 @@ async fn waiting(
             WaitsFor::Input,
             "It waits for the futures among its arguments, or behind many calls of its function.".into(),
         ),
+        Obstacle::Service => {
+            let uses = &plan.step(plan.step_of(record.task)).uses;
+            let reason = match uses.is_empty() {
+                true => "It waits for its turn, as the replicas of a service change one at a time.".into(),
+                false => format!("It waits for service {} to be ready; see `apollo services`.", uses.join(" and ")),
+            };
+            (WaitsFor::Service, reason)
+        }
         Obstacle::CachedResult => (WaitsFor::Contact, "It waits for the ledger to look for a stored result.".into()),
         Obstacle::Contact(None) => (WaitsFor::Contact, "It waits for a host that is in touch with the ledger.".into()),
     };

@@ -15,7 +15,7 @@ use apollo_shared::model::time::Micros;
 use clap::{Args, Parser, Subcommand};
 
 pub use self::host::{DoctorArgs, PoolCommand, UpArgs};
-pub use self::job::{JobArgs, PlanArgs, RunArgs, ShellArgs, StepArgs, SubmitArgs};
+pub use self::job::{ApplyArgs, JobArgs, PlanArgs, RunArgs, ShellArgs, StepArgs, SubmitArgs};
 pub use self::stay::Stay;
 use crate::client::JobRef;
 use crate::output::json::{By, TaskState};
@@ -48,6 +48,8 @@ pub enum Command {
     Run(RunArgs),
     /// Submit a job and print its id
     Submit(SubmitArgs),
+    /// Start a job of services, or roll the running one of that name over to this file, one replica at a time
+    Apply(ApplyArgs),
     /// Check a job and show its steps, tasks, bytes, critical path and predicted time, without running it
     Plan(PlanArgs),
     /// Write a job file to start from, and its JSON Schema for editors
@@ -104,6 +106,8 @@ pub enum Command {
     },
     /// Print what a job's tasks wrote
     Logs(LogsArgs),
+    /// List the running services, with the state and the address of each replica
+    Services,
     /// List the cluster's hosts
     Hosts {
         /// Show how long a new task of each size would wait on each host
@@ -161,6 +165,14 @@ pub enum Command {
     Undrain {
         /// Its name
         host: String,
+    },
+    /// Change a host's labels, with no restart; running tasks stay where they are
+    Label {
+        /// Its name
+        host: String,
+        /// A label to set; K= takes it away
+        #[arg(required = true, value_name = "K=V", value_parser = host::label)]
+        labels: Vec<(String, String)>,
     },
     /// Remove a host that is down or draining, for good
     Forget {

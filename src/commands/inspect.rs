@@ -4,6 +4,7 @@ pub mod accuracy;
 pub mod dashboard;
 pub mod jobs;
 pub mod logs;
+pub mod services;
 pub mod tasks;
 pub mod trace;
 pub mod why;

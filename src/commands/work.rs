@@ -1,5 +1,6 @@
 //! The commands that start or stop work, or predict it.
 
+pub mod apply;
 pub mod control;
 pub mod flags;
 pub mod get;

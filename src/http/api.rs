@@ -55,6 +55,7 @@ fn described() -> (Router<Arc<Server>>, utoipa::openapi::OpenApi) {
         .routes(routes!(cluster::list_hosts))
         .routes(routes!(cluster::list_groups))
         .routes(routes!(cluster::list_pools))
+        .routes(routes!(cluster::list_services))
         .routes(routes!(cluster::get_cluster))
         .routes(routes!(cluster::get_backlog))
         .routes(routes!(cluster::get_session))

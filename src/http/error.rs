@@ -1,6 +1,7 @@
 //! The API's error responses.
 
 use apollo_job_manager::compile::jobfile::Problems;
+use apollo_shared::stored::spec::BuildFailure;
 use apollo_shared::wire::client::rpc::Refusal;
 use axum::Json;
 use axum::http::StatusCode;
@@ -30,7 +31,7 @@ impl Error {
             let status = match error.downcast_ref() {
                 Some(Refusal::Invalid(_)) => status,
                 Some(Refusal::Unreachable(_)) => StatusCode::SERVICE_UNAVAILABLE,
-                _ if error.is::<Problems>() => status,
+                _ if error.is::<Problems>() || error.is::<BuildFailure>() => status,
                 _ => StatusCode::INTERNAL_SERVER_ERROR,
             };
             Self::new(status, format!("{error:#}").replace("ass --wait-for-hosts", "ass `wait_for_hosts`"))

@@ -39,6 +39,7 @@ const FILES: &[(&str, &str)] = &embedded![
     "pages/job/tasks.js",
     "pages/job/timeline.js",
     "pages/jobs.js",
+    "pages/services.js",
     "vendor/LICENCES.txt",
     "vendor/hooks.umd.js",
     "vendor/htm.umd.js",

@@ -5,6 +5,7 @@ mod accuracy;
 mod host;
 mod job;
 mod pool;
+mod service;
 mod task;
 
 use apollo_shared::model::ids::HostId;
@@ -17,6 +18,7 @@ pub use self::accuracy::{Accuracy, By, Part, Times};
 pub use self::host::{Group, Host, HostState, blame, waits};
 pub use self::job::{Basis, Counts, Job, JobState};
 pub use self::pool::Pool;
+pub use self::service::{Replica, ReplicaState, Service};
 pub use self::task::{Attempt, Candidate, Fetch, Outcome, Task, TaskState, Timing, WaitsFor, Why};
 
 /// Looks up a host's name. Records have only its id.
@@ -34,7 +36,7 @@ macro_rules! display_as_json {
         }
     )*};
 }
-display_as_json!(HostState, JobState, TaskState);
+display_as_json!(HostState, JobState, ReplicaState, TaskState);
 
 /// Whole milliseconds.
 #[derive(Clone, Copy, Default, ToSchema)]

@@ -7,18 +7,19 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use apollo_job_manager::compile::jobfile::{Origin, compile};
 use apollo_shared::model::estimate::StepHistory;
-use apollo_shared::model::ids::StepId;
+use apollo_shared::model::ids::{JobKey, StepId};
 use apollo_shared::stored::spec::{JobSpec, Step};
 use apollo_shared::wire::client::rpc::{Admit, GetHistory};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 use toml::Table;
 
-use crate::client::submit::groups;
 use crate::client::submit::one_step::table;
+use crate::client::submit::{groups, software};
 use crate::client::{Client, Site, local};
 use crate::output;
 use crate::slurm::exported_environment;
+use apollo_shared::model::files::Blob;
 
 /// Further functions share one step for each set of options.
 const MOST_NAMED: usize = 200;
@@ -30,30 +31,44 @@ pub struct Settings {
     job: Table,
     /// The command that starts a worker.
     worker: Vec<String>,
+    /// A step's `image`, `python` or `conda`, for all calls.
+    software: Table,
+    /// The Python that an environment is built for.
+    interpreter: String,
     export_env: bool,
     wait_for_hosts: bool,
 }
 
-fn compiled(mut job: Table, mut step: Table, worker: &[String]) -> Result<JobSpec> {
+fn compiled(mut job: Table, mut step: Table, worker: &[String], dir: &str) -> Result<JobSpec> {
     step.extend(table([("run", worker.to_vec())]));
     step.insert("sandbox".into(), true.into());
     job.insert("step".into(), table([("call", step)]).into());
     let compiled =
-        compile(&job.to_string(), Path::new("/"), Origin::Flags).map_err(|problems| anyhow!("{problems}"))?;
+        compile(&job.to_string(), Path::new(dir), Origin::Flags).map_err(|problems| anyhow!("{problems}"))?;
     Ok(JobSpec::clone(compiled.plan.spec()))
 }
 
 impl Settings {
-    pub fn spec(&self) -> Result<Arc<JobSpec>> {
-        Ok(Arc::new(JobSpec {
+    /// Gives the job, and the archive of its software, which is then in the store.
+    pub async fn stage(&self, client: &mut Client, key: JobKey) -> Result<(Arc<JobSpec>, Vec<Blob>)> {
+        let mut spec = JobSpec {
             is_executor: true,
-            steps: Vec::new(),
             user: local::user_name(),
             dir: std::env::current_dir().unwrap_or_default().to_string_lossy().into(),
             umask: Some(local::own_umask()),
             environment: self.export_env.then(exported_environment),
-            ..compiled(self.job.clone(), Table::new(), &self.worker)?
-        }))
+            ..compiled(
+                self.job.clone(),
+                self.software.clone(),
+                &self.worker,
+                if self.software.is_empty() { "/" } else { "." },
+            )?
+        };
+        let recipes = spec.steps.iter_mut().filter_map(|step| step.recipe.as_mut());
+        recipes.for_each(|recipe| recipe.interpreter = Some(self.interpreter.clone()));
+        let archives =
+            software::fix(client, &mut spec, key, !self.wait_for_hosts, &mut |text| output::note(text)).await?;
+        Ok((Arc::new(JobSpec { steps: Vec::new(), ..spec }), archives))
     }
 }
 
@@ -101,8 +116,9 @@ impl Functions {
         let (asker, options) = (self.asker.clone(), options.clone());
         async move {
             let options: Table = serde_json::from_str(&options)?;
-            let plain = compiled(Table::new(), options, &asker.settings.worker)?.steps.swap_remove(0);
-            let step = Step { name, takes_calls: true, ..plain };
+            let plain = compiled(Table::new(), options, &asker.settings.worker, "/")?.steps.swap_remove(0);
+            let mut step = Step { name, takes_calls: true, ..plain };
+            asker.spec.software.iter().for_each(|software| software::equip(&mut step, software));
             let mut client = asker.client.lock().await;
             let client = match &mut *client {
                 Some(client) => client,

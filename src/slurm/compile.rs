@@ -195,7 +195,7 @@ impl Settings {
         } else {
             format!("#!/usr/bin/env bash\n{}", script.text)
         };
-        step.program = Arc::new(Program { run: Run::Script(text), setup: None, env });
+        step.program = Arc::new(Program { software: None, run: Run::Script(text), setup: None, env });
 
         let usual = if annotations.is_array { "slurm-%A_%a.out" } else { "slurm-%j.out" };
         let output = self.output.clone().unwrap_or(usual.into());

@@ -12,7 +12,7 @@ use anyhow::{Context, Error, Result, anyhow, bail};
 use apollo_job_manager::compile::jobfile::MAX_FILE;
 use apollo_job_manager::compile::text;
 use apollo_job_manager::plan::Plan;
-use apollo_process_node::runner::command::own_environment;
+use apollo_process_node::runner::environment::own_environment;
 use apollo_shared::model::ids::JobKey;
 use apollo_shared::stored::record::{Ending, JobRecord, JobState};
 use apollo_shared::transport::random_u64;

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use apollo_process_node::runner::command::{STEP_THREADS, THREAD_COUNTS};
+use apollo_process_node::runner::environment::{STEP_THREADS, THREAD_COUNTS};
 
 use self::slots::{Pool, Slots};
 use super::compile::JobStep;

@@ -198,3 +198,22 @@ fn a_job_that_waits_is_shown_its_start_as_a_guess_and_the_job_in_its_way() -> Re
         browser.wait_for_text("#blocked-by a[href='#/jobs/1']", "job 1")
     })
 }
+
+#[test]
+fn services_are_listed_with_their_replicas() -> Result<()> {
+    let ([host], api) = served::<1>(1);
+    host.write(
+        "job.toml",
+        "service.web = { replicas = 2, cpus = 0.5, ready = 'true', run = 'echo serving; sleep 600' }",
+    );
+    host.ok(&["apply", "job.toml"]);
+    with_browser(|browser| {
+        visit(browser, &api, "")?;
+        browser.wait_for_text("#services td", "2 of 2")?;
+        browser.wait_for_text(".matrix td", "never")?;
+        tab_to_and_enter(browser, "#services a", "web[replica=2]")?;
+        browser.wait_for_text(".log", "serving")?;
+        assert_eq!(texts(browser, "#services .state")?, ["ready"; 2]);
+        Ok(())
+    })
+}

@@ -284,7 +284,7 @@ fn a_date_is_one_value_and_no_range() {
 fn no_part_of_a_flag_is_dropped_or_misread_in_silence() {
     let host = Host::new();
     assert_eq!(host.json(&["plan", "--each=s=a,b,c", "--exclude=s=a,s=b", "-c:"])["tasks"], 1);
-    host.apollo(&["plan", "--on=name=a", "--on=name=b", "-c:"]).exits(2).says("`name` twice");
+    host.apollo(&["plan", "--on=name=a", "--on=name!=b", "-c:"]).exits(2).says("both `name=`");
     host.apollo(&["plan", "--each=i=1..10", "-c:"]).exits(2).says("i=1-10");
     host.apollo(&["plan", "--out=~/x", "-c:"]).exits(2).says("`~`");
 }

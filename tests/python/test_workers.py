@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from apollo_batch import CallError, Executor, current
@@ -199,3 +200,16 @@ def test_a_worker_never_runs_another_version_of_a_function_than_the_client(ex, t
     assert remote("late") == "old"
     write("late", "newer")
     assert importlib.import_module("late").f() == remote("late") == "newer"
+
+
+def test_calls_bring_their_packages(cluster, tmp_path):
+    publish = Path(__file__).parents[1] / "software/publish.py"
+    subprocess.run([sys.executable, publish, "wheel", tmp_path / "wheels", "greet", "1.5"], check=True)
+    (tmp_path / "requirements.txt").write_text("--no-index\n--find-links wheels/greet\ngreet\n")
+    with Executor(python="requirements.txt") as ex:
+        versions = [ex.options(on={"name": name}).submit(lambda: __import__("greet").VERSION) for name in "ab"]
+        assert [version.result() for version in versions] == ["1.5", "1.5"]
+        assert ex.submit(importlib.util.find_spec, "pytest").result() is None
+    with pytest.raises(Exception, match="No matching distribution"):
+        (tmp_path / "requirements.txt").write_text("--no-index\nnothing\n")
+        Executor(python="requirements.txt")

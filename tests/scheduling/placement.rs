@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::harness::{Host, begin, finish, wait_until};
+use crate::harness::{Host, begin, finish, text, wait_until};
 
 const DATA: usize = 32 << 20;
 
@@ -143,4 +143,29 @@ fn a_higher_priority_takes_the_next_room() {
     host.open("go");
     [low, high].iter().for_each(|job| _ = host.ok(&["wait", job]));
     assert_eq!(host.read("order"), "high\nlow\n");
+}
+
+#[test]
+fn labels_match_lists_and_negations_and_change_with_no_restart() {
+    let mut hosts = Host::cluster::<3>(1);
+    let used = |host: &Host, on: &str| {
+        host.run_file(&format!("axes.i.range = '1-9'\nstep.s = {{ each = 'i', on = {on}, run = 'sleep 0.2' }}"))
+            .exits(0);
+        Vec::from_iter(std::collections::BTreeSet::from_iter(host.attempts("last").iter().map(|it| text(&it["host"]))))
+    };
+    hosts[0].ok(&["label", "b", "rack=1"]);
+    hosts[0].ok(&["label", "c", "rack=2", "disk=ssd"]);
+    assert_eq!(used(&hosts[0], "{ rack = [1, 2] }"), ["b", "c"]);
+    assert_eq!(used(&hosts[0], "{ rack = { not = 2 } }"), ["a", "b"]);
+    assert_eq!(used(&hosts[0], "{ rack = { not = [1, 3] }, name = { not = 'a' } }"), ["c"]);
+
+    let waiting = hosts[0].submit(&["--wait-for-hosts", "--on=disk=tape", "--", "true"]);
+    hosts[2].ok(&["label", "a", "disk=tape"]);
+    hosts[0].ok(&["wait", &waiting]);
+    hosts[0].ok(&["label", "c", "disk="]);
+    hosts[2].down();
+    hosts[2].up(&[]);
+    hosts[0].wait_for_hosts(3);
+    assert_eq!(hosts[0].list(&["hosts"])[2]["labels"], serde_json::json!({ "rack": "2" }));
+    hosts[0].apollo(&["label", "a", "name=b"]).exits(2);
 }

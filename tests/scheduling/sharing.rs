@@ -23,7 +23,10 @@ fn group(host: &Host, name: &str) -> Value {
 #[test]
 fn short_of_cpus_an_opportunistic_task_is_frozen_and_goes_on_with_its_timeout_unspent() {
     let host = Host::alone(1);
-    let script = format!("echo $$ > pid; {}; nice > priority; ionice >> priority", host.gate("end"));
+    let script = format!(
+        "echo $$ > pid; {}; nice > priority; ionice >> priority; chrt -p $$ | grep -o SCHED_IDLE >> priority",
+        host.gate("end")
+    );
     let opportunistic = host.submit(&["--class=opportunistic", "--timeout=15s", "-c", &script]);
     let pid = host.pids("pid", 1)[0];
 
@@ -40,7 +43,7 @@ fn short_of_cpus_an_opportunistic_task_is_frozen_and_goes_on_with_its_timeout_un
     host.ok(&["cancel", &regular]);
     host.ok(&["wait", &opportunistic]);
     assert_eq!(host.outcomes(&opportunistic), [["succeeded"]]);
-    assert_eq!(host.lines("priority"), ["19", "idle"]);
+    assert_eq!(host.lines("priority"), ["19", "idle", "SCHED_IDLE"]);
     assert!(host.attempts(&opportunistic)[0]["frozen_ms"].as_u64() > Some(0));
 }
 

@@ -10,6 +10,7 @@ use apollo_simulator::experiments::sharing::{self, Filling, Rival};
 use clap::{Parser, ValueEnum};
 
 mod real;
+mod service;
 
 const SEEDS: [u64; 5] = [1, 2, 3, 4, 5];
 
@@ -20,7 +21,9 @@ enum Experiment {
     Weights,
     Textbook,
     Compaction,
+    Segregation,
     Real,
+    Service,
 }
 
 #[derive(Parser)]
@@ -34,16 +37,22 @@ struct Args {
 }
 
 fn main() -> Result<()> {
+    if std::env::var_os(service::SENDER).is_some() {
+        return service::replica();
+    }
     let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
     println!("Every figure is simulated, but for those of real daemons.");
     let chosen = if args.only.is_empty() { Experiment::value_variants() } else { &args.only };
+    let binary = || args.binary.clone().map_or_else(apollo_bench::binary::build, Ok);
     chosen.iter().try_for_each(|experiment| match experiment {
         Experiment::Filling => filling(),
         Experiment::Arrival => arrival(),
         Experiment::Weights => weights(),
         Experiment::Textbook => textbook(),
         Experiment::Compaction => compaction(),
-        Experiment::Real => real::preemption(&args.binary.clone().map_or_else(apollo_bench::binary::build, Ok)?),
+        Experiment::Segregation => segregation(),
+        Experiment::Real => real::preemption(&binary()?),
+        Experiment::Service => service::latency(&binary()?),
     })
 }
 
@@ -139,6 +148,17 @@ fn compaction() -> Result<()> {
         let mut hosts = seeded(reclaiming(Setup::new(50, 16), reclaim), &Vec::from_iter(1..=11), sharing::compaction)?;
         hosts.sort_unstable();
         println!("| {name} | {} | {}–{} |", hosts[9], hosts[0], hosts[10]);
+    }
+    Ok(())
+}
+
+fn segregation() -> Result<()> {
+    println!("\n| Seed | One cluster | Services alone | Batch work alone | More hosts |\n|--:|--:|--:|--:|--:|");
+    for (seed, [together, services, batch]) in
+        SEEDS.iter().zip(seeded(Setup::new(50, 16), &SEEDS, sharing::segregation)?)
+    {
+        let more = 100.0 * (f64::from(services + batch) / f64::from(together) - 1.0);
+        println!("| {seed} | {together} | {services} | {batch} | {more:.0}% |");
     }
     Ok(())
 }

@@ -27,7 +27,7 @@ use apollo_shared::stored::spec::Submission;
 use apollo_shared::tuning::Tuning;
 use apollo_shared::wire::client::directory::DirectoryMatch;
 use apollo_shared::wire::peer::lease::{Grant, Renewal};
-use apollo_shared::wire::peer::message::{Dispatch, Exit};
+use apollo_shared::wire::peer::message::{Dispatch, Exit, Probed};
 use apollo_shared::wire::peer::report::Sending;
 
 use crate::Outcome;
@@ -39,6 +39,7 @@ const SYNC: Micros = Micros::from_millis(1);
 
 /// How long a killed task takes to give back its memory.
 const KILLING: Micros = Micros::from_millis(20);
+const GETTING_READY: Micros = Micros::from_millis(100);
 /// The gap between measurements of running tasks, as in a real reaper.
 const MEASURING: Micros = Micros::from_millis(500);
 
@@ -283,6 +284,10 @@ impl<'a> Cluster<'a> {
                 let run = Run { job: dispatch.work.key.index(), task: dispatch.task, host, need: dispatch.need };
                 self.processes[host]
                     .insert(dispatch.attempt, self.world.start(run, class, Happened::Exited(host, dispatch)));
+            }
+            Effect::Probe(attempt) => {
+                let probed = Probed { address: (Ipv4Addr::LOCALHOST, host as u16).into(), is_ready: true };
+                self.world.at(now + GETTING_READY, Happened::Input(host, Input::Probed(attempt, probed)));
             }
             Effect::Stop(attempt) => self.stop(host, attempt, Ending::Cancelled, Micros::ZERO),
             Effect::Preempt(attempt) => self.stop(host, attempt, Ending::Preempted, KILLING),

@@ -13,6 +13,7 @@ mod ledger;
 mod machine;
 mod reaper;
 mod script;
+mod services;
 mod shutdown;
 #[cfg(test)]
 mod tests;
@@ -221,6 +222,8 @@ impl Cluster<'_> {
             Fault::FullDisk(host, is_full) => self.machines[host].is_full = is_full,
             Fault::Panic(job) => self.panic_in_manager(job)?,
             Fault::Cancel(job) => self.cancel(job)?,
+            Fault::Apply(job) => self.apply_change(job)?,
+            Fault::Retire(job) => self.retire(job)?,
             Fault::Retry(job) => self.retry(job)?,
             Fault::Drop { job, first, count } => self.drop_tasks(job, first, count)?,
         }

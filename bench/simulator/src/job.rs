@@ -20,7 +20,7 @@ use rustc_hash::FxHashMap;
 pub struct Job {
     pub arrival: Micros,
     pub plan: Arc<Plan>,
-    /// Each task's true run time on a host that is not slow. In a job that grows, each step's usual one.
+    /// Each task's true run time on a host that is not slow, which is zero for a replica. In a job that grows, each step's usual one.
     pub runtimes: Vec<Micros>,
     pub sizes: FxHashMap<FileId, Bytes>,
     /// The size of every file that is not in `sizes`.
@@ -41,6 +41,7 @@ impl Job {
     pub fn new(spec: JobSpec, mut runtime: impl FnMut(&Step) -> Micros) -> Result<Self> {
         let plan =
             Arc::new(Plan::new(Arc::new(spec)).map_err(|error| anyhow!("the job cannot be planned: {error:?}"))?);
+        let mut runtime = |step: &Step| if step.service.is_some() { Micros::ZERO } else { runtime(step) };
         let runtimes = match plan.can_grow() {
             true => plan.steps().map(|(_, step)| runtime(step)).collect(),
             false => (0..plan.id_limit()).map(|task| runtime(plan.step(plan.step_of(TaskId(task))))).collect(),

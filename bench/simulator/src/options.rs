@@ -238,7 +238,7 @@ impl Options {
         let (sizes, mut spec) = (jobfile::input_sizes(plan.spec()), JobSpec::clone(plan.spec()));
         spec.steps.iter_mut().for_each(|step| (step.on, step.resources) = Default::default());
         spec.group = None;
-        let mut bare = spec.steps.iter().filter(|step| step.estimate.is_none());
+        let mut bare = spec.steps.iter().filter(|step| step.estimate.is_none() && step.service.is_none());
         if let Some(step) = bare.next() {
             let others = match bare.count() {
                 0 => String::new(),

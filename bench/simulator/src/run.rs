@@ -5,6 +5,7 @@ use std::io::Write;
 use anyhow::{Result, ensure};
 use apollo_shared::model::sharing::Groups;
 use apollo_shared::model::time::Micros;
+use apollo_shared::stored::spec::JobSpec;
 
 use crate::job::Job;
 use crate::outcome::Outcome;
@@ -16,6 +17,9 @@ use crate::{apollo, baselines};
 pub fn simulate(setup: &Setup, jobs: &[Job], events: Option<&mut dyn Write>) -> Result<Outcome> {
     ensure!((1..=MOST_HOSTS).contains(&setup.hosts), "a simulated cluster has 1 to {MOST_HOSTS} hosts");
     ensure!(!jobs.is_empty(), "there is no job to simulate");
+    let has = |test: fn(&JobSpec) -> bool| jobs.iter().any(|job| test(job.plan.spec()));
+    ensure!(!has(JobSpec::has_only_services), "a job of services alone never ends; add a step that uses them");
+    ensure!(setup.policy == Policy::Apollo || !has(JobSpec::has_services), "only the policy `apollo` runs services");
     check_fit(setup, jobs)?;
     let events = events.map(|events| events as &mut dyn Write);
     match setup.policy {

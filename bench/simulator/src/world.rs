@@ -14,6 +14,7 @@ use apollo_shared::model::ids::{FileId, TaskId};
 use apollo_shared::model::resources::{Bytes, Resources};
 use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::{Micros, Moment};
+use apollo_shared::model::timeline::FOREVER;
 use apollo_shared::wire::peer::report::Sending;
 use fastrand::Rng;
 use rustc_hash::FxHashMap;
@@ -318,6 +319,7 @@ impl<'a, E> World<'a, E> {
         self.check(checked.map(drop));
         self.note(format_args!("start {run}"));
         let (id, runtime) = (self.new_id(), job.runtimes[run.task.index()].times(self.setup.slowness(run.host)));
+        let runtime = if job.plan.step(job.plan.step_of(run.task)).service.is_some() { FOREVER } else { runtime };
         let (length, true_use) = (self.setup.start_cost + runtime, job.true_uses.get(run.task.index()).copied());
         self.clock.at(self.now() + length, Scheduled::Exit(id));
         self.processes.insert(id, (ProcessState::new(self.now(), run, class, length, true_use), exited));

@@ -124,8 +124,11 @@ struct Dataflow<'a> {
 
 impl<'a> Dataflow<'a> {
     fn new(plan: &'a Plan, spec: &'a mut JobSpec, earlier: &'a EarlierWork) -> Self {
-        let writes: Vec<_> =
-            spec.steps.iter().map(|step| step.outputs.is_empty() && may_write(&step.program)).collect();
+        let writes: Vec<_> = spec
+            .steps
+            .iter()
+            .map(|step| step.outputs.is_empty() && step.service.is_none() && may_write(&step.program))
+            .collect();
         let mut follows_writer = vec![false; writes.len()];
         for &step in plan.steps_in_order() {
             let upstream = plan.upstream_of(step).iter();
@@ -133,11 +136,9 @@ impl<'a> Dataflow<'a> {
         }
         let is_seen = spec.visibility.as_ref().is_some_and(|known| !known.seen_by.is_empty());
         let linked = if is_seen { linked_files(spec) } else { FxHashSet::default() };
-        for step in spec
-            .steps
-            .iter_mut()
-            .filter(|step| step.builtin.is_none() && step.is_sandboxed() && step.outputs.is_empty())
-        {
+        for step in spec.steps.iter_mut().filter(|step| {
+            step.builtin.is_none() && step.service.is_none() && step.is_sandboxed() && step.outputs.is_empty()
+        }) {
             step.outputs.push(Output::undeclared("."));
         }
         Self {

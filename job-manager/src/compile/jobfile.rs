@@ -41,7 +41,8 @@ use crate::plan::{MAX_GROWING, MAX_LIST, MAX_TASKS, Plan, PlanError};
 
 pub const MAX_FILE: Bytes = Bytes::mib(16);
 pub const MAX_LIST_FILE: Bytes = Bytes::mib(48);
-const TOP_KEYS: [&str; 8] = ["name", "group", "priority", "max_failures", "params", "axes", "defaults", "step"];
+const TOP_KEYS: [&str; 9] =
+    ["name", "group", "priority", "max_failures", "params", "axes", "defaults", "step", "service"];
 
 /// Where a job's text came from.
 #[derive(Clone, Copy)]
@@ -150,7 +151,7 @@ fn build(
     let params = params.map(|entry| entry.table(problems)).unwrap_or_default();
     spec.params = params::read(&params, &settings.set, matches!(origin, Origin::Flags), problems);
     params::fill_in(document.get_mut(), &spec.params);
-    let (mut axes, mut defaults, mut steps) = (Vec::new(), Vec::new(), Vec::new());
+    let [mut axes, mut defaults, mut steps, mut services]: [Vec<Entry>; 4] = Default::default();
     for entry in Entry::all(text, document.get_ref()) {
         match entry.key {
             "name" => spec.name = entry.name(problems).unwrap_or_default(),
@@ -160,11 +161,12 @@ fn build(
             "axes" => axes = entry.table(problems),
             "defaults" => defaults = entry.table(problems),
             "step" => steps = entry.table(problems),
+            "service" => services = entry.table(problems),
             "group" => spec.group = entry.checked(problems, group_name).map(Into::into),
             _ => entry.unknown(problems, &TOP_KEYS),
         }
     }
-    if steps.is_empty() && !problems.has_errors() {
+    if steps.is_empty() && services.is_empty() && !problems.has_errors() {
         problems.error(None, "the job has no steps").help("add one: `[step.NAME]`, and under it `run = \"...\"`");
     }
     for entry in axes.iter().filter(|entry| spec.params.iter().any(|(name, _)| name == entry.key)) {
@@ -180,7 +182,9 @@ fn build(
     }
     spec.axes = read.into();
     steps.retain(|step| !dropped.iter().any(|name| name == step.key));
-    let mut places = step::read(&mut spec, &defaults, &steps, (origin, paired), problems);
+    services.retain(|service| !dropped.iter().any(|name| name == service.key));
+    let mut places = step::read(&mut spec, &defaults, (&steps, &services), (origin, paired), problems);
+    axis_sources.resize_with(spec.axes.len(), Default::default);
     settings.selection.apply(&mut spec, dropped, problems);
     cells::refuse_empty_names(&spec, &axis_sources, &places, problems);
     if problems.has_errors() {
@@ -205,6 +209,7 @@ fn build(
     if plan.task_count() == 0 {
         return problems.error(None, "`exclude` or `when` leaves the job with no tasks").none();
     }
+    step::check_order(&plan, &places, problems);
     plan.axis_sources = axis_sources.into();
     Some(plan)
 }

@@ -104,6 +104,10 @@ pub fn expect_inputs(graph: &mut TaskGraph, situation: &mut Situation) {
 pub fn outline(graph: &TaskGraph, situation: &mut Situation) -> Outline {
     situation.on_hosts.sort_unstable_by_key(|placed| placed.task);
     let (plan, situation) = (graph.plan(), &*situation);
+    let replica = |placed: &OnHost| {
+        let step = plan.step(plan.step_of(placed.task));
+        (step.service.is_some() && placed.is_regular).then(|| (placed.host, step.first_needs().amount))
+    };
     let outline = Outline {
         job: situation.job,
         group: plan.spec().group().into(),
@@ -112,11 +116,14 @@ pub fn outline(graph: &TaskGraph, situation: &mut Situation) -> Outline {
         overdue_age: graph.overdue_at(situation.cpus) - graph.born(),
         turnaround: situation.turnaround.unwrap_or(USUAL_TURNAROUND),
         sources: situation.sources.clone(),
+        replicas: situation.on_hosts.iter().filter_map(replica).collect(),
+        is_endless: plan.spec().has_only_services(),
         ..Outline::default()
     };
     let parts = plan.steps().map(|_| Vec::new()).collect();
     let (requirements, joins) = Default::default();
-    let steps = || plan.steps_in_order().iter().filter(|&&step| !graph.has_ended(step));
+    let steps =
+        || plan.steps_in_order().iter().filter(|&&step| !graph.has_ended(step) && plan.step(step).service.is_none());
     let thrift = steps().filter(|&&step| plan.layout(step).tasks.len() > 1).count().div_ceil(STEPS_IN_FULL).max(1);
     let mut builder = Builder { graph, situation, outline, requirements, parts, joins, thrift };
     steps().for_each(|&step| builder.add_step(step));

@@ -104,7 +104,7 @@ impl ReadyQueue {
     pub fn new(plan: &Plan, ranks: impl Iterator<Item = Micros>) -> Self {
         let mut shapes = BTreeMap::new();
         let steps = plan.steps().zip(ranks).map(|((_, step), rank)| {
-            let (next, hosts) = (shapes.len(), (&step.on, step.needs_directory()));
+            let (next, hosts) = (shapes.len(), (&step.on, step.needs_directory(), step.service.is_some()));
             let kind =
                 *shapes.entry((step.cpus, &step.mem, step.gpus, &step.resources, step.class, hosts)).or_insert(next);
             StepQueue::new(step, kind, rank)
@@ -228,6 +228,12 @@ impl ReadyQueue {
     pub fn set_taken(&mut self, step: StepId, taken: u32) {
         self.steps[step.index()].taken = taken;
         self.relist(step);
+    }
+
+    pub fn set_max_parallel(&mut self, step: StepId, most: u32) {
+        if std::mem::replace(&mut self.steps[step.index()].max_parallel, most) != most {
+            self.relist(step);
+        }
     }
 
     pub fn pause(&mut self, step: StepId, is_paused: bool) {

@@ -169,8 +169,9 @@ impl Corrector {
                 out.wake_by(due.max(now + cx.tuning.heartbeat / 4));
                 continue;
             }
-            // A Python function may have effects that nothing has declared.
-            if cx.tuning.duplicate && !step.takes_calls && !step.is_exclusive() && step.max_parallel.is_none() {
+            // A Python function, a service and what uses one may have effects that nothing has declared.
+            let has_effects = step.takes_calls || step.service.is_some() || !step.uses.is_empty();
+            if cx.tuning.duplicate && !has_effects && !step.is_exclusive() && step.max_parallel.is_none() {
                 let overdue = cx.view.silence(now, attempt.host);
                 if overdue > Micros::ZERO {
                     let is_worth_waiting = overdue < cx.tuning.patience(attempt.work_by(now - overdue));
@@ -195,6 +196,7 @@ impl Corrector {
             let most_recalls = if self.overdue.contains(&id) { MOST_RECALLS } else { 1 };
             if cx.tuning.recall
                 && attempt.started.is_none()
+                && step.service.is_none()
                 && wait > LEAST_RECALL_GAIN
                 && attempt.rests_until <= now
                 && self.recalls.get(&task).is_none_or(|&recalls| recalls < most_recalls)

@@ -121,6 +121,7 @@ fn in_queue(cx: &mut Context, job: &mut ManagedJob, quota: &Quota, dispatcher: &
     };
     let (own, others) = tasks.graph().ahead_of(ready.task);
     match class {
+        _ if job.awaits_service(cx, ready.step) => why(Obstacle::Service),
         _ if tasks.graph().is_at_max_parallel(ready.step) => why(Obstacle::Parallel),
         None => why(Obstacle::Tokens),
         Some(_) if !decision.best.is_able && decision.best.timing.wait >= BUSY => why(Obstacle::Contact(None)),

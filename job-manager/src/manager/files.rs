@@ -60,7 +60,8 @@ pub fn patience(work: Micros) -> Micros {
 /// Whether a manager keeps the record of a task that has succeeded, once the ledger has it.
 pub fn is_remembered(plan: &Plan, record: &TaskRecord) -> bool {
     let step = plan.step(plan.step_of(record.task));
-    step.is_sandboxed() && (step.once || step.checkpoint || step.builtin.is_some() || !record.is_barren())
+    let is_needed = step.once || step.checkpoint || step.builtin.is_some() || !record.is_barren();
+    step.service.is_some() || (step.is_sandboxed() && is_needed)
 }
 
 pub struct Files {
@@ -107,7 +108,7 @@ impl Files {
     /// Whether a task that is being placed can get its inputs. If not, it is parked or ended, and what it lacks is rebuilt.
     pub fn secure_inputs(&mut self, cx: &Context, tasks: &mut TaskTable, ready: Ready) -> bool {
         let (mut awaited_task, mut awaited_host) = (None, None);
-        for file in tasks.plan().input_files(ready.task) {
+        for file in tasks.plan().input_files(ready.task).into_iter().chain(tasks.plan().software_file(ready.task)) {
             let producer = file.producer();
             if producer.is_none_or(|producer| tasks.phase(producer).has_succeeded()) {
                 if self.catalog.is_available(file, |host| cx.view.is_heard(cx.now, host)) {

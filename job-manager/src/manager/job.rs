@@ -3,6 +3,8 @@
 mod directory;
 mod health;
 mod pace;
+mod replicas;
+mod rollout;
 mod runs;
 
 use std::collections::BTreeSet;
@@ -20,6 +22,7 @@ use apollo_shared::wire::peer::message::{Absent, Exit, ToHost};
 use self::directory::Viewers;
 use self::health::Health;
 use self::pace::Pacer;
+use self::replicas::Services;
 use super::calls::Calls;
 use super::checkpoints::Checkpoints;
 use super::context::{Context, Outgoing};
@@ -49,6 +52,7 @@ pub struct ManagedJob {
     /// The hosts that may come back with an attempt that was given up, and are then to be asked for it.
     pub hosts_to_ask: Vec<HostId>,
     pacer: Pacer,
+    services: Services,
     /// For the host's metrics: see [`super::News`].
     pub successes: Vec<(DispatchInfo, Timing, Bytes)>,
 }
@@ -57,6 +61,7 @@ impl ManagedJob {
     pub fn new(cx: &Context, record: &JobRecord, graph: TaskGraph) -> Self {
         Self {
             files: Files::new(record.key, graph.plan()),
+            services: Services::new(graph.plan()),
             growth: Growth::new(graph.plan()),
             calls: Calls::new(cx.now, graph.plan().spec().is_executor),
             replicator: Replicator::new(record.input_holders.clone()),
@@ -121,7 +126,11 @@ impl ManagedJob {
     /// Whether an attempt of the task that was given up for lost still counts if its host comes back with it. An
     /// exclusive one does not, and one that is fed from a pipe has lost its place there.
     pub fn may_revive(&self, task: TaskId) -> bool {
-        !self.tasks.step_of(task).is_exclusive() && !self.tasks.plan().spec().has_stdin && !self.tasks.is_stopped()
+        let step = self.tasks.step_of(task);
+        !step.is_exclusive()
+            && step.service.is_none()
+            && !self.tasks.plan().spec().has_stdin
+            && !self.tasks.is_stopped()
     }
 
     /// Hosts have said that they lack files which they were thought to have.
@@ -155,6 +164,13 @@ impl ManagedJob {
         self.on_absent(now, &exit.absent);
         self.replicator.on_logged(attempt.host, exit.usage);
         let is_own = is_commands_own(&exit.ending);
+        if self.tasks.plan().step(step).service.is_some() {
+            exit.ending = self.services.ending_of(id, exit.ending);
+            let record = self.tasks.journal.edit(now, task);
+            record_ending(record, id, actual, &exit);
+            record.remains = exit.remains.take().or(record.remains.take());
+            return self.on_replica_ended(now, &attempt, actual.runtime, &exit.ending);
+        }
         if is_own && attempt.info.read != self.files.catalog.versions(task) {
             exit.ending = Ending::Superseded;
         }

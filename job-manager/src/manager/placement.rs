@@ -17,6 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use apollo_shared::model::ids::{HostId, MemTier, StepId};
 use apollo_shared::model::sharing::{ByClass, Class};
 use apollo_shared::model::time::{Micros, Moment};
+use apollo_shared::model::timeline::NEVER;
 use apollo_shared::stored::record::Lack;
 use apollo_shared::tuning::Locality as Policy;
 
@@ -192,6 +193,14 @@ impl Round<'_> {
         self.job.tasks.put_back_all(std::mem::take(&mut decided.held));
         let share = interest_limit(self.job.tasks.graph().backlog(), decided.first_wait.unwrap_or_default())
             .div_ceil(decided.misses.len().max(1));
+        if class == Class::Regular {
+            // A pool has the hosts with the longest waits last.
+            let worst = |shape: Shape| pass.pool_hosts(shape).iter().rev().take(MOST_MISSES);
+            let has_service =
+                |&host: &HostId| cx.view.report(host).is_some_and(|it| it.0.timeline.drained_in() >= NEVER);
+            let missed = decided.misses.iter().filter(|&(&shape, &count)| count > 0 && worst(shape).any(has_service));
+            self.quota.behind_services = missed.map(|(&shape, _)| shape).collect();
+        }
         decided.wanted.extend(decided.misses.keys().flat_map(|&shape| pass.pool_hosts(shape).iter().take(share)));
         decided
     }
@@ -242,7 +251,7 @@ impl Round<'_> {
         if step.mem.len() < 2 || (step.class == Some(Class::Regular) && self.quota.is_rationed()) {
             return MemTier(0);
         }
-        let wanted = tasks.estimator().first_mem_tier(id, files.catalog.cached_locality(task).all.bytes, &step.mem);
+        let wanted = tasks.estimator().first_mem_tier(id, files.catalog.cached_locality(task).input(), &step.mem);
         if wanted == MemTier(0) {
             return wanted;
         }
@@ -345,6 +354,7 @@ impl Round<'_> {
         choice.is_wide
             && !choice.is_crowded_out
             && choice.is_able
+            && choice.timing.wait < NEVER
             && !choice.claimed
             && (overdue || offers.get(&choice.host).is_some_and(|offer| offer.contested))
             && decided.send.iter().all(|(_, decision)| decision.best.host != choice.host)

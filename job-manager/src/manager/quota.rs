@@ -5,7 +5,7 @@
 
 mod reclass;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use apollo_shared::model::resources::{MilliCpus, Resources};
 use apollo_shared::model::sharing::{Class, JobRank, Share};
@@ -16,7 +16,7 @@ use apollo_shared::wire::peer::quota::{Allowance, Demand, FairShare, TokenLimit}
 
 use super::job::ManagedJob;
 use super::tasks::{LASTING, TaskTable};
-use crate::graph::{Ready, Starvation, Tier};
+use crate::graph::{Ready, Shape, Starvation, Tier};
 use crate::plan::Plan;
 
 /// After this, the job goes on without the leader's answer.
@@ -46,6 +46,8 @@ pub struct Quota {
     has_opportunistic_step: bool,
     /// Upgrades were put off last time, for a more critical task that waited.
     has_deferred_upgrades: bool,
+    /// The last pass found no regular room for these shapes, on hosts of which services hold a part for good.
+    pub behind_services: BTreeSet<Shape>,
 }
 
 /// What the tasks of one class need that a pass has chosen so far, and not yet sent.
@@ -90,7 +92,10 @@ impl Quota {
 
     /// Whether any of the job's tasks could have this class.
     pub fn may_use(&self, class: Class) -> bool {
-        class == Class::Regular || self.has_opportunistic_step || self.token_limit.is_some()
+        class == Class::Regular
+            || self.has_opportunistic_step
+            || self.token_limit.is_some()
+            || !self.behind_services.is_empty()
     }
 
     /// Whether some group has a quota.
@@ -176,6 +181,7 @@ impl Quota {
             (_, Some(required)) if required != class => false,
             (Class::Regular, _) => self.has_tokens_for(tasks, chosen.amount - chosen.loaned + need),
             (Class::Opportunistic, Some(_)) => true,
+            (Class::Opportunistic, None) if self.behind_services.contains(&ready.shape) => true,
             // Tasks that there are tokens for wait for regular room.
             (Class::Opportunistic, None) => {
                 self.awaited.is_none() && !self.has_tokens_for(tasks, need.times(tasks.graph().backlog() as u64 + 1))

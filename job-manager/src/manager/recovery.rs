@@ -341,6 +341,7 @@ impl Recovery {
         job.tasks.start(now, id, Timing { runtime: Micros::ZERO, ..held.actual });
         job.tasks.on_classed(now, id, held.info.class);
         job.tasks.on_frozen(now, id, held.is_frozen);
+        held.probed.into_iter().for_each(|probed| job.on_probed(now, id, probed));
         if let Some(checkpoint) = held.checkpoint {
             job.checkpoints.on_saved(now, &mut job.tasks, id, checkpoint, true);
         }
@@ -417,7 +418,9 @@ impl Recovery {
                     self.take_on(cx, job, ready, listed, copy);
                     has_adopted = true;
                 }
-                if job.tasks.phase(task).has_ended() {
+                // A replica does not end, so its spare attempt would run for ever.
+                let is_spare = job.tasks.step_of(task).service.is_some() && job.tasks.phase(task) == Phase::Running;
+                if job.tasks.phase(task).has_ended() || is_spare {
                     attempts.iter().for_each(|listed| dismiss(job, listed.host, listed.held.attempt));
                 } else if !attempts.is_empty() {
                     self.unrecorded.insert(task, attempts);

@@ -445,7 +445,16 @@ fn kept_pins(tasks: &TaskTable, files: &Files, unit: Unit) -> Vec<Pin> {
     let plan = tasks.plan();
     let pin = |file| Pin { job: files.catalog.key, file, result: plan.is_result(file) };
     let (pins, is_all_kept): (Vec<_>, _) = match unit {
-        None => ((0..plan.spec().files.len() as u32).map(FileId::submitted).map(pin).collect(), true),
+        None => {
+            let submitted = (0..plan.spec().files.len() as u32).map(FileId::submitted);
+            (
+                submitted
+                    .filter(|&file| files.catalog.blob(file).is_some_and(|it| !it.is_nothing()))
+                    .map(pin)
+                    .collect(),
+                true,
+            )
+        }
         Some(task) if tasks.phase(task).has_succeeded() => {
             let outputs = tasks.record(task).into_iter().flat_map(|record| (0..).zip(&record.outputs));
             let made =

@@ -268,6 +268,12 @@ impl TaskTable {
         self.parked.add(ready, reason);
     }
 
+    /// Ends a task's wait for a host, or its backoff.
+    pub fn unpark(&mut self, task: TaskId) {
+        let parked = self.parked.take(task);
+        self.put_back_all(parked);
+    }
+
     pub fn unpark_due(&mut self, now: Moment) {
         let due = self.parked.take_due(now);
         self.put_back_all(due);
@@ -364,6 +370,12 @@ impl TaskTable {
     pub fn retry(&mut self, now: Moment, ready: Ready) {
         self.set_phase(now, ready.task, Phase::Placing);
         self.put_back(Ready { since: now, ..ready });
+    }
+
+    /// As [`Self::retry`], but not before `until`.
+    pub fn retry_later(&mut self, now: Moment, ready: Ready, host: HostId, until: Moment) {
+        self.set_phase(now, ready.task, Phase::Placing);
+        self.park(Ready { since: until, ..ready }, ParkedFor::Backoff(host, until));
     }
 
     /// The task's last attempt has ended because the job is stopping.
@@ -567,6 +579,11 @@ impl TaskTable {
     /// None of the step's tasks is taken until [`Self::resume`].
     pub fn pause(&mut self, step: StepId) {
         self.graph.pause(step);
+    }
+
+    /// See [`TaskGraph::limit`].
+    pub fn limit(&mut self, step: StepId, most: u32) {
+        self.graph.limit(step, most);
     }
 
     pub fn resume(&mut self) {

@@ -79,6 +79,12 @@ impl Plan {
         all
     }
 
+    /// The archive of the task's software.
+    pub fn software_file(&self, task: TaskId) -> Option<FileId> {
+        self.spec.software.first()?;
+        self.spec.software_of(self.step(self.step_of(task))).map(|software| FileId::submitted(software.file))
+    }
+
     /// A hash of which values a task has in its lists over axes that grow, if it has such lists. Other values make
     /// another task of it, even if the files behind them are the same.
     pub fn listed_version(&self, task: TaskId) -> Option<Contents> {
@@ -136,6 +142,8 @@ impl Plan {
             Some("it only moves files")
         } else if step.is_forced {
             Some("--force names its step")
+        } else if !step.uses.is_empty() {
+            Some("it uses a service")
         } else if has_effects(step) {
             Some("it declares no outputs")
         } else if step.after.iter().any(|&other| has_effects(self.step(other))) {
@@ -180,6 +188,7 @@ impl Plan {
             umask: self.spec.umask.filter(|_| step.is_sandboxed()),
             has_stdin: self.spec.has_stdin && step.builtin.is_none(),
             has_checkpoint: step.checkpoint,
+            software: self.software_file(task).and_then(&find).map(Box::new),
             is_exclusive: step.is_exclusive(),
             environment: self.spec.environment.clone(),
             launch: self.spec.launch.clone(),

@@ -99,6 +99,14 @@ impl Driver {
                     }
                 });
             }
+            Effect::Probe(attempt) => {
+                let host = host.clone();
+                tokio::spawn(async move {
+                    while let Some(probed) = host.processes.next_probed(attempt).await {
+                        host.node.tell(Input::Probed(attempt, probed)).await;
+                    }
+                });
+            }
             Effect::Forget(attempts) => host.processes.order_soon(Order::Forget(attempts)),
             Effect::Detach => self.answer(|host| async move {
                 while !host.executor.detach() {
@@ -123,7 +131,10 @@ impl Driver {
                 Input::Surveyed(job, epoch, hosts.into_iter().zip(sights).collect())
             }),
             Effect::Fetch(dispatch) => self.answer(|host| async move {
-                let mut fetching = std::pin::pin!(host.transfers.clone().fetch_inputs(dispatch.clone()));
+                let mut fetching = std::pin::pin!(async {
+                    let moved = host.transfers.clone().fetch_inputs(dispatch.clone()).await?;
+                    host.processes.clone().install(dispatch.clone()).await.map(|()| moved)
+                });
                 loop {
                     match timeout(PROGRESS_GAP, &mut fetching).await {
                         Ok(moved) => return Input::Fetched(dispatch.attempt, moved),

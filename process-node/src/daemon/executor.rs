@@ -3,7 +3,6 @@
 mod calls;
 mod disk;
 
-use std::fs;
 use std::sync::Arc;
 
 use apollo_shared::model::named::NamedResource;
@@ -91,7 +90,7 @@ impl Executor {
         tokio::spawn(async move {
             let Some(Finished { mut exit, sandbox, files }) = running.await else { return };
             let has_files = !files.is_empty();
-            let remove_files = move || files.iter().for_each(|file| _ = fs::remove_file(file));
+            let remove_files = move || crate::runner::remove_files(&files);
             if let Some(mut sandbox) = sandbox {
                 foreign::spawn(move || {
                     runner.collect(&dispatch, &mut sandbox, &mut exit);

@@ -6,4 +6,5 @@ pub mod listeners;
 pub mod metrics;
 pub mod overview;
 pub mod requests;
-pub mod submit;
+pub mod software;
+mod submit;

@@ -189,7 +189,7 @@ impl Replica {
     }
 
     pub async fn propose(&self, mut command: Command) -> Result<Verdict, Refusal> {
-        if let Command::Submit(submit) = &mut command {
+        if let Command::Submit(submit) | Command::Apply(submit) = &mut command {
             secrets::encrypt(&mut submit.submission, &self.context.token);
         }
         let (answer, answered) = oneshot::channel();

@@ -79,10 +79,11 @@ pub(super) fn change_token(database: &Database, former: &[Token], token: &Token)
         let mut entry = LogEntry::read(index.value(), bytes.value())?;
         let Payload::Commands(commands) = &mut entry.payload else { continue };
         for encoded in commands {
-            if let Ok(Command::Submit(mut submit)) = encoded.decode()
+            if let Ok(mut command) = encoded.decode()
+                && let Command::Submit(submit) | Command::Apply(submit) = &mut command
                 && change(&mut submit.submission)
             {
-                *encoded = Encoded::new(&Command::Submit(submit));
+                *encoded = Encoded::new(&command);
             }
         }
         log.insert(index.value(), codec::RAFT.encode(&entry).as_slice())?;

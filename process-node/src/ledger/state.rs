@@ -11,6 +11,8 @@ mod members;
 mod pools;
 mod prune;
 mod read;
+mod revisions;
+mod software;
 #[cfg(test)]
 pub(crate) mod tests;
 

@@ -4,7 +4,7 @@ use apollo_shared::model::ids::{HostId, JobId, JobKey};
 use apollo_shared::model::named::{GPUS, Units};
 use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::stored::record::{Command, HostProfile, HostRecord, Submit};
-use apollo_shared::stored::spec::{JobSpec, Step, Submission};
+use apollo_shared::stored::spec::{JobSpec, Step, Submission, labels};
 use apollo_shared::view::ClusterView;
 
 use super::Node;
@@ -38,7 +38,14 @@ impl Node {
         let faults = |host: &HostProfile| -> Vec<_> {
             let wrong = step.on.iter().filter(|(key, value)| !host.has_label(key, value));
             wrong
-                .map(|(key, _)| host.label(key).map_or(format!("no label `{key}`"), |value| format!("{key}={value}")))
+                .map(|(key, wanted)| match host.label(key) {
+                    _ if labels::ability_in(key) == Some(labels::IMAGES) => {
+                        "no support for images (`apollo doctor` says why)".into()
+                    }
+                    _ if labels::ability_in(key).is_some() => format!("no {}", labels::describe(key, wanted)),
+                    Some(value) => format!("{key}={value}"),
+                    None => format!("no label `{key}`"),
+                })
                 .chain(lacking(host))
                 .collect()
         };
@@ -60,7 +67,8 @@ impl Node {
             ));
         }
         let named = step.resources.iter().map(|(name, amount)| format!(", {amount} of `{name}`"));
-        let labels: String = named.chain(step.on.iter().map(|(key, value)| format!(", {key}={value}"))).collect();
+        let labels: String =
+            named.chain(step.on.iter().map(|(key, value)| format!(", {}", labels::describe(key, value)))).collect();
         let nearest = nearest.map_or(String::new(), |host| {
             let labels: String = faults(host).iter().map(|label| format!(", {label}")).collect();
             format!(" The nearest is `{}`, with {}{labels}.", host.name, host.capacity)

@@ -54,6 +54,12 @@ pub fn usage(budget: Bytes, sizes: &Sizes, stages: &Stages) -> DiskUse {
     DiskUse { budget, used: total(sizes, |_| true), live: total(sizes, is_live) }
 }
 
+/// Whether an idle environment should go, when they take `software` in all. Up to half the budget, the cache goes first.
+pub fn is_software_in_the_way(budget: Bytes, sizes: &Sizes, software: Bytes) -> bool {
+    let counts = |stored: &Stored| software.0 > budget.0 / 2 || !matches!(stored, Stored::Cache(_));
+    total(sizes, counts) + software > budget
+}
+
 /// The time between sweeps. Being over budget is no reason to hurry while the use is what it was at the last sweep.
 pub fn sweep_gap(disk: DiskUse, used_at_last_sweep: Bytes, sizes: &Sizes, hosts: usize) -> Micros {
     let gap = SWEEP_GAP + SWEEP_GAP_PER_JOB * sizes.len() as u64 + SWEEP_GAP_PER_HOST * hosts as u64;

@@ -30,7 +30,7 @@ use apollo_shared::model::time::{Micros, Moment, Timing};
 use apollo_shared::model::timeline::{SHORTEST, Timeline};
 use apollo_shared::stored::record::{Checkpoint, Ending};
 use apollo_shared::tuning::Tuning;
-use apollo_shared::wire::peer::message::{Body, Dispatch, Exit, Held, Message, ToHost, ToManager};
+use apollo_shared::wire::peer::message::{Body, Dispatch, Exit, Held, Message, Probed, ToHost, ToManager};
 use apollo_shared::wire::peer::report::{DiskUse, Load, Sending};
 
 use self::lane::{Lane, Played};
@@ -197,7 +197,9 @@ impl Queue {
         let (job_rank, lane) = (dispatch.job_rank, &mut self.lanes[dispatch.info.class]);
         let out_of_turn = lane.claims.offered_to() != Some(sender.job)
             && lane.claims.front().is_some_and(|front| front.job != sender.job && front < job_rank);
-        let all_here = dispatch.work.files().all(|input| input.holders.contains(&self.here));
+        // Software may have yet to be installed, though its archive is here.
+        let all_here =
+            dispatch.work.software.is_none() && dispatch.work.files().all(|input| input.holders.contains(&self.here));
         let task = Waiting::new(now, sender, dispatch, if all_here { Inputs::Here(now) } else { Inputs::Missing });
         if (out_of_turn && self.tuning.bounce) || lane.waiting.len() >= LONGEST_QUEUE || !takes_tasks {
             return task.give_back(out);
@@ -232,6 +234,13 @@ impl Queue {
         if let Some(running) = self.running.get_mut(&attempt) {
             running.checkpoint = Some(checkpoint);
             running.task.sender.tell(out, ToManager::Checkpointed(attempt, checkpoint));
+        }
+    }
+
+    pub fn on_probed(&mut self, attempt: AttemptId, probed: Probed, out: &mut Output) {
+        if let Some(running) = self.running.get_mut(&attempt) {
+            running.probed = Some(probed);
+            running.task.sender.tell(out, ToManager::Probed(attempt, probed));
         }
     }
 

@@ -18,7 +18,7 @@ use apollo_shared::wire::client::directory::{DirectoryMatch, VisibilityQuery};
 use apollo_shared::wire::client::rpc::{Handover, Refusal, SoleCopies};
 use apollo_shared::wire::lookup::Lookups;
 use apollo_shared::wire::peer::lease::{Grant, Renewal};
-use apollo_shared::wire::peer::message::{Dispatch, Exit, FetchFailure, Keep, Packet};
+use apollo_shared::wire::peer::message::{Dispatch, Exit, FetchFailure, Keep, Packet, Probed};
 use apollo_shared::wire::peer::report::{DiskUse, Sending};
 
 use crate::runner::{Measurement, Queued, RunMode, Survivor};
@@ -72,6 +72,8 @@ pub enum Input {
     HungUp(JobId, u32),
     /// Answers [`Effect::Checkpoint`], unless the attempt ends first.
     Checkpointed(AttemptId, Checkpoint),
+    /// Answers [`Effect::Probe`], each time that there is news.
+    Probed(AttemptId, Probed),
     /// The host's last daemon started this attempt, and the reaper has kept it. These come before all else from outside.
     Survived(Box<Survivor>),
     /// Answers [`Effect::Keep`] or [`Effect::CopyLogs`], with the serial number of that order.
@@ -103,7 +105,7 @@ pub enum Effect {
     Survey(JobId, Epoch, VisibilityQuery),
     /// Add these to the metrics.
     Count(News),
-    /// Bring the inputs that this host does not hold into its store.
+    /// Bring the inputs that this host does not hold into its store, and install the task's software.
     Fetch(Arc<Dispatch>),
     /// Run the attempt on these devices, such as GPUs.
     Start(Arc<Dispatch>, Vec<NamedResource>, Queued),
@@ -120,6 +122,8 @@ pub enum Effect {
     Control(AttemptId, RunMode),
     /// Store the attempt's checkpoint directory, once that has changed.
     Checkpoint(AttemptId),
+    /// Probe whether this replica is ready, for as long as it runs.
+    Probe(AttemptId),
     /// This exclusive attempt now runs under that lease generation.
     Extend(AttemptId, LeaseGeneration),
     /// No manager needs these attempts' results any more, so no later daemon does either.

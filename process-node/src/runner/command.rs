@@ -1,94 +1,23 @@
 //! Turns a task's program and variables into a command line. Values travel as environment variables, as whole
 //! arguments or inside quotes, and are never pasted into a script.
 
-use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use apollo_shared::model::named::{GPUS, NamedResource};
-use apollo_shared::model::program::{Run, is_exportable};
+use apollo_shared::model::program::Run;
 use apollo_shared::stored::record::HostProfile;
 use apollo_shared::wire::peer::message::{Dispatch, Variable, Work};
 
 use super::checkpoint;
+use super::environment::{CHECKPOINT, DEVICE_ORDER, Environment, THREAD_COUNTS, USER_THREADS};
 use super::options::Member;
 use super::reaper::protocol::Launch;
+use super::software::Installed;
 
-/// Numerical libraries start a thread for each core of the machine unless one of these tells them otherwise.
-pub const THREAD_COUNTS: [&str; 14] = [
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "RAYON_NUM_THREADS",
-    "JULIA_NUM_THREADS",
-    "BLIS_NUM_THREADS",
-    "NUMBA_NUM_THREADS",
-    "RCPP_PARALLEL_NUM_THREADS",
-    "POLARS_MAX_THREADS",
-    "TF_NUM_INTRAOP_THREADS",
-    "LOKY_MAX_CPU_COUNT",
-    "PYTHON_CPU_COUNT",
-    "GOMAXPROCS",
-];
-/// The thread count that a step launcher has put in [`THREAD_COUNTS`], where it differs from `APOLLO_CPUS`.
-pub const STEP_THREADS: &str = "APOLLO_STEP_THREADS";
-/// Lists, with commas, those of [`THREAD_COUNTS`] that the user has set.
-const USER_THREADS: &str = "APOLLO_USER_THREADS";
-const CHECKPOINT: &str = "APOLLO_CHECKPOINT";
-const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
-
-/// This process's variables. Inside a task, those that describe the task's own allocation are left out, since a job
-/// that the task submits gets another allocation.
-pub fn own_environment() -> impl Iterator<Item = (String, OsString)> {
-    let threads = std::env::var_os(STEP_THREADS).or_else(|| std::env::var_os("APOLLO_CPUS"));
-    let users = std::env::var(USER_THREADS).unwrap_or_default();
-    let is_given = move |name: &str, value: &OsString| match name {
-        DEVICE_ORDER => threads.is_some(),
-        _ if THREAD_COUNTS.contains(&name) => {
-            threads.as_ref() == Some(value) && users.split(',').all(|own| own != name)
-        }
-        _ => false,
-    };
-    let all = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
-    all.filter(move |(name, value)| !is_given(name, value))
-}
-
-/// An environment, as its differences from the daemon's.
-#[derive(Clone, Default)]
-pub(crate) struct Environment {
-    pub set: Vec<(String, OsString)>,
-    pub unset: Vec<OsString>,
-}
-
-/// Secrets and settings of the daemon that tasks must not inherit.
-pub(crate) const WITHHELD: [&str; 5] = ["APOLLO_TOKEN", "APOLLO_LOG", CHECKPOINT, STEP_THREADS, USER_THREADS];
-
-impl Environment {
-    /// The environment that has these variables, and of the daemon's own only those that are not exportable.
-    pub fn of(variables: impl IntoIterator<Item = (String, OsString)>) -> Self {
-        let mut set: HashMap<_, _> =
-            variables.into_iter().filter(|(name, _)| !WITHHELD.contains(&name.as_str())).collect();
-        let mut unset = Vec::new();
-        for (name, value) in std::env::vars_os() {
-            let text = name.to_string_lossy();
-            match set.get(&*text) {
-                Some(wanted) if *wanted == value => _ = set.remove(&*text),
-                Some(_) => {}
-                // The daemon's variables that are not exportable stay, such as its home, which a task needs to submit jobs.
-                None if !is_exportable(&text) => {}
-                None => unset.push(name),
-            }
-        }
-        Self { set: set.into_iter().collect(), unset }
-    }
-
-    pub fn get(&self, name: &str) -> Option<OsString> {
-        let inherited = || std::env::var_os(name).filter(|_| self.unset.iter().all(|unset| unset != name));
-        self.set.iter().find(|(own, _)| own == name).map(|(_, value)| value.clone()).or_else(inherited)
-    }
-}
+/// Runs a script in an image that has no bash. Not every `sh` knows `pipefail`.
+const PLAIN_SH: &str = r#"if (set -o pipefail) 2>/dev/null; then set -o pipefail; fi; script=$1; shift; . "$script""#;
 
 pub(super) struct Command {
     pub launch: Launch,
@@ -97,18 +26,22 @@ pub(super) struct Command {
 }
 
 /// `granted` has the ids of the attempt's devices, and `dir` is where it runs. Its scripts are named `stem` plus an
-/// extension. `own` is the environment that it starts from.
+/// extension. `own` is the environment that it starts from. The launch has yet to [enter](Installed::enter) its `software`.
 pub(super) fn build(
     dispatch: &Dispatch,
     granted: &[NamedResource],
     host: &HostProfile,
-    dir: &Path,
-    stem: &Path,
+    (dir, stem): (&Path, &Path),
     own: Environment,
+    software: Option<&Installed>,
 ) -> Command {
     let (work, program) = (&dispatch.work, &dispatch.work.program);
     let threads = dispatch.need.cpus.0.div_ceil(1_000).to_string();
-    let Environment { set: mut env, unset } = own;
+    let Environment { set: mut env, unset } = match software {
+        Some(software) => software.environment(own, work.environment.is_some()),
+        None => own,
+    };
+    let has_bash = software.is_none_or(|software| software.has_bash);
     let is_exported = |name: &str| work.environment.iter().flat_map(|all| all.iter()).any(|(other, _)| other == name);
     let is_users = |name: &str| is_exported(name) || program.env.iter().any(|(other, _)| other == name);
     let mut users = Vec::new();
@@ -173,6 +106,14 @@ pub(super) fn build(
         Run::Script(text) => {
             files.push((script.clone(), text.clone().into_bytes()));
             match interpreter(text) {
+                None if !has_bash => (
+                    ["sh", "-euc", PLAIN_SH, "sh"]
+                        .map(OsString::from)
+                        .into_iter()
+                        .chain([script.clone().into()])
+                        .collect(),
+                    false,
+                ),
                 None if prelude.is_empty() => (strict("-euo"), true),
                 None => {
                     source("set -u\n", &mut prelude);
@@ -188,7 +129,10 @@ pub(super) fn build(
             }
         }
     };
-    if is_bash && prelude.is_empty() {
+    if !has_bash && let Some(setup) = &program.setup {
+        argv.splice(..0, ["sh".into(), "-e".into(), prelude_file.clone().into()]);
+        files.push((prelude_file, format!("{setup}\n\nexec \"$@\"").into_bytes()));
+    } else if is_bash && prelude.is_empty() {
         argv.push(script.into());
     } else if is_bash {
         // With the script's path as `$0`, the script cannot tell that it was sourced.
@@ -217,6 +161,7 @@ pub(super) fn build(
         preemption_grace: work.has_checkpoint.then_some(Work::HURRIED_SAVING_TIME),
         umask: work.umask,
         has_stdin: work.has_stdin,
+        rotates_logs: work.replica.is_some(),
         limits: Vec::new(),
         outputs: work.outputs.iter().map(|output| output.path.clone()).collect(),
     };

@@ -4,10 +4,11 @@ pub(crate) mod adoption;
 mod checkpoints;
 mod connection;
 mod environments;
+mod replicas;
+mod software;
 mod stdin;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -31,10 +32,12 @@ pub(crate) use self::connection::Reaper;
 pub use self::connection::stop_unattended_tasks;
 use self::connection::{ORDER_QUEUE, reaper_exit, write_orders};
 use self::environments::Environments;
+use self::replicas::{PastAttempts, Replica};
 use self::stdin::Stdins;
 use super::checkpoint::CheckpointDir;
 use super::reaper::protocol::{Desired, End, Event, Kept, Launch, Order};
 use super::sandbox::Sandbox;
+use super::software::{Installed, Shelf};
 use super::toolchain::Inspector;
 use super::{Finished, Measurement, Queued, RunMode, Runner, Running, Signal, Survivor, catch_panic, command};
 use crate::store::blobs::Store;
@@ -70,6 +73,8 @@ struct Active {
     desired: watch::Sender<Desired>,
     is_launched: bool,
     checkpoint: Option<SharedDir>,
+    software: Option<Arc<Installed>>,
+    replica: Option<Box<Replica>>,
     ended: Option<oneshot::Sender<End>>,
     /// Changes when one of the attempt's logs grows, and closes when they are complete.
     wrote: watch::Sender<()>,
@@ -92,7 +97,10 @@ pub(crate) struct ProcessRunner {
     newly_logged: Mutex<Vec<AttemptId>>,
     stdins: Stdins,
     pub environments: Environments,
+    pub shelf: Shelf,
+    past_attempts: PastAttempts,
     work: PathBuf,
+    logs: PathBuf,
     store: Arc<Store>,
     orders: mpsc::Sender<Option<Order>>,
     active: Mutex<HashMap<AttemptId, Active>>,
@@ -107,6 +115,7 @@ pub(crate) struct ProcessRunner {
 impl Runner for ProcessRunner {
     fn start(self: Arc<Self>, dispatch: Arc<Dispatch>, mut granted: Vec<NamedResource>, queued: Queued) -> Running {
         let watched = self.watch_over(&dispatch, RunMode { class: dispatch.info.class, is_frozen: false }, false);
+        let dispatch = self.open_replica(dispatch);
         // The empty list of GPUs goes first, so that any which were granted replace it.
         granted.splice(..0, self.hides_gpus.then(|| NamedResource::of_ids(GPUS, Vec::new())));
         Box::pin(self.run(dispatch, granted, queued, watched))
@@ -175,6 +184,7 @@ impl Runner for ProcessRunner {
 
     fn close_job(&self, job: JobKey, may_be_retried: bool) {
         self.have_dir.lock().remove(&job);
+        self.past_attempts.lock().retain(|&(other, _), _| other != job);
         self.environments.close_job(job, may_be_retried);
     }
 }
@@ -201,7 +211,10 @@ impl ProcessRunner {
             newly_logged: Mutex::default(),
             stdins: Stdins::default(),
             environments: Environments::new(home.path().into()),
+            shelf: Shelf::open(home.software()),
+            past_attempts: Mutex::default(),
             work: home.work(),
+            logs: home.logs(),
             store,
             orders,
             active: Mutex::default(),
@@ -287,11 +300,6 @@ impl ProcessRunner {
         }
     }
 
-    fn command(&self, dispatch: &Dispatch, granted: &[NamedResource], dir: &Path) -> command::Command {
-        let own = self.environments.get(dispatch.work.key, dispatch.work.environment.as_ref());
-        command::build(dispatch, granted, &self.host, dir, &self.stem(dispatch.attempt), own)
-    }
-
     /// The receiver changes when the attempt next writes to a log, or ends. `None` if it is not running here.
     pub async fn watch(&self, attempt: AttemptId) -> Option<watch::Receiver<()>> {
         let wrote = self.active.lock().get(&attempt)?.wrote.subscribe();
@@ -309,8 +317,15 @@ impl ProcessRunner {
         let ((desired, changes), (ended, end)) = (watch::channel(Desired::Run(mode)), oneshot::channel());
         let dir = || CheckpointDir::new(&self.stem(dispatch.attempt), dispatch.work.key, dispatch.task, is_adopted);
         let checkpoint = dispatch.work.has_checkpoint.then(|| Arc::new(Mutex::new(dir())));
-        let active =
-            Active { desired, is_launched: false, checkpoint, ended: Some(ended), wrote: watch::Sender::new(()) };
+        let active = Active {
+            desired,
+            is_launched: false,
+            checkpoint,
+            software: None,
+            replica: None,
+            ended: Some(ended),
+            wrote: watch::Sender::new(()),
+        };
         self.active.lock().insert(dispatch.attempt, active);
         if dispatch.work.has_stdin {
             self.stdins.open(dispatch.attempt);
@@ -408,9 +423,17 @@ impl ProcessRunner {
 
     /// The launch of a command that runs in place and needs no script. That takes no disk work, and so no other thread.
     fn bare_launch(&self, dispatch: &Dispatch, granted: &[NamedResource]) -> Option<Launch> {
-        let dir = dispatch.work.in_place.as_deref().filter(|_| !dispatch.work.has_checkpoint)?;
-        self.have_dir.lock().get(&dispatch.work.key)?;
-        let command = self.command(dispatch, granted, Path::new(dir));
+        let work = &dispatch.work;
+        let is_bare = !work.has_checkpoint && work.replica.is_none() && !work.program.runs_in_image();
+        let dir = Path::new(work.in_place.as_deref().filter(|_| is_bare)?);
+        self.have_dir.lock().get(&work.key)?;
+        let software = work.program.software.map_or(Some(None), |id| self.shelf.get(id).map(Some))?;
+        let (own, stem) = (self.environments.get(work.key, work.environment.as_ref()), self.stem(dispatch.attempt));
+        let mut command = command::build(dispatch, granted, &self.host, (dir, &stem), own, software.as_deref());
+        if let Some(software) = software {
+            software.put_on_path(&mut command.launch);
+            self.active.lock().entry(dispatch.attempt).and_modify(|active| active.software = Some(software));
+        }
         command.files.is_empty().then_some(command.launch)
     }
 
@@ -455,12 +478,8 @@ impl ProcessRunner {
             finished.exit.absent = self.store.absent_inputs(self.here, work);
             return Err(Ending::Broken(format!("cannot restore the task's checkpoint: {error}")));
         }
-        let command = self.command(dispatch, granted, dir);
-        for (path, contents) in command.files {
-            let path = finished.files.push_mut(path);
-            fs::write(&*path, contents)
-                .map_err(|error| Ending::Broken(format!("cannot write {}: {error}", path.display())))?;
-        }
-        Ok(command.launch)
+        let dir = dir.to_owned();
+        self.prepare_probe(dispatch, granted, &dir, finished)?;
+        self.write_command(dispatch, granted, (&dir, &self.stem(dispatch.attempt)), finished)
     }
 }

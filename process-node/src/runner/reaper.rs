@@ -20,7 +20,7 @@ mod stdin;
 mod supervisor;
 pub(crate) mod tree;
 
-pub(crate) use self::log::{Bound, Log, log_path};
+pub(crate) use self::log::{Bound, Log, log_path, older};
 pub(crate) use self::stdin::FEEDER_PATIENCE;
 pub use self::supervisor::run;
 pub use self::tree::{children, signal_trees};

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use walkdir::WalkDir;
 
 use super::DEFAULT_PATH;
-use super::command::Environment;
+use super::environment::Environment;
 use crate::store::stamp::{self, Memo};
 
 /// A larger file is identified by its size and modification time.
@@ -71,6 +71,16 @@ impl<'a> Inspector<'a> {
 
     pub fn hash(&mut self, values: &TaskValues) -> u64 {
         let own: HashMap<_, _> = self.program.env.iter().chain(&values.all).cloned().collect();
+        let mut fields = FieldHasher::new("toolchain");
+        if self.program.software.is_some() {
+            // Nothing here tells which variables its programs read.
+            for (name, value) in values.all.iter().filter(|(name, _)| values.unread.contains(name)) {
+                fields.add("unread", name).add("value", value);
+            }
+        }
+        if self.program.runs_in_image() {
+            return u64::from_le_bytes(fields.finish());
+        }
         let mut scope = Scope { assigned: own.clone(), environment: self.environment };
         let (mut files, mut variables) = (BTreeMap::new(), BTreeMap::new());
         let (mut read, mut written) = (HashSet::new(), HashSet::new());
@@ -110,7 +120,6 @@ impl<'a> Inspector<'a> {
                 }
             }
         }
-        let mut fields = FieldHasher::new("toolchain");
         let is_read = |name: &String| !name.starts_with('/') || read.contains(name) || !written.contains(name);
         for (name, digest) in files.iter().filter(|(name, _)| is_read(name)) {
             fields.add("file", name).add("contents", digest.0);

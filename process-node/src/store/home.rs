@@ -143,6 +143,15 @@ impl Home {
         self.0.join("sandboxes.tmp")
     }
 
+    pub(crate) fn software(&self) -> PathBuf {
+        self.0.join("software")
+    }
+
+    /// The folder in which commands and the daemon build environments.
+    pub(crate) fn builds(&self) -> PathBuf {
+        self.0.join("builds.tmp")
+    }
+
     pub(crate) fn membership_file(&self) -> PathBuf {
         self.0.join(MEMBERSHIP)
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::fields::FieldHasher;
+use super::files::Contents;
 
 pub type Variables = Arc<[(String, OsString)]>;
 
@@ -19,10 +20,43 @@ pub struct Program {
     pub run: Run,
     pub setup: Option<String>,
     pub env: Vec<(String, String)>,
+    pub software: Option<SoftwareId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum SoftwareKind {
+    Image,
+    Python,
+    Conda,
+}
+
+impl SoftwareKind {
+    pub const ALL: [Self; 3] = [Self::Image, Self::Python, Self::Conda];
+
+    pub fn key(self) -> &'static str {
+        ["image", "python", "conda"][self as usize]
+    }
+}
+
+/// Names an environment by the exact versions of all that is in it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SoftwareId {
+    pub kind: SoftwareKind,
+    pub hash: Contents,
+}
+
+impl std::fmt::Display for SoftwareId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}-{:032x}", self.kind.key(), u128::from_be_bytes(self.hash.0))
+    }
 }
 
 impl Program {
-    /// Adds the command and its setup to a hash.
+    pub fn runs_in_image(&self) -> bool {
+        self.software.is_some_and(|id| id.kind == SoftwareKind::Image)
+    }
+
+    /// Adds the command, its setup and its software to a hash.
     pub(crate) fn hash_command(&self, fields: &mut FieldHasher) {
         match &self.run {
             Run::Script(text) => _ = fields.add("script", text),
@@ -30,6 +64,9 @@ impl Program {
         }
         if let Some(setup) = &self.setup {
             fields.add("setup", setup);
+        }
+        if let Some(software) = self.software {
+            fields.add("software", software.hash.0);
         }
     }
 

@@ -10,6 +10,9 @@ pub const SHORTEST: Micros = Micros::from_millis(1);
 
 /// Stands for a wait of unknown length.
 pub const BUSY: Micros = Micros::from_secs(86_400);
+/// The run time of a service's replica. A wait of [`NEVER`] or more is one for its end.
+pub const FOREVER: Micros = Micros::from_secs(3_650 * 86_400);
+pub const NEVER: Micros = Micros::from_secs(45 * 86_400);
 
 /// Levels of free resources, each with the offset at which it begins. The first begins at zero, and the last lasts for
 /// ever.

@@ -8,10 +8,10 @@ mod pool;
 mod task;
 
 pub use self::command::{Batch, Command, Ended, FileLocations, JobEnd, Retention, Submit, Supersession, Verdict};
-pub use self::host::{HostProfile, HostRecord, Isolation, Pool, Presence};
+pub use self::host::{HostProfile, HostRecord, Isolation, Pool, Presence, Relabelling};
 pub use self::job::{Corrections, JobRecord, JobState, Lack, PastForecasts, Progress, TaskCounts};
 pub use self::pool::{PoolId, PoolSettings, Temporary};
 pub use self::task::{
-    AttemptRecord, Candidate, Checkpoint, DispatchInfo, Ending, Intent, KeptCheckpoint, Placement, Remains, TaskRecord,
-    TaskState, Usage,
+    AttemptRecord, Candidate, Checkpoint, DispatchInfo, Ending, Intent, KeptCheckpoint, Placement, Readiness, Remains,
+    Replica, TaskRecord, TaskState, Usage,
 };

@@ -2,18 +2,23 @@
 
 mod axes;
 mod files;
+pub mod labels;
 mod segment;
+mod service;
 mod sizing;
+mod software;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::axes::{Among, Axis, Exclusion, Growth, ListFormat, NumberRun, Values, is_off};
 pub use self::files::{Field, Inheritance, Input, Output, Part, Pattern, Source};
+pub use self::labels::Labels;
 pub use self::segment::Segment;
+pub use self::service::{Probe, Service};
 pub use self::sizing::{Quantity, Size};
+pub use self::software::{BuildFailure, Recipe, Software};
 use super::launch::LaunchOptions;
 pub use super::listing::Listing;
 use super::reuse::{CacheKey, CachedResult};
@@ -29,8 +34,6 @@ use crate::model::resources::{Bytes, MilliCpus, Resources};
 use crate::model::sharing::{Class, DEFAULT_GROUP};
 use crate::model::term::{Term, TimeNeeded};
 use crate::model::time::{Micros, Moment};
-
-pub type Labels = BTreeMap<String, String>;
 
 /// A job with the snapshot of its inputs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -80,6 +83,10 @@ pub struct JobSpec {
     pub has_stdin: bool,
     /// The job is that of a Python executor. It starts with no steps, and gains one for each function.
     pub is_executor: bool,
+    /// The environments of the steps. Their archives are among `files`, under names that are no paths.
+    pub software: Vec<Software>,
+    /// How often `apply` has changed the job.
+    pub revision: u32,
 }
 
 /// What a job knows of the jobs that it runs after, and passes on to the jobs that run after it.
@@ -94,6 +101,20 @@ pub struct EarlierJobs {
 impl JobSpec {
     pub fn group(&self) -> &str {
         self.group.as_deref().unwrap_or(DEFAULT_GROUP)
+    }
+
+    pub fn has_services(&self) -> bool {
+        self.steps.iter().any(|step| step.service.is_some())
+    }
+
+    /// Whether the job runs until it is cancelled.
+    pub fn has_only_services(&self) -> bool {
+        self.has_services() && self.steps.iter().all(|step| step.service.is_some() || step.builtin.is_some())
+    }
+
+    pub fn software_of(&self, step: &Step) -> Option<&Software> {
+        let id = step.program.software?;
+        self.software.iter().find(|software| software.id == id)
     }
 
     /// The history keys of the first few thousand steps. No history is kept for later ones.
@@ -148,6 +169,11 @@ pub struct Step {
     pub takes_all_mem: bool,
     /// The tasks are [calls](crate::wire::calls) of a function, which come as the job runs. `program` starts a worker.
     pub takes_calls: bool,
+    /// Submit turns this into the `software` of `program`.
+    pub recipe: Option<Recipe>,
+    pub service: Option<Service>,
+    /// The names of the services that must be ready before a task starts.
+    pub uses: Vec<String>,
 }
 
 impl Step {

@@ -27,6 +27,10 @@ pub struct Outline {
     pub turnaround: Micros,
     /// The hosts that hold the submitted files.
     pub sources: Vec<HostId>,
+    /// The room that the job's replicas take. Services are not among `steps`.
+    pub replicas: Vec<(HostId, Resources)>,
+    /// The job has only services.
+    pub is_endless: bool,
     pub requirements: Vec<Requirements>,
     pub steps: Vec<StepOutline>,
     /// Each comes after all that it waits for.

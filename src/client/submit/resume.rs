@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use apollo_job_manager::plan::Plan;
-use apollo_process_node::runner::command::own_environment;
+use apollo_process_node::runner::environment::own_environment;
 use apollo_process_node::store::delivery::Entries;
 use apollo_shared::model::files::{Blob, Digest};
 use apollo_shared::model::ids::{FileId, HostId, JobId, JobKey, TaskId};

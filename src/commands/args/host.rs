@@ -168,7 +168,7 @@ pub struct DoctorArgs {
     pub listen: Option<String>,
 }
 
-fn label(text: &str) -> Result<(String, String), String> {
+pub(super) fn label(text: &str) -> Result<(String, String), String> {
     match pair(text)? {
         (key, _) if key == "name" => Err("the label `name` is set with --name".into()),
         _ if text.len() > 200 => Err("a label is at most 200 bytes long".into()),

@@ -36,6 +36,38 @@ pub struct SubmitArgs {
 }
 
 #[derive(Args)]
+pub struct ApplyArgs {
+    /// A job file that has only services
+    #[arg(value_name = "JOB.toml")]
+    pub file: PathBuf,
+    /// The job's name
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Give a parameter this value
+    #[arg(long, value_name = "NAME=VALUE", value_parser = pair)]
+    pub set: Vec<(String, String)>,
+    /// Give the replicas this shell's environment in place of their daemon's; it is stored with the job
+    #[arg(long)]
+    pub export_env: bool,
+    /// Take the file even if no present host could run it
+    #[arg(long)]
+    pub wait_for_hosts: bool,
+    /// Return at once, and do not wait until the replicas are ready
+    #[arg(long)]
+    pub no_wait: bool,
+}
+
+impl From<ApplyArgs> for SubmitArgs {
+    fn from(ApplyArgs { file, name, set, export_env, wait_for_hosts, .. }: ApplyArgs) -> Self {
+        Self {
+            after: Vec::new(),
+            wait_for_hosts,
+            job: JobArgs { file: Some(file), name, set, export_env, ..JobArgs::default() },
+        }
+    }
+}
+
+#[derive(Args)]
 pub struct ShellArgs {
     /// A job's id, or `last`
     pub job: JobRef,
@@ -61,7 +93,7 @@ pub struct PlanArgs {
     pub job: JobArgs,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(group(ArgGroup::new("what").required(true).args(["file", "script", "argv"])))]
 pub struct JobArgs {
     /// A job file
@@ -103,12 +135,21 @@ pub struct JobArgs {
     /// Give the tasks this shell's environment in place of their daemon's; it is stored with the job
     #[arg(long)]
     pub export_env: bool,
+    /// Run in this container image: a name in a registry, oci:DIR or oci-archive:FILE
+    #[arg(long, value_name = "NAME")]
+    pub image: Option<String>,
+    /// Run with this Python package, or with those of a requirements.txt or a pyproject.toml
+    #[arg(long, value_name = "WHAT")]
+    pub python: Vec<String>,
+    /// Run with this conda package, or with those of an environment.yml
+    #[arg(long, value_name = "WHAT")]
+    pub conda: Vec<String>,
     #[command(flatten)]
     pub step: StepArgs,
 }
 
 // The step keys of a job file, as flags. This is no doc comment, since clap would show that as the commands' help.
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "For a command or script")]
 #[group(conflicts_with = "file")]
 pub struct StepArgs {
@@ -154,7 +195,7 @@ pub struct StepArgs {
     /// regular, opportunistic, or auto: regular within the group's quota and opportunistic beyond it [default: auto]
     #[arg(long)]
     pub class: Option<String>,
-    /// Only on hosts with this label; every host has name=ITS_NAME
+    /// Only on hosts with this label, with any of the values if it is given twice, or with K!=V without it; every host has name=ITS_NAME
     #[arg(long, value_name = "K=V", value_parser = pair)]
     pub on: Vec<(String, String)>,
     /// About how long a task takes, such as 90s

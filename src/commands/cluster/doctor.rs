@@ -57,6 +57,7 @@ pub async fn doctor(home: &Path, cluster: Option<&str>, args: &DoctorArgs, json:
                 }
                 (None, None, None, _) => {
                     findings.pass("daemon", "this home is in no cluster, so commands start a private daemon");
+                    findings.judge_images(apollo_process_node::runner::software::why_no_images().as_deref());
                     findings.judge_machine(&examine(&home));
                 }
             }

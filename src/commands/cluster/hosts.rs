@@ -5,7 +5,7 @@ use apollo_shared::model::named::Units;
 use apollo_shared::model::resources::{Bytes, Resources};
 use apollo_shared::model::sharing::ByClass;
 use apollo_shared::model::time::Micros;
-use apollo_shared::model::timeline::SHORTEST;
+use apollo_shared::model::timeline::{NEVER, SHORTEST};
 use apollo_shared::wire::client::rpc::HostStatus;
 use apollo_shared::wire::peer::report::Blame;
 
@@ -163,6 +163,7 @@ fn heat_map(status: &HostStatus) -> String {
             let (_, colour, mark) = SHADES[SHADES.partition_point(|shade| shade.0 <= wait) - 1];
             let text = match wait {
                 Micros::ZERO => "now".into(),
+                _ if wait >= NEVER => "never".into(),
                 _ if report.load.has_guesses => format!("{wait}?"),
                 _ => wait.to_string(),
             };

@@ -1,4 +1,4 @@
-//! The commands that look after a cluster: `drain`, `undrain`, `forget`, `retention`, `backup`, `restore` and `recover`.
+//! The commands that look after a cluster: `drain`, `undrain`, `label`, `forget`, `retention`, `backup`, `restore` and `recover`.
 
 use std::io::{Seek, Write};
 use std::path::Path;
@@ -42,6 +42,12 @@ pub async fn drain(client: &mut Client, name: &str, is_draining: bool) -> Result
         output::note("warning: no other host takes work, so jobs will wait");
     }
     Ok(())
+}
+
+pub async fn label(client: &mut Client, name: &str, labels: Vec<(String, String)>) -> Result<()> {
+    let (status, _) = find(client, name).await?;
+    let changes = labels.into_iter().map(|(key, value)| (key, Some(value).filter(|value| !value.is_empty())));
+    propose(client, Command::Label(status.host.id, changes.collect())).await
 }
 
 pub async fn forget(client: &mut Client, name: &str) -> Result<()> {

@@ -143,6 +143,7 @@ pub async fn status(client: &mut Client, job: JobRef, json: bool) -> Result<()> 
     if job.group != DEFAULT_GROUP {
         print(format_args!("  group      {}", safe(&job.group)))?;
     }
+    job.software.iter().try_for_each(|software| print(format_args!("  software   {}", safe(software))))?;
     if job.progress.frozen > 0 {
         let frozen = job.progress.frozen;
         print(format_args!("  frozen     {frozen} of the running tasks, until regular ones leave room"))?;

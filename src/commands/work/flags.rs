@@ -10,6 +10,8 @@ use anyhow::{Result, bail};
 use apollo_job_manager::compile::jobfile::{self, MAX_LIST_FILE, Origin, Selection, Settings};
 use apollo_job_manager::compile::text;
 use apollo_job_manager::plan::Plan;
+use apollo_process_node::runner::software::Build;
+use apollo_shared::stored::spec::Recipe;
 use toml::{Table, Value};
 
 use crate::client::submit::amend;
@@ -57,8 +59,9 @@ pub fn compile(args: &JobArgs, follows_jobs: bool) -> Result<Option<Plan>> {
     if !compiled.warnings.is_empty() {
         output::note(&compiled.warnings);
     }
+    let recipe = recipe_for_a_job_file(args)?;
     let overrides = [args.name.is_some(), args.group.is_some(), args.priority.is_some(), args.max_failures.is_some()];
-    if !overrides.contains(&true) && !args.resume && !args.export_env {
+    if !overrides.contains(&true) && recipe.is_none() && !args.resume && !args.export_env {
         return Ok(Some(compiled.plan));
     }
     amend(&compiled.plan, |spec| {
@@ -67,6 +70,9 @@ pub fn compile(args: &JobArgs, follows_jobs: bool) -> Result<Option<Plan>> {
         spec.priority = args.priority.unwrap_or(spec.priority);
         spec.max_failures = args.max_failures.or(spec.max_failures);
         spec.resumes = args.resume;
+        for step in spec.steps.iter_mut().filter(|step| step.builtin.is_none()) {
+            step.recipe = step.recipe.take().or(recipe.clone());
+        }
         spec.environment = args.export_env.then(exported_environment);
     })
     .map(Some)
@@ -139,6 +145,57 @@ fn grouped(pairs: Vec<(String, String)>) -> Table {
     table(pairs.iter().map(|(key, _)| (key, values_of(key))))
 }
 
+fn conditions(on: &[(String, String)]) -> Result<Table, String> {
+    let mut all = Table::new();
+    for (key, values) in grouped(on.into()) {
+        let (label, condition) = match key.strip_suffix('!') {
+            Some(label) => (label, table([("not", values)]).into()),
+            None => (&*key, values),
+        };
+        if all.insert(label.into(), condition).is_some() {
+            return Err(format!("--on has both `{label}=` and `{label}!=`; name only the values that will do"));
+        }
+    }
+    Ok(all)
+}
+
+fn software_keys(args: &JobArgs) -> Table {
+    let image = args.image.clone().map(Value::from);
+    let keys = [("image", image), ("python", packages(&args.python)), ("conda", packages(&args.conda))];
+    keys.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect()
+}
+
+/// The software that the flags name. Its paths are absolute, since a job file's own start in the folder of that file.
+fn recipe_for_a_job_file(args: &JobArgs) -> Result<Option<Recipe>> {
+    let mut step = software_keys(args);
+    if args.file.is_none() || step.is_empty() {
+        return Ok(None);
+    }
+    step.insert("run".into(), "true".into());
+    let (job, here) = (one_step("", Table::new(), step).to_string(), std::env::current_dir()?);
+    let compiled = jobfile::compile(&job, &here, Origin::Flags)?;
+    let Some(mut recipe) = compiled.plan.spec().steps[0].recipe.clone() else { return Ok(None) };
+    let absolute = |path: &str| here.join(path).display().to_string();
+    recipe.file = recipe.file.as_deref().map(absolute);
+    if let Some((transport, path)) =
+        args.image.as_ref().filter(|it| Build::is_on_disk(it)).and_then(|it| it.split_once(':'))
+    {
+        recipe.items = vec![format!("{transport}:{}", absolute(path))];
+    }
+    Ok(Some(recipe))
+}
+
+/// One file, or else a list of packages.
+fn packages(given: &[String]) -> Option<Value> {
+    match given {
+        [] => None,
+        [file] if [".txt", ".in", ".toml", ".yml", ".yaml"].iter().any(|end| file.ends_with(end)) => {
+            Some(file.clone().into())
+        }
+        all => Some(all.to_vec().into()),
+    }
+}
+
 fn as_job_file(args: &JobArgs) -> Result<Table, String> {
     let flags = &args.step;
     let mut axes = Table::new();
@@ -154,11 +211,6 @@ fn as_job_file(args: &JobArgs) -> Result<Table, String> {
     }
     let exclude =
         flags.exclude.iter().map(|rule| rule.split(',').map(pair).collect::<Result<Vec<_>, _>>().map(grouped));
-    if let Some((label, _)) =
-        flags.on.iter().find(|(label, value)| flags.on.iter().any(|(other, wanted)| other == label && wanted != value))
-    {
-        return Err(format!("--on has `{label}` twice, and a host has only one value for a label"));
-    }
     let numbered =
         |prefix: &str, paths: &[String]| table((1..).map(|number| format!("{prefix}{number}")).zip(paths.to_vec()));
     let mut step = table([
@@ -172,7 +224,7 @@ fn as_job_file(args: &JobArgs) -> Result<Table, String> {
         ("once", flags.once.into()),
         ("checkpoint", flags.checkpoint.into()),
         ("sandbox", flags.sandbox.into()),
-        ("on", table(flags.on.clone()).into()),
+        ("on", conditions(&flags.on)?.into()),
         ("resources", table(flags.resource.clone()).into()),
         ("env", table(flags.env.clone()).into()),
     ]);
@@ -193,6 +245,7 @@ fn as_job_file(args: &JobArgs) -> Result<Table, String> {
         ("max_parallel", flags.max_parallel.map(Value::from)),
     ];
     step.extend(optional.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))));
+    step.extend(software_keys(args));
 
     let line = args.script.clone().unwrap_or_else(|| args.argv.join(" "));
     Ok(one_step(&line, axes, step))

@@ -30,6 +30,7 @@ use crate::commands::args::PlanArgs;
 use crate::output::forecast::{self, later_start, time_until};
 use crate::output::json::{Basis, Cpus};
 use crate::output::{count, hide_if_empty, note, print, print_json, print_wide_table, safe, shell_word, table};
+use apollo_shared::stored::spec::JobSpec;
 
 const NO_JOBS: &str = "there are no jobs to run after";
 
@@ -91,6 +92,11 @@ pub async fn plan(site: Option<Site>, PlanArgs { after, commands, job: args }: &
                 Some(site) => Some(Client::connect(site).await?),
                 None => connect(site.clone()).await?,
             };
+            if let Some(client) = client.as_mut().filter(|_| plan.steps().any(|(_, step)| step.recipe.is_some())) {
+                let mut spec = JobSpec::clone(plan.spec());
+                submit::software::preview(client, &mut spec).await?;
+                plan = submit::amend(&plan, |old| *old = spec)?;
+            }
             Some(resume::forecast(client.as_mut(), &mut plan, &record).await?)
         }
         false => None,

@@ -48,7 +48,10 @@ pub async fn shell(mut client: Client, args: &ShellArgs) -> Result<u8> {
         tempfile::Builder::new().prefix("apollo-shell-").tempdir().context("cannot make a folder for the copy")?;
     let mut copy = SandboxCopy::new(root.keep(), &work)?;
     tokio::select! {
-        filled = fill(&mut client, &mut copy, wanted, likely) => filled?,
+        filled = async {
+            fill(&mut client, &mut copy, wanted, likely.clone()).await?;
+            add_software(&mut client, &mut copy, &work, likely).await
+        } => filled?,
         _ = tokio::signal::ctrl_c() => return Ok(130),
     }
 
@@ -177,6 +180,19 @@ async fn fill(client: &mut Client, copy: &mut SandboxCopy, mut wanted: Vec<Wante
     }
     warn_of(gone.into_iter(), "left the caches of the hosts that are up");
     Ok(())
+}
+
+async fn add_software(client: &mut Client, copy: &mut SandboxCopy, work: &Work, likely: Vec<HostId>) -> Result<()> {
+    let Some((id, archive)) = work.program.software.zip(work.software.as_ref()) else { return Ok(()) };
+    let (kind, blob, mut file) = (id.kind.key(), archive.blob, tempfile::tempfile()?);
+    let holder = holders::find(client, &[blob], likely).await?.remove(&blob.digest);
+    let holder =
+        holder.with_context(|| format!("no host that is up has the task's `{kind}` any more; run the job again"))?;
+    holders::download(client, blob, holder, &file)
+        .await
+        .with_context(|| format!("cannot fetch the task's `{kind}`"))?;
+    file.rewind()?;
+    copy.put_software(id.kind, file).with_context(|| format!("cannot install the task's `{kind}`"))
 }
 
 fn warn_of(mut paths: impl Iterator<Item = String>, what: &str) {

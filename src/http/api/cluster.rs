@@ -12,6 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::page::Page;
 use crate::http::error::Result;
 use crate::http::{Access, App};
+use crate::output::json::Service;
 use crate::output::json::{Group, Host, HostState, Pool, Time};
 
 #[derive(Clone, Copy, Default, Deserialize, ToSchema)]
@@ -68,6 +69,12 @@ pub(super) async fn list_hosts(
 #[utoipa::path(get, path = "/pools", responses((status = 200, description = "All pools.", body = [Pool])))]
 pub(super) async fn list_pools(State(server): App) -> Result<Json<Vec<Pool>>> {
     Ok(Json(crate::client::pools::list_as_heard(&mut server.client().await?).await?))
+}
+
+/// List the services of the jobs that have not ended, with their replicas.
+#[utoipa::path(get, path = "/services", responses((status = 200, description = "All services.", body = [Service])))]
+pub(super) async fn list_services(State(server): App) -> Result<Json<Vec<Service>>> {
+    Ok(Json(crate::client::services::list(&mut server.client().await?).await?))
 }
 
 /// List groups, with their quotas and their use.

@@ -39,6 +39,8 @@ pub struct Job {
     frozen: u32,
     /// How many of the tasks that have succeeded took an earlier result, and did not run.
     reused: u32,
+    /// A line on each image or environment, with the versions that it was fixed at.
+    software: Vec<String>,
     submitted_at: Time,
     ended_at: Option<Time>,
     elapsed_ms: Millis,
@@ -102,6 +104,7 @@ impl Job {
             lacks_host: matches!(job.progress.lack, Some(Lack::Host(_))),
             frozen: job.progress.frozen,
             reused: job.progress.tasks.reused,
+            software: job.software.clone(),
             submitted_at: Time(job.submitted),
             ended_at: job.ended.map(Time),
             elapsed_ms: Millis(elapsed(job)),

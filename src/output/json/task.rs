@@ -226,6 +226,7 @@ pub enum WaitsFor {
     Contact,
     Job,
     Manager,
+    Service,
 }
 
 #[derive(Serialize, ToSchema)]

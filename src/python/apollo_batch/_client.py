@@ -48,6 +48,12 @@ def binary() -> str:
     raise JobError("cannot find the command `apollo`; install the package from its wheel, or set APOLLO_BINARY")
 
 
+def _interpreter() -> str:
+    """This one, by the name that has its version if there is such a one."""
+    named = os.path.join(os.path.dirname(sys.executable), f"python{_VERSION}")
+    return named if os.path.exists(named) else sys.executable
+
+
 def directory_identity(path: str) -> tuple[str, int, int]:
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read(), os.stat(path).st_dev, os.stat(path).st_ino
@@ -61,10 +67,10 @@ def _compiled(top: str) -> Iterator[tuple[str, tuple[str, bytes]]]:
         yield name, (spec.origin, marshal.dumps(spec.loader.get_code(name)))
 
 
-def _package(directory: str, defaults: str) -> bytes:
+def _package(directory: str, defaults: str, has_software: bool) -> bytes:
     """This package and cloudpickle, so that a host needs neither."""
     modules = dict([*_compiled("apollo_batch"), *_compiled("cloudpickle")])
-    installed = [path for path in sys.path if not is_own(path) and "-packages" in path]
+    installed = [path for path in sys.path if not is_own(path) and "-packages" in path and not has_software]
     settings = (directory, directory and directory_identity(directory), installed, defaults)
     return marshal.dumps((marshal.loads(modules["apollo_batch._start"][1]), (modules, settings)))
 
@@ -86,14 +92,23 @@ class Pipe:
 class Client(Link):
     def __init__(self, cluster: str | None, python: str | None, settings: dict[str, Any], defaults: str) -> None:
         pythons = [python] if python else [sys.executable, f"python{_VERSION}", "python3"]
-        settings = {**settings, "worker": ["sh", "-c", _LAUNCH, _BOOT, *pythons]}
+        has_software, variables = bool(settings["software"]), dict(os.environ)
+        if has_software:
+            pythons = [python] if python else ["python3"]
+            # A daemon that this starts must find an interpreter of this version.
+            variables["PATH"] = os.pathsep.join(
+                [*os.get_exec_path(), os.path.dirname(os.path.realpath(sys.executable))]
+            )
+        settings = {**settings, "interpreter": _interpreter(), "worker": ["sh", "-c", _LAUNCH, _BOOT, *pythons]}
         (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
         self.pipe: Pipe | None = Pipe(our_output)
         self._input = our_input
         try:
             # In a session of its own, Ctrl-C reaches only the client, which decides what that means.
             command = [binary(), "__agent", *([f"--cluster={cluster}"] if cluster is not None else [])]
-            self._agent = subprocess.Popen(command, stdin=their_input, stdout=their_output, start_new_session=True)
+            self._agent = subprocess.Popen(
+                command, stdin=their_input, stdout=their_output, env=variables, start_new_session=True
+            )
         except BaseException:
             os.close(our_input)
             raise
@@ -106,7 +121,7 @@ class Client(Link):
             self._directory = os.getcwd()
         super().__init__(our_input)
         try:
-            opening = wire.text(json.dumps(settings)) + wire.sized(_package(self._directory, defaults))
+            opening = wire.text(json.dumps(settings)) + wire.sized(_package(self._directory, defaults, has_software))
             opened = json.loads(self.ask(wire.OPEN, opening).wait())
         except (CallError, BrokenExecutor) as error:
             self.abort()

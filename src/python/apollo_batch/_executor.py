@@ -20,7 +20,7 @@ from ._errors import CallError
 from ._future import Future, Results
 from ._link import Link
 from ._modules import Finder
-from ._options import merged
+from ._options import Packages, merged, software_keys
 
 T = TypeVar("T")
 
@@ -135,15 +135,18 @@ class _Owner:
 class Executor(concurrent.futures.Executor):
     """Runs calls on a cluster, as one job. With no cluster, it starts a daemon for this machine alone.
 
-    `cluster` is the address of any host, for a machine that has no daemon. `python` is the interpreter on the hosts; by
-    default that has the path of this one. `options` are the defaults for `options()`.
+    `cluster` is the address of any host, for a machine that has no daemon. `python`, `conda` and `image` are the software
+    that all calls bring along, as in a job file. `python` may also be the interpreter on the hosts, which by default has
+    the path of this one. `options` are the defaults for `options()`.
     """
 
     def __init__(
         self,
         *,
         cluster: str | None = None,
-        python: str | os.PathLike[str] | None = None,
+        python: Packages | None = None,
+        conda: Packages | None = None,
+        image: str | None = None,
         group: str | None = None,
         name: str | None = None,
         priority: int = 0,
@@ -153,9 +156,10 @@ class Executor(concurrent.futures.Executor):
     ) -> None:
         script = os.path.basename(getattr(sys.modules.get("__main__"), "__file__", None) or "python")
         keys = {"name": name or script, "priority": priority, **({"group": group} if group else {})}
-        settings = {"job": keys, "export_env": export_env, "wait_for_hosts": wait_for_hosts}
+        interpreter, software = software_keys(python, conda, image)
+        settings = {"job": keys, "software": software, "export_env": export_env, "wait_for_hosts": wait_for_hosts}
         defaults = merged("{}", options)
-        job = _OwnJob(Client(cluster, os.fspath(python) if python else None, settings, defaults))
+        job = _OwnJob(Client(cluster, interpreter, settings, defaults))
         self._adopt(job, _Owner(job), defaults)
 
     def _adopt(self, job: _Job, owner: _Owner | None, options: str) -> "Executor":

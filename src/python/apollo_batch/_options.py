@@ -5,7 +5,11 @@ import json
 import numbers
 import operator
 import os
+import sys
+from collections.abc import Sequence
 from typing import Any
+
+Packages = str | os.PathLike[str] | Sequence[str]
 
 _NAMES = "cpus mem gpus resources class on estimate timeout retries max_parallel env".split()  # noqa: SIM905
 _ADVICE = {
@@ -42,3 +46,17 @@ def merged(keys: str, options: dict[str, Any]) -> str:
     if isinstance(given.get("env"), dict):
         given["env"] = {**earlier.get("env", {}), **given["env"]}
     return json.dumps({**earlier, **given}, sort_keys=True, default=_plain)
+
+
+def software_keys(
+    python: Packages | None, conda: Packages | None, image: str | None
+) -> tuple[str | None, dict[str, str | list[str]]]:
+    """The interpreter, if `python` names one, and the step keys for the rest."""
+    given = {name: it for name, it in [("python", python), ("conda", conda), ("image", image)] if it is not None}
+    keys = {name: os.fspath(it) if isinstance(it, str | os.PathLike) else list(it) for name, it in given.items()}
+    if isinstance(packages := keys.get("conda"), list):
+        packages.append("python={}.{}".format(*sys.version_info))
+    interpreter = keys.get("python")
+    if isinstance(interpreter, str) and not interpreter.endswith((".txt", ".in", ".toml")):
+        return interpreter, {name: it for name, it in keys.items() if name != "python"}
+    return None, keys

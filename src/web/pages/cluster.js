@@ -8,6 +8,7 @@ import { html } from "../core/lib.js";
 import { oneOf, whole } from "../core/route.js";
 import { Hosts, Pools } from "./hosts.js";
 import { FIRST_JOB, JobTable } from "./jobs.js";
+import { Services } from "./services.js";
 
 /** @import { Live } from "../core/api.js" */
 /** @import { Route } from "../core/route.js" */
@@ -163,6 +164,7 @@ export function ClusterPage({ params }) {
       <${Tiles} cluster=${cluster} />
       <${Charts} cluster=${cluster} seconds=${seconds} ofMemory=${params.of === "memory"} />
       <${Hosts} params=${params} now=${cluster.now.at} />
+      <${Services} />
       <${Pools} />
       <div class="columns"><${ActiveJobs} /><${Groups} cluster=${cluster} offset=${whole(params.groups) ?? 0} /></div>`
     }`;

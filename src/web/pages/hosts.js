@@ -16,6 +16,8 @@ const ORDERS = { "": "As they joined", wait: "Longest wait first", use: "Fullest
 /** The least wait of each shade after the first. */
 const SHADES = [1, 1000, 10_000, 60_000, 3_600_000];
 const SHADE_NAMES = { heat0: "now", heat1: "< 1s", heat2: "< 10s", heat3: "< 1m", heat4: "< 1h", heat5: "more" };
+/** A wait this long is for the room of a service, which does not end. */
+const NEVER_MS = 45 * 86_400_000;
 /** Job managers distrust a host whose report is older than this. */
 const OVERDUE_MS = 2000;
 /** Pools are polled seldom, since each answer takes a reading of the whole roster. */
@@ -24,8 +26,10 @@ const POOLS_EVERY_MS = 5000;
 /** @param {{ name: string, matrix: Matrix }} props */
 function HeatMap({ name, matrix }) {
   /** @param {number} wait */
+  const text = (wait) => (wait >= NEVER_MS ? "never" : `${brief(wait)}${matrix.is_guess ? "?" : ""}`);
+  /** @param {number} wait */
   const cell = (wait) =>
-    html`<td class="heat${SHADES.filter((least) => wait >= least).length}">${wait ? `${brief(wait)}${matrix.is_guess ? "?" : ""}` : "0"}</td>`;
+    html`<td class="heat${SHADES.filter((least) => wait >= least).length}">${wait ? text(wait) : "0"}</td>`;
   const sizes = matrix.mem_bytes.map((size) => (size ? room(size) : "0B"));
   // The host's whole memory may be a trifle more than the size before it.
   const heads = sizes.map((size, index) => html`<th scope="col">${size}${size === sizes[index - 1] && "+"}</th>`);

@@ -9,6 +9,7 @@ import { useStore } from "../core/store.js";
 import { Graph } from "./job/graph.js";
 import { Tasks } from "./job/tasks.js";
 import { TimelineCard } from "./job/timeline.js";
+import { Services } from "./services.js";
 
 /** @import { Live, Refusal } from "../core/api.js" */
 /** @import { Pace } from "./job/task.js" */
@@ -172,6 +173,8 @@ export function JobPage({ id, params, canChange }) {
       </div>
     </header>
     <${Notices} job=${job} />
+    ${job.software.map((software) => html`<p class="quiet">With ${software}</p>`)}
     <${Tiles} job=${job} />
+    ${job.ended_at === null && html`<${Services} job=${job.id} />`}
     <${Details} job=${job} params=${params} />`;
 }

@@ -42,7 +42,7 @@ up $base
 say delegated hosts
 
 echo regular: "$(apollo run --cpus 2 --mem 100M -c "$own"'; echo $(id -u; cat memory.max cpu.weight pids.max /proc/self/oom_score_adj)')"
-echo opportunistic: "$(apollo run --class opportunistic -c "sleep 1; $own"'; echo $(cat cpu.weight; cut -d" " -f19 /proc/self/stat; cat /proc/self/oom_score_adj)')"
+echo opportunistic: "$(apollo run --class opportunistic -c "sleep 1; $own"'; echo $(cat cpu.idle; cut -d" " -f19 /proc/self/stat; cat /proc/self/oom_score_adj)')"
 
 neighbour=$(apollo submit --mem 50M -c "$(gate neighbour)")
 apollo run --mem 20M,400M -- dd if=/dev/zero of=/dev/null bs=64M count=1

@@ -174,23 +174,46 @@ pub fn rivalry(setup: &Setup, rivals: &[Rival], task: Micros) -> Result<Vec<f64>
 /// reservations have settled. They ask for the CPUs of all its hosts: 60% by regular tasks, and 40% by opportunistic ones.
 /// As in packing from scratch, the widest of each class come first, and the second class once the first has been measured.
 pub fn compaction(setup: &Setup) -> Result<u32> {
-    let (rng, window, mut jobs) = (&mut Rng::with_seed(setup.seed), (secs(40), secs(41)), Vec::new());
-    for (class, part, from) in [("regular", 0.6, secs(0)), ("opportunistic", 0.4, secs(30))] {
+    fewest_hosts(setup, &long_tasks(setup, false)?.concat())
+}
+
+/// As [`compaction`], with services for the regular tasks. Gives the hosts for all the work in one cluster, and then those
+/// for the services and for the batch work in a cluster each.
+pub fn segregation(setup: &Setup) -> Result<[u32; 3]> {
+    let [services, batch] = long_tasks(setup, true)?;
+    let together = fewest_hosts(setup, &[&services[..], &batch].concat())?;
+    Ok([together, fewest_hosts(setup, &services)?, fewest_hosts(setup, &batch)?])
+}
+
+/// The regular jobs, and the opportunistic ones.
+fn long_tasks(setup: &Setup, has_services: bool) -> Result<[Vec<Job>; 2]> {
+    let (rng, mut all) = (&mut Rng::with_seed(setup.seed), [Vec::new(), Vec::new()]);
+    for (jobs, (class, part, from)) in all.iter_mut().zip([("regular", 0.6, secs(0)), ("opportunistic", 0.4, secs(30))])
+    {
         let mut left = (setup.cpus().as_f64() * part) as u64;
         while left > 0 {
             let cpus = [1, 1, 2, 4][rng.usize(..4)].min(left);
             let (tasks, mem) = (rng.u64(1..=16).min(left / cpus), cpus * rng.u64(1_024..=4_096));
             let keys = format!("cpus = {cpus}\nmem = '{mem}M'\nclass = '{class}'");
-            let job = Job { arrival: from + secs(4 - cpus), ..array("default", tasks, secs(3_600), &keys, rng)? };
-            overask(jobs.push_mut(job), rng);
+            let mut job = array("default", tasks, secs(3_600), &keys, rng)?;
+            overask(&mut job, rng);
+            if has_services && class == "regular" {
+                let service = Job::from_toml(&format!("[service.s]\nreplicas = {tasks}\n{keys}"), |_| Micros::ZERO)?;
+                job = Job { true_uses: job.true_uses, ..service };
+            }
+            jobs.push(Job { arrival: from + secs(4 - cpus), ..job });
             left -= tasks * cpus;
         }
     }
-    let tasks: u32 = jobs.iter().map(|job| job.plan.task_count()).sum();
-    let (mut too_few, mut enough) = (setup.hosts / 2, setup.hosts * 3 / 2);
+    Ok(all)
+}
+
+fn fewest_hosts(setup: &Setup, jobs: &[Job]) -> Result<u32> {
+    let (tasks, window) = (jobs.iter().map(|job| job.plan.task_count()).sum::<u32>(), (secs(40), secs(41)));
+    let (mut too_few, mut enough) = (setup.hosts / 4, setup.hosts * 3 / 2);
     while enough - too_few > 1 {
         let hosts = too_few.midpoint(enough);
-        let segments = simulate_groups(&Setup { hosts, ..*setup }, &Groups::new(), &jobs, window.1)?.segments;
+        let segments = simulate_groups(&Setup { hosts, ..*setup }, &Groups::new(), jobs, window.1)?.segments;
         if mean_in(&segments, window, |_| 1.0) >= f64::from(tasks) * 0.998 { enough = hosts } else { too_few = hosts }
     }
     anyhow::ensure!(enough < setup.hosts * 3 / 2, "no number of hosts carried the tasks");

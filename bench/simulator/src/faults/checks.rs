@@ -87,6 +87,9 @@ tally! {
     callers,
     /// Large values that a client asked for and no host had.
     lost_values,
+    /// Changes to jobs of services, and the replicas that were found ready in the end.
+    revisions,
+    replicas,
 }
 
 /// What a host's hand-over has to take care of, as of when it was asked to stop.
@@ -150,10 +153,12 @@ fn has_panicked(cause: &Option<String>) -> bool {
 
 /// Whether a job has failed as a whole, while tasks were still to run.
 fn was_stopped(cause: &Option<String>) -> bool {
-    has_panicked(cause) || cause.as_ref().is_some_and(|cause| cause.contains("other values, but the `once` task"))
+    let is_stop =
+        |cause: &String| cause.contains("other values, but the `once` task") || cause.ends_with("did not get ready");
+    has_panicked(cause) || cause.as_ref().is_some_and(is_stop)
 }
 
-fn tasks_of(job: JobId, records: &MemoryRecords) -> Result<BTreeMap<TaskId, TaskRecord>> {
+pub(super) fn tasks_of(job: JobId, records: &MemoryRecords) -> Result<BTreeMap<TaskId, TaskRecord>> {
     let mut tasks = BTreeMap::new();
     Reader(records).visit_tasks(job, |task| _ = tasks.insert(task.task, task))?;
     Ok(tasks)
@@ -203,6 +208,11 @@ impl<'a> Checks<'a> {
         Ok(plan.clone())
     }
 
+    pub fn on_revised(&mut self, number: usize, plan: Arc<Plan>) {
+        self.plans[number] = plan;
+        self.tally.revisions += 1;
+    }
+
     pub fn runtime(&self, dispatch: &Dispatch) -> Micros {
         self.script.jobs[dispatch.work.key.index()].job.runtime(&self.plans[dispatch.work.key.index()], dispatch.task)
     }
@@ -211,8 +221,9 @@ impl<'a> Checks<'a> {
         let scripted = &self.script.jobs[dispatch.work.key.index()];
         let (attempt, name) = (dispatch.attempt, &dispatch.work.task);
         let plan = self.grow(dispatch.work.key, attempt.job, records)?;
-        let is_known =
-            plan.id_ranges().any(|ids| ids.contains(&dispatch.task.0)) && plan.task_name(dispatch.task) == *name;
+        // A service's version gets another name when a later one comes.
+        let is_named = || plan.task_name(dispatch.task) == *name || dispatch.work.replica.is_some();
+        let is_known = plan.id_ranges().any(|ids| ids.contains(&dispatch.task.0)) && is_named();
         ensure!(is_known, "{attempt} of `{name}` started, and the ledger has another task of its id, or none");
         self.segments_at_start.insert(attempt, plan.segments().len());
         for &(earlier, needs_only_end) in &scripted.after {
@@ -443,6 +454,9 @@ impl<'a> Checks<'a> {
                 record.attempts.iter().filter(|attempt| attempt.ending == Some(Ending::Exited(0))).collect();
             let have_ended = record.attempts.iter().all(|attempt| attempt.ending.is_some());
             ensure!(have_ended, "{name} has an attempt with no end");
+            if plan.step(plan.step_of(record.task)).service.is_some() {
+                continue;
+            }
             ensure!(
                 accepted.len() + usize::from(record.reuse().is_some())
                     == usize::from(record.state == TaskState::Succeeded),

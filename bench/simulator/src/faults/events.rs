@@ -49,6 +49,7 @@ pub(super) enum Local {
     CallEnded(AttemptId),
     /// The daemon stores the attempt's checkpoint directory.
     Checkpoint(AttemptId),
+    Probe(AttemptId),
     /// The reaper has gone without a daemon for as long as it may.
     Unattended,
     /// The node has finished its shutdown.

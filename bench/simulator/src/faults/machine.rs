@@ -202,6 +202,7 @@ impl Cluster<'_> {
             (Local::Alarm, _) if machine.alarm > now => Ok(()),
             (Local::Alarm, _) => self.feed(host, Vec::new()),
             (Local::Checkpoint(attempt), _) => self.save_checkpoint(host, attempt),
+            (Local::Probe(attempt), _) => self.probe(host, attempt),
             (Local::CallEnded(attempt), _) => self.end_call(host, attempt),
             (Local::Poll, _) => self.poll(host),
             (Local::Exit, _) => self.exit(host),
@@ -332,6 +333,7 @@ impl Cluster<'_> {
                 self.reap(host)?;
             }
             Effect::Checkpoint(attempt) => self.later(host, Micros::from_secs(1), Local::Checkpoint(attempt)),
+            Effect::Probe(attempt) => self.later(host, soon * 10, Local::Probe(attempt)),
             Effect::Forget(attempts) => attempts.iter().for_each(|attempt| _ = machine.ended.remove(attempt)),
             Effect::Detach => self.later(host, soon, Local::Input(Input::Detached)),
             Effect::Unpin(pins) => machine.store.retain(|(pin, _), _| !pins.contains(pin)),

@@ -93,7 +93,10 @@ impl Cluster<'_> {
         }
         self.note(format_args!("h{host} starts {} {} (task {})", dispatch.attempt, dispatch.work.task, dispatch.task));
         self.checks.on_start(host, &dispatch, &self.records)?;
-        let runtime = self.checks.runtime(&dispatch) - self.checks.on_resumed(&dispatch)?;
+        let runtime = match dispatch.work.replica {
+            Some(_) => self.replica_life(),
+            None => self.checks.runtime(&dispatch) - self.checks.on_resumed(&dispatch)?,
+        };
         let (class, lease_generation, started) = (dispatch.info.class, dispatch.info.lease_generation, self.now());
         let process =
             Process { dispatch, end: Ok(started + runtime), why: None, paused: None, class, lease_generation, started };

@@ -66,6 +66,9 @@ pub(super) enum Fault {
     Panic(usize),
     Cancel(usize),
     Retry(usize),
+    /// This job of services is changed, or is looked at and then cancelled.
+    Apply(usize),
+    Retire(usize),
     Drop {
         job: usize,
         first: u32,
@@ -208,6 +211,9 @@ impl Script {
         }
         if seed % 29 < 7 {
             script.make_hosts_temporary(rng);
+        }
+        if seed % 41 >= 32 {
+            script.add_services(rng)?;
         }
         script.has_executor = seed % 37 >= 27;
         // Blocks so small that the hosts are a large cluster, and most have only a part of it in view.

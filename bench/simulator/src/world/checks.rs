@@ -16,7 +16,7 @@ use crate::Job;
 struct OpenJob {
     /// The job's task graph, fed with the tasks that have really ended.
     graph: TaskGraph,
-    /// `None` with `--resume`, where a task may follow one that has run in another job, and if the job grows.
+    /// `None` with `--resume`, where a task may follow one that has run in another job, and if the job can gain tasks.
     startable: Option<Vec<bool>>,
     /// The ready tasks that have yet to start, each with when it became ready.
     waiting: FxHashMap<TaskId, Moment>,
@@ -49,7 +49,8 @@ impl Checks {
 
     pub fn on_arrival(&mut self, now: Moment, number: usize, job: &Job) {
         let graph = TaskGraph::new(Moment(0), job.plan.clone(), &[]);
-        let startable = (!job.plan.spec().resumes && !job.plan.can_grow()).then(|| vec![false; job.runtimes.len()]);
+        let startable = (!job.plan.spec().resumes && !job.plan.can_grow() && !job.plan.spec().has_only_services())
+            .then(|| vec![false; job.runtimes.len()]);
         let (waiting, completed, accepted) = Default::default();
         let open = OpenJob { graph, startable, waiting, completed, accepted };
         self.open.entry(number).or_insert(open).release(now);
@@ -99,7 +100,9 @@ impl Checks {
         if class == Class::Regular {
             self.used[run.host] -= run.need;
         }
-        if let Some(open) = self.open.get_mut(&run.job).filter(|open| is_complete && !open.graph.plan().can_grow()) {
+        if let Some(open) = self.open.get_mut(&run.job).filter(|open| {
+            is_complete && !open.graph.plan().can_grow() && !open.graph.plan().spec().has_only_services()
+        }) {
             open.completed.insert((run.task, run.host));
             open.graph.succeed(Moment(0), run.task);
             open.release(now);
@@ -116,7 +119,9 @@ impl Checks {
 
     pub fn on_end(&mut self, job: usize) -> Result<()> {
         let open = self.open.remove(&job).with_context(|| format!("job {job} ended twice"))?;
-        let missing = open.graph.plan().task_count() as usize - open.accepted.len();
+        let plan = open.graph.plan();
+        let ending = plan.steps().filter(|(_, step)| step.service.is_none()).map(|(id, _)| plan.step_size(id) as usize);
+        let missing = ending.sum::<usize>() - open.accepted.len();
         ensure!(missing == 0, "job {job} ended with no result for {missing} tasks");
         Ok(())
     }

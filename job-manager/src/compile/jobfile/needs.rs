@@ -1,11 +1,11 @@
-//! Reads what a step asks of a host: `mem`, `gpus`, `resources` and `class`.
+//! Reads what a step asks of a host: `mem`, `gpus`, `resources`, `on` and `class`.
 
 use std::collections::BTreeSet;
 
 use apollo_shared::model::named::{Named, Units, check_name};
 use apollo_shared::model::resources::Bytes;
 use apollo_shared::model::sharing::Class;
-use apollo_shared::stored::spec::{Field, Quantity, Size, Step};
+use apollo_shared::stored::spec::{Field, Quantity, Size, Step, labels};
 
 use super::Problems;
 use super::value::Entry;
@@ -53,6 +53,20 @@ pub(super) fn resources(entries: &[Entry], problems: &mut Problems) -> Vec<(Stri
     }
     amounts.sort();
     amounts
+}
+
+/// One entry of `on`: a value, a list of which any will do, or `{ not = … }` with either.
+pub(super) fn label(entry: &Entry, problems: &mut Problems) -> Option<(String, String)> {
+    let is_negated = entry.value().is_table();
+    let values = match &if is_negated { entry.table(problems) } else { vec![entry.clone()] }[..] {
+        [only] if !is_negated || only.key == "not" => only.items(),
+        _ => Vec::new(),
+    };
+    if values.is_empty() || entry.key.contains('\0') {
+        return entry.expected(problems, "a value, a list of values, or { not = … }");
+    }
+    let values = values.iter().map(|value| value.text(problems)).collect::<Option<Vec<_>>>()?;
+    Some((entry.key.into(), labels::condition(&values, is_negated)))
 }
 
 pub(super) fn class(entry: &Entry, problems: &mut Problems) -> Option<Class> {

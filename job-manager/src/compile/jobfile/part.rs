@@ -36,7 +36,7 @@ impl Selection {
         let (axes, fields) = (&whole.axes, Fields::new(&whole.axes, false));
         let targets =
             Vec::from_iter(self.until.iter().filter_map(|name| find_step(whole.spec(), "--until", name, problems)));
-        let mut needed = whole.ancestors(targets.iter().copied());
+        let mut needed = whole.prerequisites(targets.iter().copied());
         needed.extend(&targets);
         let chosen =
             self.by_name().into_iter().filter_map(|(name, values)| checked_field(&fields, name, &values, problems));

@@ -1,5 +1,8 @@
 //! Reads `[defaults]` and each `[step.NAME]`.
 
+mod service;
+mod software;
+
 use std::sync::Arc;
 
 use apollo_shared::model::ids::{AxisId, StepId};
@@ -16,7 +19,9 @@ use super::value::Entry;
 use super::{Origin, Place, needs, script};
 use crate::plan::{Axes, Space, path};
 
-pub(super) const KEYS: [&str; 26] = [
+pub(super) use self::service::check_order;
+
+pub(super) const KEYS: [&str; 30] = [
     "run",
     "each",
     "exclude",
@@ -43,6 +48,10 @@ pub(super) const KEYS: [&str; 26] = [
     "when",
     "optional",
     "params",
+    "image",
+    "python",
+    "conda",
+    "uses",
 ];
 /// The keys in which `{name}` may stand for an axis or a column.
 pub(super) const WITH_FIELDS: [&str; 7] = ["in", "out", "when", "cpus", "mem", "gpus", "timeout"];
@@ -52,7 +61,7 @@ const MAX_EACH: usize = 64;
 pub(super) fn read(
     spec: &mut JobSpec,
     defaults: &[Entry],
-    steps: &[Entry],
+    (steps, services): (&[Entry], &[Entry]),
     (origin, paired): (Origin, Option<AxisId>),
     problems: &mut Problems,
 ) -> Vec<Place> {
@@ -60,7 +69,9 @@ pub(super) fn read(
     let reader = Reader {
         fields: Fields::new(&axes, axes.iter().any(|axis| axis.values.count() == 0 && axis.growth.is_none())),
         params: &spec.params,
-        step_ids: steps.iter().map(|entry| entry.key).zip((0..).map(StepId)).collect(),
+        dir: std::path::Path::new(&*spec.dir),
+        services: services.iter().map(|entry| entry.key).collect(),
+        step_ids: steps.iter().chain(services).map(|entry| entry.key).zip((0..).map(StepId)).collect(),
         origin,
         paired,
     };
@@ -75,6 +86,26 @@ pub(super) fn read(
         let (step, place) = reader.step(entry, &Keys { defaults, own: &own }, problems);
         spec.steps.push(step);
         places.push(place);
+    }
+    let is_shared = |entry: &&Entry| !service::REFUSED.contains(&entry.key) && !service::OWN.contains(&entry.key);
+    let (defaults, mut axes) = (Vec::from_iter(defaults.iter().filter(is_shared).cloned()), Vec::new());
+    axes.extend(spec.axes.iter().take_while(|_| !services.is_empty()).cloned());
+    let known = Vec::from_iter(KEYS.into_iter().filter(|key| !service::REFUSED.contains(key)).chain(service::KEYS));
+    for entry in services {
+        let (own, unknown): (Vec<_>, _) = entry.table(problems).into_iter().partition(|it| known.contains(&it.key));
+        for key in unknown {
+            match service::REFUSED.contains(&key.key) {
+                true => _ = problems.error(key.key_span.clone(), format!("a service cannot have `{}`", key.key)),
+                false => key.unknown(problems, &known),
+            }
+        }
+        let (mut step, place) = reader.step(entry, &Keys { defaults: &defaults, own: &own }, problems);
+        service::convert(&mut step, entry, &own, spec, &mut axes, problems);
+        spec.steps.push(step);
+        places.push(place);
+    }
+    if !services.is_empty() {
+        spec.axes = axes.into();
     }
     places
 }
@@ -122,6 +153,8 @@ struct Reader<'a> {
     fields: Fields<'a>,
     params: &'a [(String, String)],
     step_ids: FxHashMap<&'a str, StepId>,
+    services: Vec<&'a str>,
+    dir: &'a std::path::Path,
     origin: Origin<'a>,
     /// The axis that stands for all, if they are paired.
     paired: Option<AxisId>,
@@ -144,7 +177,9 @@ impl Reader<'_> {
             gpus: keys.fixed("gpus").and_then(|gpus| needs::gpus(gpus, problems)).unwrap_or_default(),
             resources: needs::resources(&keys.table("resources", problems), problems),
             class: keys.get("class").and_then(|class| needs::class(class, problems)),
-            on: keys.pairs("on", problems).into_iter().map(|(label, value)| (label.key.to_owned(), value)).collect(),
+            on: keys.table("on", problems).iter().filter_map(|label| needs::label(label, problems)).collect(),
+            recipe: software::recipe(keys.own, keys.defaults, self.dir, problems),
+            uses: keys.items("uses").iter().filter_map(|item| self.service(item, problems)).collect(),
             estimate: keys.get("estimate").and_then(|estimate| estimate.parsed(problems)),
             timeout: keys.fixed("timeout").and_then(|timeout| match timeout.parsed(problems)? {
                 Micros::ZERO => timeout.expected(problems, "more than zero; leave it out for no limit"),
@@ -244,6 +279,13 @@ impl Reader<'_> {
             }
         }
         needs::check_sizes(step, self.fields.axes, &entries, problems);
+    }
+
+    fn service(&self, item: &Entry, problems: &mut Problems) -> Option<String> {
+        let (name, known) = (item.text(problems)?, self.services.iter().copied());
+        self.services.contains(&name).then(|| name.into()).or_else(|| {
+            problems.error(item.span(), format!("there is no service `{name}`")).suggest(name, known).none()
+        })
     }
 
     fn param(&self, item: &Entry, problems: &mut Problems) -> Option<u32> {
@@ -418,5 +460,5 @@ fn program(step: &Entry, keys: &Keys, problems: &mut Problems) -> Program {
         }
         env.push((entry.key.to_owned(), value));
     }
-    Program { run: run.unwrap_or_default(), setup, env }
+    Program { run: run.unwrap_or_default(), setup, env, software: None }
 }

@@ -24,6 +24,8 @@ struct File {
     holders: Vec<HostId>,
     /// Hosts that are fetching it for a queued attempt.
     fetchers: Vec<HostId>,
+    /// The last host to say that it lacks the file. Tasks that it was sent before then start without fetching it.
+    lacker: Option<HostId>,
     /// The readers that have yet to succeed. `None` for a file that stays until the job has succeeded.
     readers_left: Option<u32>,
 }
@@ -51,10 +53,17 @@ pub struct Lacking {
 pub struct Locality {
     /// What a host with none of them would have to fetch.
     pub all: Portion,
+    /// The part of that which is its software.
+    software: Bytes,
     held: BTreeMap<HostId, Portion>,
 }
 
 impl Locality {
+    /// The size of the task's data, on which its run time may depend.
+    pub fn input(&self) -> Bytes {
+        self.all.bytes - self.software
+    }
+
     /// What `host` would have to fetch, and whether it must also wait for fetches under way.
     pub fn missing_on(&self, host: HostId) -> Portion {
         let held = self.held.get(&host).copied().unwrap_or_default();
@@ -100,6 +109,13 @@ impl Catalog {
         self.values.get(&task).cloned().unwrap_or_else(|| self.plan.input_files(task))
     }
 
+    /// All that a host must have to run the task: its inputs, and its software.
+    pub fn needed(&self, task: TaskId) -> Vec<FileId> {
+        let mut files = self.inputs(task);
+        files.extend(self.plan.software_file(task));
+        files
+    }
+
     /// Gives the hosts that have the file, or are fetching it.
     pub fn remove(&mut self, id: FileId) -> Vec<HostId> {
         self.files.remove(&id).map(|file| [file.holders, file.fetchers].concat()).unwrap_or_default()
@@ -115,6 +131,7 @@ impl Catalog {
             blob,
             holders: Vec::new(),
             fetchers: Vec::new(),
+            lacker: None,
             readers_left: readers,
         });
         file.readers_left = readers.and(file.readers_left);
@@ -156,6 +173,7 @@ impl Catalog {
     pub fn on_absent(&mut self, absent: Absent) {
         if let Some(file) = self.files.get_mut(&absent.file).filter(|file| file.blob.digest == absent.digest) {
             file.holders.retain(|&holder| holder != absent.host);
+            file.lacker = Some(absent.host);
         }
         self.forget_localities();
     }
@@ -180,7 +198,8 @@ impl Catalog {
     }
 
     pub fn locality(&self, task: TaskId) -> Locality {
-        let (mut locality, inputs) = (Locality::default(), self.inputs(task));
+        let (mut locality, inputs) = (Locality::default(), self.needed(task));
+        locality.software = self.plan.software_file(task).and_then(|file| self.blob(file)).unwrap_or_default().size;
         for file in inputs.iter().filter_map(|file| self.files.get(file)).filter(|file| !file.blob.is_nothing()) {
             let add = |portion: &mut Portion, in_transit: bool| {
                 portion.bytes += file.blob.size;
@@ -195,7 +214,7 @@ impl Catalog {
     }
 
     pub fn lacking(&self, task: TaskId, host: HostId) -> impl Iterator<Item = Lacking> {
-        self.inputs(task).into_iter().filter_map(move |id| {
+        self.needed(task).into_iter().filter_map(move |id| {
             let file = self.files.get(&id).filter(|file| !file.blob.is_nothing() && !file.holders.contains(&host))?;
             Some(Lacking {
                 file: id,
@@ -230,11 +249,16 @@ impl Catalog {
     }
 
     pub fn on_dispatched(&mut self, task: TaskId, host: HostId) {
-        self.each_not_held(&self.inputs(task), host, |file| file.fetchers.push(host));
+        self.each_not_held(&self.needed(task), host, |file| {
+            file.fetchers.push(host);
+            file.lacker.take_if(|lacker| *lacker == host);
+        });
     }
 
     pub fn on_fetched(&mut self, task: TaskId, host: HostId) {
-        self.on_copied(&self.inputs(task), host);
+        self.each_not_held(&self.needed(task), host, |file| {
+            file.holders.extend((file.lacker != Some(host)).then_some(host))
+        });
     }
 
     pub fn on_copied(&mut self, files: &[FileId], host: HostId) {
@@ -242,7 +266,7 @@ impl Catalog {
     }
 
     pub fn on_not_fetched(&mut self, task: TaskId, host: HostId) {
-        self.each_not_held(&self.inputs(task), host, |_| {});
+        self.each_not_held(&self.needed(task), host, |_| {});
     }
 
     fn each_not_held(&mut self, inputs: &[FileId], host: HostId, change: impl Fn(&mut File)) {

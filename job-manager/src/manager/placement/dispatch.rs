@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
+use apollo_shared::model::estimate::Estimate;
 use apollo_shared::model::ids::{AttemptId, HostId, TaskId};
 use apollo_shared::model::sharing::{Class, Share};
 use apollo_shared::model::term::TimeNeeded;
 use apollo_shared::model::time::{Micros, Moment, Timing};
+use apollo_shared::model::timeline::{FOREVER, NEVER};
 use apollo_shared::stored::record::{DispatchInfo, Ending, Placement, TaskRecord};
 use apollo_shared::stored::reuse::CacheKey;
 use apollo_shared::wire::peer::message::{Dispatch, FetchFailure, Work};
@@ -62,7 +64,7 @@ impl Dispatcher {
     ) -> Want<'a> {
         let (locality, step) = (job.files.catalog.cached_locality(ready.task), plan.step(ready.step));
         let estimator = job.tasks.estimator();
-        let runtime = estimator.runtime(ready.step, Some(locality.all.bytes));
+        let runtime = estimator.runtime(ready.step, Some(locality.input()));
         let (run_length, runtime) =
             if step.takes_calls { job.calls.run_length(&job.tasks, ready, runtime) } else { (1, runtime) };
         let past = job.tasks.record(ready.task).into_iter().flat_map(|record| &record.attempts);
@@ -73,17 +75,24 @@ impl Dispatcher {
         let failed_on = past.filter(|past| !past.ending.as_ref().is_some_and(excuses_host)).map(|past| past.host);
         let failed_on = failed_on.chain(self.failed_fetches.get(&ready.task).map(|&(_, host)| host));
         let suspects = job.health.suspects(now, ready.step).map(|(host, _)| (host, SUSPECT_PENALTY));
+        let mut shunned =
+            Vec::from_iter(suspects.chain(failed_on.map(|host| (host, RETRY_PENALTY + runtime.mean * 2))));
+        let mut runtime = runtime;
+        if step.service.is_some() {
+            (runtime, shunned) = (Estimate::exactly(FOREVER), job.hosts_to_spare(ready));
+            shunned.extend(self.failed_fetches.get(&ready.task).map(|&(_, host)| (host, SUSPECT_PENALTY)));
+        }
         Want {
             ready,
             step,
             needs: ready.shape.tier.needs(step),
             viewers: job.viewers.of(step).cloned(),
-            learnt_mem: estimator.mem_to_reserve(ready.step, Some(locality.all.bytes)).max(own_peak),
+            learnt_mem: estimator.mem_to_reserve(ready.step, Some(locality.input())).max(own_peak),
             runtime,
             run_length,
             time_needed: if step.checkpoint { time_needed.with_checkpoints() } else { time_needed },
             spare: horizon - estimator.path(ready.step),
-            shunned: suspects.chain(failed_on.map(|host| (host, RETRY_PENALTY + runtime.mean * 2))).collect(),
+            shunned,
             locality,
         }
     }
@@ -105,17 +114,19 @@ impl Dispatcher {
         let (riders, run) =
             want.step.takes_calls.then(|| job.calls.gather_run(&mut job.tasks, want.ready, want.run_length)).unzip();
         self.last_serial += riders.as_ref().map_or(0, |riders| riders.len() as u64);
+        let (addresses, replica) = job.connect(cx, task);
         let (tasks, plan, catalog) = (&job.tasks, job.tasks.plan(), &job.files.catalog);
         let number = tasks.record(task).map_or(0, |record| record.attempts.len() as u32) + 1;
         let mut work = plan.work(catalog.key, task, number, |file| {
             file.producer().is_none_or(|producer| tasks.phase(producer).has_succeeded()).then_some(())?;
             catalog.input(file, choice.host, |host| cx.view.is_heard(cx.now, host))
         });
+        work.variables.extend(addresses);
         let mut predicted = choice.timing;
         if let Some(run) = run {
             let value = |file| catalog.input(file, choice.host, |host| cx.view.is_heard(cx.now, host));
             (work.inputs, work.run) = (catalog.inputs(task).into_iter().filter_map(value).collect(), Some(run.into()));
-            predicted.runtime = tasks.estimator().runtime(step, Some(want.locality.all.bytes)).on(choice.slowness).mean;
+            predicted.runtime = tasks.estimator().runtime(step, Some(want.locality.input())).on(choice.slowness).mean;
         }
         let since = if original.is_some() { cx.now } else { want.ready.since };
         let info = DispatchInfo {
@@ -143,7 +154,9 @@ impl Dispatcher {
             fetch: choice.fetch,
             contention: choice.contention,
             runtime: want.runtime.on(choice.slowness),
-            is_guess: !tasks.estimator().is_informed(step) && want.step.builtin.is_none(),
+            is_guess: !tasks.estimator().is_informed(step)
+                && want.step.builtin.is_none()
+                && want.step.service.is_none(),
             time_needed: want.time_needed,
             patience: self.longest_wait(cx, decision, job_rank.overdue),
             successor_path: plan.downstream_of(step).iter().map(|&next| tasks.graph().rank(next)).max(),
@@ -151,6 +164,7 @@ impl Dispatcher {
             work: Work {
                 mem_limit: want.ready.shape.tier.size.mem.or(want.step.mem_at(info.mem_tier)),
                 checkpoint: checkpoint.map(Box::new),
+                replica,
                 ..work
             },
         };
@@ -160,7 +174,7 @@ impl Dispatcher {
             host: choice.host,
             dispatched: cx.now,
             info,
-            input: want.locality.all.bytes,
+            input: want.locality.input(),
             slowness: choice.slowness,
             sibling: original,
             is_fresh: want.step.is_exclusive(),
@@ -186,6 +200,7 @@ impl Dispatcher {
     /// The wait beyond which the host should bounce the task.
     fn longest_wait(&self, cx: &Context, Decision { best, regret, .. }: &Decision, is_overdue: bool) -> Micros {
         let Timing { wait, transfer, runtime } = best.timing;
+        let runtime = if runtime >= NEVER { MOST_TOLERANCE } else { runtime };
         // The longer the second-best host would take, the less a bounce can gain. A cold view has yet to see that host.
         // A task that is sent only to reserve room can wait with its manager as well.
         let regret = if cx.view.is_cold() || !best.is_due() { Micros::ZERO } else { *regret };

@@ -31,7 +31,7 @@ impl Round<'_> {
             job.tasks.fail(cx.now, task, Some(cause));
             return Checked::Withheld;
         }
-        let has_inputs = !want.step.reads_files()
+        let has_inputs = !(want.step.reads_files() || want.step.program.software.is_some())
             || (job.files.secure_inputs(cx, &mut job.tasks, want.ready) && fits_a_disk(cx, &mut job.tasks, want, host));
         let has_values = |job: &mut ManagedJob| {
             job.calls.secure_values(cx, &mut job.tasks, &mut job.files.catalog, want.ready)

@@ -368,7 +368,9 @@ impl<'a, 'cx> Pass<'a, 'cx> {
         let gathered = state.timeline.first_change().filter(|_| is_scattered).map(|change| change.max(LOOKAHEAD * 2));
         let not_before =
             claimed_for.max(gathered).unwrap_or_default() + state.silence + if is_able { Micros::ZERO } else { BUSY };
-        let runtime = want.runtime.on(state.load.slowness).mean;
+        // A replica does not end any sooner on a fast host.
+        let is_replica = want.step.service.is_some();
+        let runtime = if is_replica { want.runtime.mean } else { want.runtime.on(state.load.slowness).mean };
         let wait = state.timeline.earliest(need, not_before, runtime)?;
         let start = if fetch > wait { state.timeline.earliest(need, fetch, runtime)? } else { wait };
         let is_in_time = |term: Term| term.fits(earliest_start + start, want.time_needed);
@@ -380,6 +382,7 @@ impl<'a, 'cx> Pass<'a, 'cx> {
         let crowding = (state.outside + need.cpus - state.timeline.free_now().cpus).min(state.outside);
         let extra =
             runtime.times(1.0 + state.risk + crowding.as_f64() / state.capacity.cpus.as_f64()) - want.runtime.mean;
+        let extra = if is_replica { Micros::ZERO } else { extra };
         let displacing = match state.spare {
             Some(spare) if !spare.covers(Resources { cpus: MilliCpus(0), ..need }) => KILLING,
             Some(spare) if spare.cpus < need.cpus => FREEZING,

@@ -33,6 +33,11 @@ pub(super) fn deadline(cx: &Context, tasks: &TaskTable, attempt: &Attempt, since
         return cx.now;
     }
     let is_wanted = !tasks.is_stopped() && !tasks.cancelling().contains(&attempt.ready.task);
-    let at_stake = if is_wanted { attempt.work_by(since) } else { Micros::ZERO };
+    // A replica has no work to lose, and is needed now.
+    let at_stake = if is_wanted && tasks.step_of(attempt.ready.task).service.is_none() {
+        attempt.work_by(since)
+    } else {
+        Micros::ZERO
+    };
     since + cx.tuning.patience(at_stake).max(LEAST)
 }

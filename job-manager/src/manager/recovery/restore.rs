@@ -69,9 +69,9 @@ pub fn restore_job(
 /// Notes what a task that has succeeded read, where, and how long it took.
 fn learn_from(job: &mut ManagedJob, record: &TaskRecord) {
     job.files.on_read(job.tasks.plan(), record.task);
-    let Some(accepted) = record.deciding() else { return };
+    let Some(accepted) = record.deciding().filter(|_| record.replica.is_none()) else { return };
     job.files.catalog.on_fetched(record.task, accepted.host);
-    let (step, input) = (job.tasks.plan().step_of(record.task), job.files.catalog.locality(record.task).all.bytes);
+    let (step, input) = (job.tasks.plan().step_of(record.task), job.files.catalog.locality(record.task).input());
     let runtime = job.tasks.whole_runtime(record.task, accepted.actual.runtime);
     job.tasks.estimator_mut().observe(step, input, runtime, accepted.usage.peak_mem);
     let plan = job.tasks.plan().clone();
@@ -101,7 +101,7 @@ fn restore_attempts(now: Moment, job: &mut ManagedJob, record: &TaskRecord) {
 pub fn inherited(job: &ManagedJob, mut ready: Ready, host: HostId, info: DispatchInfo, dispatched: Moment) -> Attempt {
     let size = job.tasks.plan().size_of(ready.task).unwrap_or_default();
     ready.shape.tier = Tier { mem_tier: info.mem_tier, size, ..job.tasks.tier(ready.task).unwrap_or_default() };
-    let input = job.files.catalog.locality(ready.task).all.bytes;
+    let input = job.files.catalog.locality(ready.task).input();
     Attempt { ready, host, dispatched, info, input, ..Attempt::default() }
 }
 

@@ -48,6 +48,10 @@ impl ParkedTasks {
         self.by_host.extract_if(.., |&mut (.., until)| until <= Some(now)).map(|(ready, ..)| ready).collect()
     }
 
+    pub(super) fn take(&mut self, task: TaskId) -> Vec<Ready> {
+        self.by_host.extract_if(.., |(ready, ..)| ready.task == task).map(|(ready, ..)| ready).collect()
+    }
+
     /// Each task, with the producer that it waits for if it waits for one.
     pub(super) fn all(&self) -> impl Iterator<Item = (TaskId, Option<TaskId>)> {
         let readers = self.by_producer.iter().flat_map(|(&producer, all)| all.iter().map(move |it| (it, producer)));

@@ -93,6 +93,8 @@ impl Harness {
             batches: 0,
             segments: 0,
             calls: None,
+            revision: None,
+            software: Vec::new(),
             input_holders: Vec::new(),
             initial_watermark: u32::MAX,
             is_rationed: false,
@@ -271,7 +273,17 @@ impl Harness {
     pub fn holding_since(&mut self, host: u32, names: &[&str], age: Micros) -> &mut Self {
         let held = |name: &&str| {
             let Dispatch { attempt, task, info, .. } = *self.dispatch(host, name);
-            Held { attempt, task, info, age, actual: Timing::default(), is_frozen: false, checkpoint: None, exit: None }
+            Held {
+                attempt,
+                task,
+                info,
+                age,
+                actual: Timing::default(),
+                is_frozen: false,
+                checkpoint: None,
+                probed: None,
+                exit: None,
+            }
         };
         let attempts = names.iter().map(held).collect();
         self.cluster.host(host).booked.truncate(names.len());

@@ -22,6 +22,8 @@ use crate::store::blocking;
 const ASKED_AT_ONCE: usize = 4_096;
 /// A submit that got no answer may take effect, or be repeated, for this long.
 const SUBMIT_TIME: Duration = Duration::from_secs(60);
+/// An environment is not dropped between one task and the next.
+const SOFTWARE_IDLE: Duration = Duration::from_secs(5);
 pub(crate) const MOST_ROOM_REQUESTS: usize = 64;
 
 pub(crate) async fn run(host: Arc<Host>, mut requests: mpsc::Receiver<RoomRequest>) {
@@ -34,7 +36,8 @@ pub(crate) async fn run(host: Arc<Host>, mut requests: mpsc::Receiver<RoomReques
     let (mut asked, mut left) = (Vec::<RoomRequest>::new(), Bytes::ZERO);
     loop {
         let sizes = sizes(&host);
-        let disk = eviction::usage(host.store.budget(), &sizes, &stages);
+        let mut disk = eviction::usage(host.store.budget(), &sizes, &stages);
+        disk.used += host.processes.shelf.usage();
         if told.replace(disk) != Some(disk) {
             host.node.tell(Input::Disk(disk)).await;
         }
@@ -124,7 +127,9 @@ async fn sweep(host: &Arc<Host>, sizes: &Sizes, before: &Stages, wanted: Vec<Byt
         }
         let order = EvictionOrder::new(now, &stages);
         let over_budget = |job, what| evict(&host, job, what, "over the disk budget");
-        order.keep_to_budget(host.store.budget(), &self::sizes(&host), over_budget);
+        let (budget, sizes, shelf) = (host.store.budget(), self::sizes(&host), &host.processes.shelf);
+        while eviction::is_software_in_the_way(budget, &sizes, shelf.usage()) && shelf.drop_one(SOFTWARE_IDLE) {}
+        order.keep_to_budget(budget - shelf.usage(), &sizes, over_budget);
         make_room(&host, &order, &wanted);
         Ok(stages)
     })
@@ -182,6 +187,8 @@ fn make_room(host: &Host, order: &EvictionOrder, wanted: &[Bytes]) {
         return;
     }
     host.store.drop_spares();
+    let most = wanted.iter().copied().fold(space.reserve, Bytes::max);
+    while host.store.space().free < most && host.processes.shelf.drop_one(SOFTWARE_IDLE) {}
     let goal = order.reachable_goal(host.store.space().free, &sizes(host), wanted).max(space.reserve);
     for (job, what) in order.files().take_while(|_| host.store.space().free < goal) {
         evict(host, job, what, "the disk is full");

@@ -17,6 +17,7 @@ use apollo_shared::wire::client::streams::{LogFile, LogPiece, LogStream, LogWant
 
 use crate::daemon::Host;
 use crate::runner::reaper::log_path;
+use crate::runner::reaper::older;
 use crate::store::blocking;
 
 pub const OFFERED_AT_ONCE: usize = 1_024;
@@ -44,9 +45,13 @@ impl Folder {
         }
     }
 
-    /// The file with its present length, if there is one.
+    /// The file with its present length, if there is one. A log that has rotated is copied no more.
     pub fn measure(&self, file: LogFile) -> Option<LogFile> {
-        self.path_of(&file).metadata().ok().map(|meta| LogFile { length: Bytes(meta.len()), ..file })
+        let path = self.path_of(&file);
+        path.metadata()
+            .ok()
+            .filter(|_| !older(&path).exists())
+            .map(|meta| LogFile { length: Bytes(meta.len()), ..file })
     }
 
     fn parse(&self, job: &str, name: &str) -> Option<LogFile> {

@@ -1,7 +1,8 @@
 //! Answers a request for a log: from the host that wrote it, or else from a copy.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use apollo_shared::model::resources::Bytes;
@@ -14,6 +15,7 @@ use crate::daemon::Host;
 use crate::net::stream::{relay_noting, send_rest};
 use crate::node::LogSources;
 use crate::runner::reaper::log_path;
+use crate::runner::reaper::older;
 use crate::store::blocking;
 
 pub async fn send(host: &Host, log: LogRequest, channel: &mut Channel, stream: DataStream) -> Response {
@@ -86,14 +88,27 @@ async fn open(path: PathBuf, log: LogRequest) -> Result<Option<File>, Refusal> {
 
 async fn send_own(host: &Host, log: LogRequest, channel: &mut Channel, stream: DataStream) -> Response {
     let (path, mut file) = (log_path(&host.home.logs(), log.attempt, log.stream), None);
+    if log.tail.is_none()
+        && log.skip == 0
+        && let Some(before) = open(older(&path), log).await?
+    {
+        send_rest(before, channel, stream).await?;
+    }
     loop {
         // The watch begins before the file is read, so that no write falls between the two.
         let wrote = if log.follow { host.processes.watch(log.attempt).await } else { None };
         if file.is_none() {
             file = open(path.clone(), log).await?;
         }
-        if let Some(open) = file.take() {
-            file = Some(send_rest(open, channel, stream).await?);
+        while let Some(reading) = file.take() {
+            let inode = |meta: io::Result<Metadata>| meta.ok().map(|meta| meta.ino());
+            let has_rotated =
+                log.follow && inode(path.metadata()).is_some_and(|now| Some(now) != inode(reading.metadata()));
+            file = Some(send_rest(reading, channel, stream).await?);
+            if !has_rotated {
+                break;
+            }
+            file = open(path.clone(), LogRequest { skip: 0, tail: None, ..log }).await?;
         }
         let Some(mut wrote) = wrote else { return stream.end() };
         let _ = channel.working(wrote.changed()).await?;

@@ -42,5 +42,11 @@ pub(crate) async fn of(host: &Host, dial: Option<SocketAddr>) -> Result<Box<Chec
     };
     let (home, no_cgroup) = (host.home.clone(), host.no_cgroup.clone());
     let machine = blocking(move || Ok(examine(&home))).await?;
-    Ok(Box::new(Checkup { version: env!("CARGO_PKG_VERSION").into(), unreached, machine, no_cgroup }))
+    Ok(Box::new(Checkup {
+        version: env!("CARGO_PKG_VERSION").into(),
+        unreached,
+        machine,
+        no_cgroup,
+        no_images: host.no_images.clone(),
+    }))
 }

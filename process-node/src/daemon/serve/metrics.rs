@@ -119,6 +119,13 @@ fn measure(host: &Host, node: &Node, now: Moment) -> Result<Registry> {
     let tasks =
         [("queued", load.queued), ("running", load.running.saturating_sub(load.frozen)), ("frozen", load.frozen)];
     labelled("tasks", "The tasks on this host.", &["state"], &tasks.map(|(state, count)| (state, count.into())))?;
+    let [ready, unready] = host.processes.replicas().map(|count| count as f64);
+    labelled(
+        "replicas",
+        "The replicas of services on this host.",
+        &["state"],
+        &[("ready", ready), ("unready", unready)],
+    )?;
     let hosts = [("up", up.len() as f64), ("down", down.len() as f64)];
     labelled("hosts", "The hosts, as this one sees them.", &["state"], &hosts)?;
     let (voters, subscribers) = (host.ledger.voters().borrow().len(), node.subscribers());
@@ -129,7 +136,7 @@ fn measure(host: &Host, node: &Node, now: Moment) -> Result<Registry> {
         ("relay_subscribers", "The hosts to which this one passes on its block's reports.", subscribers as f64),
         ("connections", "The open QUIC connections.", host.connections.lock().count() as f64),
         ("bandwidth_bytes_per_second", "How fast this host expects to fetch files.", load.bandwidth.0 as f64),
-        ("disk_used_bytes", "What the store and the logs take.", load.disk.used.0 as f64),
+        ("disk_used_bytes", "What the store, the logs and the installed software take.", load.disk.used.0 as f64),
         ("ledger_voters", "The hosts that vote in the ledger.", voters as f64),
         ("ledger_has_leader", "1 if this host hears from a leader, and from most voters.", leader.is_some().into()),
         ("ledger_is_leader", "1 if this host leads the ledger.", (leader == Some(here)).into()),

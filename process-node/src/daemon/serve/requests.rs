@@ -151,6 +151,13 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
             uploads.are_unclaimed = matches!(submitted, Err(Refusal::Invalid(_)));
             reply.with(job_of(submitted?)?)
         }
+        Request::ApplyJob { key, spec, blobs, holders, reply } => {
+            reply.with(job_of(channel.working(super::submit::apply(host, key, spec, blobs, holders)).await??)?)
+        }
+        Request::BuildSoftware { host: asked, recipe, text, pin, reply } if asked == here => {
+            pin.into_iter().for_each(|pin| uploads.hold(host, pin.job, false));
+            reply.with(channel.working(super::software::build(host, recipe, text.into_vec(), pin)).await?)
+        }
         Request::SetEnvironment { job, variables, reply } if host.identity.private => {
             host.processes.environments.set(job, variables);
             reply.with(())
@@ -201,6 +208,7 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
         Request::HasBlobs { holder: other, .. }
         | Request::GetPoolStatus { pool: PoolId { owner: other, .. }, .. }
         | Request::GetCheckup { host: other, .. }
+        | Request::BuildSoftware { host: other, .. }
         | Request::WriteStdin { write: StdinWrite { host: other, .. }, .. } => {
             channel.working(async { host.peers.channel(other).await?.exchange(&request).await? }).await?
         }

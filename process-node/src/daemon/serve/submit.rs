@@ -5,7 +5,7 @@ use std::sync::Arc;
 use apollo_job_manager::plan::Plan;
 use apollo_shared::model::files::{Blob, Pin};
 use apollo_shared::model::ids::{FileId, HostId, JobId, JobKey};
-use apollo_shared::stored::record::Verdict;
+use apollo_shared::stored::record::{Command, Submit, Verdict};
 use apollo_shared::stored::spec::{JobSpec, Submission};
 use apollo_shared::transport::Channel;
 use apollo_shared::view::ClusterView;
@@ -40,6 +40,39 @@ pub(crate) async fn submit(
     after.sort_unstable();
     after.dedup();
     check_awaited(&after)?;
+    let (tasks, input_holders, _partner) = secure(host, key, &spec, &blobs, Vec::new()).await?;
+    let submission = Submission { spec, blobs, history: Vec::new() };
+    let command =
+        host.node.ask(move |node, now| node.submit(now, key, submission, tasks, after, input_holders)).await?;
+    host.ledger.propose(command).await
+}
+
+/// `holders` have those files of the job's earlier revisions that this host lacks.
+pub(crate) async fn apply(
+    host: &Host,
+    key: JobKey,
+    spec: Arc<JobSpec>,
+    blobs: Vec<Blob>,
+    holders: Vec<HostId>,
+) -> Result<Verdict, Refusal> {
+    let (tasks, input_holders, _partner) = secure(host, key, &spec, &blobs, holders).await?;
+    let submission = Submission { spec, blobs, history: Vec::new() };
+    let submit = Submit { key, submission, tasks, input_holders, ..Submit::default() };
+    match host.ledger.propose(Command::Apply(Box::new(submit))).await? {
+        Verdict::Refused(reason) => Err(Refusal::Invalid(reason)),
+        verdict => Ok(verdict),
+    }
+}
+
+/// Checks a job, and syncs its files. Gives its number of tasks, the hosts that have the files, and the stream that
+/// keeps them on the second.
+async fn secure(
+    host: &Host,
+    key: JobKey,
+    spec: &Arc<JobSpec>,
+    blobs: &[Blob],
+    holders: Vec<HostId>,
+) -> Result<(u32, Vec<HostId>, Option<Channel>), Refusal> {
     let (here, checked, inputs) = (host.identity.host.id, spec.clone(), blobs.len());
     let tasks = blocking(move || {
         Ok(Plan::new(checked).ok().filter(|plan| plan.spec().files.len() == inputs).map(|plan| plan.own_task_count()))
@@ -49,16 +82,17 @@ pub(crate) async fn submit(
         path: path.clone(),
         pin: Pin { job: key, file: FileId::submitted(position), result: false },
         blob,
-        holders: vec![here],
+        holders: [&[here], &holders[..]].concat(),
     };
-    let own = Keep { serial: 0, files: (0..).zip(&spec.files).zip(&blobs).map(file).collect(), sync: true };
+    let own = Keep {
+        serial: 0,
+        files: (0..).zip(&spec.files).zip(blobs).map(file).filter(|it| !it.blob.is_nothing()).collect(),
+        sync: true,
+    };
     let (kept, partner) = tokio::join!(host.transfers.clone().keep(&own), find_partner(host, key, &own.files));
     kept.map_err(|failure| Refusal::Failed(format!("host `{}` {}", host.identity.host.profile.name, failure.reason)))?;
     let input_holders = [here].into_iter().chain(partner.as_ref().map(|&(partner, _)| partner)).collect();
-    let submission = Submission { spec, blobs, history: Vec::new() };
-    let command =
-        host.node.ask(move |node, now| node.submit(now, key, submission, tasks, after, input_holders)).await?;
-    host.ledger.propose(command).await
+    Ok((tasks, input_holders, partner.map(|(_, channel)| channel)))
 }
 
 /// Copies a job's inputs to a second host. Gives that host, and the stream that keeps the files there until the job

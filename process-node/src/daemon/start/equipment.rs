@@ -26,6 +26,7 @@ pub(crate) struct Equipment {
     pub stocks: Vec<NamedResource>,
     /// The cgroup under which tasks run, or why there is none.
     pub cgroup: Result<PathBuf, String>,
+    pub no_images: Option<String>,
     pub most_processes: u32,
     /// How many tasks can run at once within the limits on open files and on processes.
     pub most_tasks: u32,
@@ -65,7 +66,15 @@ impl Equipment {
         let most_processes = options.most_processes.unwrap_or(quarter.unwrap_or(u32::MAX).clamp(64, MOST_PROCESSES));
         let by_files = getrlimit(Resource::Nofile).maximum.and_then(|most| reaper::most_tasks(most).try_into().ok());
         let most_tasks = by_files.into_iter().chain(quarter).min().unwrap_or(u32::MAX).max(1);
-        Ok(Self { capacity, detected: found - declared, stocks, cgroup, most_processes, most_tasks })
+        Ok(Self {
+            capacity,
+            detected: found - declared,
+            stocks,
+            cgroup,
+            no_images: crate::runner::software::why_no_images(),
+            most_processes,
+            most_tasks,
+        })
     }
 }
 

@@ -15,7 +15,9 @@ use super::equipment::Equipment;
 use crate::daemon::Options;
 use crate::ledger;
 use crate::net::address::{self, DEFAULT_PORT};
+use crate::runner::software;
 use crate::store::home::{Home, Membership};
+use apollo_shared::stored::spec::labels;
 
 const JOIN_PATIENCE: Duration = Duration::from_secs(7);
 const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
@@ -118,6 +120,10 @@ fn bind(
         stocks: equipment.stocks.clone(),
         isolation: if equipment.cgroup.is_ok() { Isolation::Cgroup } else { Isolation::Watch },
         labels: options.labels.clone(),
+        abilities: software::abilities()
+            .into_iter()
+            .chain(equipment.no_images.is_none().then(|| labels::IMAGES.into()))
+            .collect(),
         temporary: options.tenure.map(|tenure| {
             Box::new(Temporary { span: tenure.term().map(|term| term.span), allocation: options.allocation.clone() })
         }),

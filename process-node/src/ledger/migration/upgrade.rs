@@ -204,11 +204,11 @@ impl Upgrade<estimate::StepHistory> for v1::Experience {
 
 upgrade_struct!(HostRecord => record::HostRecord {
     id, boot, profile, tenure as lease_generation, presence, is_draining, is_forgotten, version;
-    last_job: None, log_holder: None, pools: Vec::new()
+    last_job: None, log_holder: None, pools: Vec::new(), relabelled: Vec::new()
 });
 upgrade_enum!(Presence => record::Presence { Up, Leaving, Left, Lost });
 upgrade_struct!(HostProfile => record::HostProfile {
-    key, name, address, capacity, labels, stocks, isolation; temporary: None
+    key, name, address, capacity, labels, stocks, isolation; temporary: None, abilities: Vec::new()
 });
 upgrade_enum!(Isolation => record::Isolation { Watch, Cgroup });
 upgrade_struct!(Resources => resources::Resources { cpus, mem, named });
@@ -220,7 +220,7 @@ upgrade_struct!(JobRecord => record::JobRecord {
     id, key, name, group, state, manager, epoch, after, after_any, settled, is_repairing, cause, submitted, ended,
     progress, batches, input_holders, head_start as initial_watermark, is_rationed, dropped, ticket as annotations;
     user: ticket.as_ref().map(|ticket| ticket.user.clone()).unwrap_or_default(), single_copy: None, is_fetched: false,
-    last_manager: None, segments: 0, calls: None
+    last_manager: None, segments: 0, calls: None, revision: None, software: Vec::new()
 });
 upgrade_enum!(JobState => record::JobState { Pending, Running, Succeeded, Failed, Cancelled });
 impl Upgrade<record::Progress> for v1::Progress {
@@ -239,7 +239,7 @@ upgrade_struct!(Corrections => record::Corrections { bounced, requeued, recalled
 upgrade_struct!(TaskRecord => record::TaskRecord {
     task, state, attempts, retries_spent, crashes, mishaps as host_errors, preemptions, rung as mem_tier, incomplete, has_succeeded, outputs,
     holders, promise as intent, cause, reused; undeclared: Vec::new(), toolchain: None, checkpoints: Vec::new(),
-    is_handed_over: false, segment: None, remains: None
+    is_handed_over: false, segment: None, remains: None, replica: None
 });
 upgrade_struct!(Promise => record::Intent { attempt, host, terms as info });
 upgrade_struct!(Terms => record::DispatchInfo { tenure as lease_generation, read, recipe as cache_key, backlog, predicted, rung as mem_tier, is_loan, class, is_upgraded; reserved_mem: resources::Bytes::ZERO });
@@ -279,7 +279,7 @@ upgrade_struct!(JobSpec => spec::JobSpec {
     name, group, priority, max_failures, dir, axes, steps, files, resumes, environment, after_any, slurm as launch;
     user: slurm.as_ref().map(|slurm| slurm.ticket.user.clone()).unwrap_or_default(),
     visibility: None, earlier: spec::EarlierJobs::default(), restored: Vec::new(), job_file: None, umask: None,
-    has_stdin: false, params: Vec::new(), is_executor: false
+    has_stdin: false, params: Vec::new(), is_executor: false, software: Vec::new(), revision: 0
 });
 upgrade_struct!(Axis => spec::Axis {
     name, values, columns; key: Vec::new(), within: Vec::new(), groups: Vec::new(), growth: None
@@ -290,9 +290,10 @@ upgrade_struct!(Step => spec::Step {
     name, program, each, exclude, inputs, outputs, after, cpus, mem, gpus, resources, class, on, estimate, timeout,
     retries, max_parallel, partial, once;
     builtin: None, scripts: None, sandbox: false, awaited_inputs: Vec::new(), inherits: Vec::new(),
-    checkpoint: false, takes_all_mem: false, sized_by: Vec::new(), params: None, is_forced: false, takes_calls: false
+    checkpoint: false, takes_all_mem: false, sized_by: Vec::new(), params: None, is_forced: false, takes_calls: false,
+    recipe: None, service: None, uses: Vec::new()
 });
-upgrade_struct!(Program => program::Program { run, setup, env });
+upgrade_struct!(Program => program::Program { run, setup, env; software: None });
 upgrade_enum!(Run => program::Run { Script(a), Argv(a) });
 upgrade_struct!(Input => spec::Input { name, pattern, source; is_optional: false });
 upgrade_enum!(Source => spec::Source { Host, Output { step, output }, Listed { ends, files } });

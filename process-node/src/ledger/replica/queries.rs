@@ -34,9 +34,10 @@ impl Replica {
     }
 
     async fn answer_as_leader(&self, request: LedgerRequest) -> Response {
-        // A submission never changes, so if this replica has it, no proof of leadership is needed.
+        // Most submissions never change, so if this replica has one of those, no proof of leadership is needed.
         if let LedgerRequest::GetSubmission { job, ref reply } = request
             && let Some(submission) = self.read(move |reader| reader.submission(job)).await?
+            && !(submission.spec.is_executor || submission.spec.has_services())
         {
             return reply.with(self.decrypted(submission));
         }
@@ -92,6 +93,7 @@ impl Replica {
             GetWatermarks { job, reply } => reply.with(self.read(move |reader| reader.watermarks(job)).await?),
             WatchJob { job, seen, tasks_from, reply } => reply.with(self.changes(job, seen, tasks_from).await?),
             GetHistory { steps, reply } => reply.with(self.read(move |reader| reader.history(steps)).await?),
+            GetSoftware { key, reply } => reply.with(self.read(move |reader| reader.software(key)).await?),
             GetRetention { reply } => reply.with(self.read(|reader| reader.retention()).await?),
             GetStages { keys, jobs, reply } => {
                 let read = move |reader: Reader| {

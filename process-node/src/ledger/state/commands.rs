@@ -26,6 +26,8 @@ pub fn apply(records: &mut dyn RecordsMut, command: Command, changes: &mut Vec<C
         Command::Drain { host, is_draining } => ledger.change_host(host, |host| host.is_draining = is_draining),
         Command::Forget(host) => ledger.forget(host),
         Command::Submit(submit) => ledger.submit(*submit),
+        Command::Apply(submit) => ledger.revise(*submit),
+        Command::Label(host, changes) => ledger.relabel(host, changes),
         Command::Record(batches) => {
             let mut deposed = Vec::new();
             for batch in batches {
@@ -185,6 +187,8 @@ impl Writer<'_> {
             batches: 0,
             segments: 0,
             calls: submission.spec.is_executor.then(Vec::new),
+            revision: submission.spec.has_services().then_some(0),
+            software: Vec::new(),
             input_holders,
             initial_watermark,
             is_rationed: false,
@@ -201,6 +205,7 @@ impl Writer<'_> {
         };
         self.number_members(&mut job, &mut submission)?;
         submission.history = self.read().history(submission.spec.history_keys())?;
+        self.list_software(&mut job, &submission)?;
         self.put(keys::LAST_JOB, &id)?;
         self.put(&keys::job_by_key(key), &id)?;
         self.put(&keys::submission(id), &submission)?;
@@ -432,6 +437,7 @@ impl Writer<'_> {
             }
             (task.state, task.retries_spent, task.crashes, task.host_errors, task.cause) =
                 (TaskState::Waiting, 0, 0, 0, None);
+            task.replica.iter_mut().for_each(|replica| (replica.short_runs, replica.failed_starts) = (0, 0));
             self.put(&keys::task(id, task.task), &task)?;
         }
         prune::ended(&job).map(|ended| self.list_ended(ended, false)).transpose()?;

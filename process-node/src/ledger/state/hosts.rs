@@ -1,7 +1,7 @@
 //! The commands that change the roster.
 
 use apollo_shared::model::ids::{Boot, HostId, LeaseGeneration};
-use apollo_shared::stored::record::{HostProfile, HostRecord, Presence, Verdict};
+use apollo_shared::stored::record::{HostProfile, HostRecord, Presence, Relabelling, Verdict};
 
 use super::{Change, Result, Writer, keys};
 
@@ -72,6 +72,11 @@ impl Writer<'_> {
         if let Some(before) = before {
             host.lease_generation = LeaseGeneration(before.lease_generation.0.saturating_add(1));
             (host.is_draining, host.log_holder, host.pools) = (before.is_draining, before.log_holder, before.pools);
+            for Relabelling { key, flag, value } in before.relabelled {
+                if host.profile.labels.get(&key) == flag.as_ref() {
+                    host.relabel(&key, value);
+                }
+            }
         }
         self.learn_from(&host.profile)?;
         let host = self.save_host(host)?;
@@ -123,6 +128,17 @@ impl Writer<'_> {
             self.records.remove(&keys::host(id))?;
         }
         Ok(Verdict::Done)
+    }
+
+    pub(super) fn relabel(&mut self, id: HostId, changes: Vec<(String, Option<String>)>) -> Result<Verdict> {
+        /// Every host has every other's record.
+        const MOST_LABELS: usize = 256;
+        let known = self.read().host(id)?.map(|host| host.profile.labels).unwrap_or_default();
+        let added = changes.iter().filter(|(key, value)| value.is_some() && !known.contains_key(key)).count();
+        if added > 0 && known.len() + added > MOST_LABELS {
+            return Ok(Verdict::Refused(format!("a host has at most {MOST_LABELS} labels")));
+        }
+        self.change_host(id, |host| changes.into_iter().for_each(|(key, value)| host.relabel(&key, value)))
     }
 
     pub(super) fn change_host(&mut self, id: HostId, change: impl FnOnce(&mut HostRecord)) -> Result<Verdict> {

@@ -128,3 +128,8 @@ pub fn ended(ended: Ended) -> Vec<u8> {
 pub fn cached(cache_key: CacheKey) -> Vec<u8> {
     [&b"r"[..], &cache_key.0].concat()
 }
+
+/// The `JobId` of the newest job with the environment of this key, that `Software`, and its `Blob`.
+pub fn software(key: apollo_shared::model::files::Contents) -> Vec<u8> {
+    [&b"S"[..], &key.0].concat()
+}

@@ -52,6 +52,7 @@ impl Writer<'_> {
                     self.records.remove(&keys::history(step))?;
                 }
             }
+            self.unlist_software(&job)?;
             let own = [
                 keys::job,
                 keys::submission,

@@ -23,6 +23,7 @@ pub(crate) fn profile(host: u64) -> HostProfile {
         stocks: Vec::new(),
         isolation: Default::default(),
         temporary: None,
+        abilities: Vec::new(),
     }
 }
 

@@ -6,7 +6,7 @@ use apollo_shared::model::named::Named;
 use apollo_shared::model::resources::Resources;
 use apollo_shared::model::sharing::{Class, JobRank};
 use apollo_shared::model::time::{Micros, Moment, Timing};
-use apollo_shared::model::timeline::{BUSY, Timeline};
+use apollo_shared::model::timeline::{BUSY, NEVER, Timeline};
 use apollo_shared::wire::peer::message::{Dispatch, LOOKAHEAD, Offer, ToManager};
 
 use super::claims::Claims;
@@ -68,7 +68,7 @@ impl Queue {
             let not_before = ready_in.max(devices.as_ref().err().copied().unwrap_or_default());
             let not_before = if self.tuning.requeue { not_before } else { not_before.max(last_start) };
             // The task takes the first gap in which it delays no task ahead of it.
-            let start = forecast.earliest(need, not_before, runtime);
+            let start = forecast.earliest(need, not_before, runtime).filter(|&start| start < NEVER);
             let start = start.filter(|&start| self.term.is_none_or(|term| term.fits(now + start, time_needed)));
             // Too long a wait bounces a new task, and recalls one whose forecast has broken since.
             let may_stay = !if task.accepted { self.tuning.recall } else { self.tuning.bounce };
@@ -168,6 +168,7 @@ impl Queue {
         task.sender.tell(out, ToManager::Started { attempt, wait, transfer, requeued });
         let queued = Queued { wait, transfer, fetched: task.fetched };
         out.effects.push(Effect::Start(task.dispatch.clone(), devices::ids(&self.stocks, &devices), queued));
+        out.effects.extend(task.dispatch.work.replica.is_some().then_some(Effect::Probe(attempt)));
         if task.dispatch.work.has_checkpoint {
             out.effects.push(Effect::Checkpoint(attempt));
         }

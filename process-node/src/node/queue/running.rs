@@ -9,7 +9,7 @@ use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::model::timeline::SHORTEST;
 use apollo_shared::stored::record::Checkpoint;
-use apollo_shared::wire::peer::message::{Dispatch, Held};
+use apollo_shared::wire::peer::message::{Dispatch, Held, Probed};
 
 use super::devices::Portion;
 use super::waiting::Waiting;
@@ -37,6 +37,7 @@ pub(super) struct Running {
     pub devices: Vec<Portion>,
     /// Its last checkpoint, until its manager asks for the next.
     pub checkpoint: Option<Checkpoint>,
+    pub probed: Option<Probed>,
     /// How long it was frozen in all, up to its last thaw.
     pub frozen_for: Micros,
     /// How much of its request is still kept for it, and when it started or last changed its class.
@@ -66,6 +67,7 @@ impl Running {
             state: State::Awake,
             devices,
             checkpoint: None,
+            probed: None,
             frozen_for: Micros::ZERO,
             reservation,
             mem: Bytes::ZERO,
@@ -95,6 +97,10 @@ impl Running {
     /// The CPUs that it needs to run as an opportunistic task.
     pub fn spare_cpus(&self) -> MilliCpus {
         self.less_lent(self.squeezed).cpus
+    }
+
+    pub fn is_replica(&self) -> bool {
+        self.task.dispatch.work.replica.is_some()
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -149,6 +155,7 @@ impl Running {
             age: now - self.started,
             is_frozen: self.is_frozen(),
             checkpoint: self.checkpoint,
+            probed: self.probed,
             ..self.task.held(self.started)
         }
     }

@@ -23,6 +23,9 @@ const COOLING: Micros = Micros(2 * LOOKAHEAD.0);
 /// Other programs' load is forecast to last this long, since nothing says when it will stop.
 const OUTSIDE_LASTS: Micros = Micros::from_secs(3_600);
 
+/// With more of a CPU in use by replicas than this, a task that shared it would hardly get on.
+const MOST_SHARED: MilliCpus = MilliCpus(750);
+
 fn without_cpus(amount: Resources) -> Resources {
     Resources { cpus: MilliCpus(0), ..amount }
 }
@@ -49,7 +52,15 @@ impl Queue {
 
     /// What opportunistic tasks may have in all.
     fn left_over(&self) -> Resources {
-        self.capacity - self.outside - self.of_class(Class::Regular).map(Running::taken).sum()
+        self.capacity + self.shared_cpu() - self.outside - self.of_class(Class::Regular).map(Running::taken).sum()
+    }
+
+    /// The part of a CPU that replicas use beyond whole ones. An opportunistic task may share that CPU, since it yields to
+    /// them. Otherwise the rest of it would stay idle for as long as they run.
+    fn shared_cpu(&self) -> Resources {
+        let replicas = self.of_class(Class::Regular).filter(|running| running.is_replica());
+        let part = MilliCpus(replicas.map(Running::taken).sum::<Resources>().cpus.0 % MilliCpus::whole(1).0);
+        Resources::new(if part <= MOST_SHARED { part } else { MilliCpus(0) }, Bytes::ZERO)
     }
 
     fn by_progress(&self, now: Moment, chosen: impl Fn(&Running) -> bool) -> Vec<AttemptId> {
@@ -134,7 +145,9 @@ impl Queue {
             };
         }
         let lane = &self.lanes.opportunistic;
-        if self.opportunists == 0 && lane.waiting.is_empty() && lane.claims.is_empty() && self.takes_tasks() {
+        let is_unused = self.opportunists == 0 && lane.waiting.is_empty() && lane.claims.is_empty();
+        // This rough forecast promises the whole host, which a replica never leaves.
+        if is_unused && self.takes_tasks() && !self.running.values().any(Running::is_replica) {
             let timeline = Timeline::stepped(left_over, first_end.min(OUTSIDE_LASTS) + COOLING, self.capacity);
             return Spare { timeline, claim: None };
         }
@@ -147,9 +160,15 @@ impl Queue {
             }
         }
 
+        let mut shared = self.shared_cpu();
         let unfrozen =
             self.running.values().filter(|running| !running.is_frozen()).map(|running| match running.state {
                 State::Dying => (running.taken(), COOLING),
+                _ if running.task.class == Class::Regular && running.is_replica() => {
+                    let own = shared.least(running.taken());
+                    shared -= own;
+                    (running.taken() - own, running.left(now))
+                }
                 _ if running.task.class == Class::Regular => (running.taken(), running.left(now) + COOLING),
                 _ => (running.taken(), running.left(now)),
             });

@@ -28,6 +28,7 @@ impl Queue {
             self.finished.insert(attempt, (Held { actual, exit: Some(exit), ..task.held(started) }, started));
             return;
         }
+        out.effects.extend(task.dispatch.work.replica.is_some().then_some(Effect::Probe(attempt)));
         if task.dispatch.work.has_checkpoint {
             out.effects.push(Effect::Checkpoint(attempt));
         }

@@ -102,6 +102,7 @@ impl Waiting {
             age: Micros::ZERO,
             actual: self.timing(started),
             checkpoint: None,
+            probed: None,
             exit: None,
         }
     }

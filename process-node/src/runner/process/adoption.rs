@@ -17,9 +17,11 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::ProcessRunner;
+use super::replicas::{Prober, Replica};
 use crate::runner::reaper::protocol::{Desired, Kept, Order};
 use crate::runner::sandbox::{Sandbox, SavedSandbox};
 use crate::runner::{Finished, Queued, Running, Signal, Survivor, checkpoint};
+use apollo_shared::model::program::SoftwareId;
 
 /// A larger record is not kept, and its attempt runs again after a restart. Only a sandbox with no declared outputs, and
 /// some 100,000 input files, has one.
@@ -50,6 +52,8 @@ pub(crate) struct Launched {
     sandbox: Option<SavedSandbox>,
     toolchain: Option<u64>,
     files: Vec<OsString>,
+    software: Option<SoftwareId>,
+    prober: Option<Prober>,
 }
 
 /// An attempt once its outputs are in the store.
@@ -103,6 +107,8 @@ impl ProcessRunner {
             sandbox: prepared.sandbox.as_ref().map(Sandbox::save),
             toolchain: prepared.exit.toolchain,
             files: prepared.files.iter().map(Into::into).collect(),
+            software: work.program.software,
+            prober: work.replica.as_ref().and_then(|_| self.with_replica(dispatch.attempt, |it| it.prober.clone())),
         })
     }
 
@@ -128,6 +134,7 @@ impl ProcessRunner {
             has_stdin,
             has_checkpoint: launched.has_checkpoint,
             keeps_undeclared,
+            replica: launched.prober.as_ref().map(Prober::order),
             ..Work::default()
         };
         let need = Resources { cpus: launched.cpus, mem: launched.mem, named };
@@ -139,6 +146,11 @@ impl ProcessRunner {
         };
         let mut survivor = Survivor { dispatch, granted, queued, age, frozen_for, mode, exit: None };
         let watched = self.watch_over(&survivor.dispatch, mode, true);
+        self.active.lock().entry(attempt).and_modify(|active| {
+            active.software = launched.software.and_then(|id| self.shelf.get(id));
+            active.replica =
+                launched.prober.map(|prober| Box::new(Replica { prober, is_ready: None, is_adopted: true }));
+        });
         let Some(end) = end else {
             return Some((survivor, Box::pin(self.clone().supervise(attempt, watched, finished))));
         };

@@ -19,7 +19,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use crate::runner::command::WITHHELD;
+use crate::runner::environment::WITHHELD;
 use crate::runner::reaper;
 use crate::runner::reaper::protocol::{Event, Kept, Order, Settings};
 use crate::store::home::{Home, REAPER_SOCKET};

@@ -8,7 +8,7 @@ use apollo_shared::model::ids::JobKey;
 use apollo_shared::model::program::Variables;
 use parking_lot::Mutex;
 
-use crate::runner::command::Environment;
+use crate::runner::environment::Environment;
 
 const MOST_RETRIABLE: usize = 256;
 

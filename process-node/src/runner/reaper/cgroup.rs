@@ -122,7 +122,11 @@ impl Cgroup {
     pub fn weigh(&self, class: Class, cpus: MilliCpus) -> io::Result<()> {
         let weight =
             if class == Class::Regular { (cpus.0 / (1_000 / WEIGHT_PER_CPU)).clamp(2, MOST_WEIGHT) } else { 1 };
-        write(&self.dir, "cpu.weight", weight)
+        // An idle cgroup takes no weight. Before Linux 5.15 there are none, and the weight has to do.
+        let _ = write(&self.dir, "cpu.idle", 0);
+        write(&self.dir, "cpu.weight", weight)?;
+        let _ = (class == Class::Opportunistic).then(|| write(&self.dir, "cpu.idle", 1));
+        Ok(())
     }
 
     pub fn freeze(&self, is_frozen: bool) -> io::Result<()> {

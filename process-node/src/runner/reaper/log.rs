@@ -12,10 +12,16 @@ use apollo_shared::wire::client::streams::LogStream;
 
 /// This much of the end of a stream is kept even past the cap, because that is where errors are.
 const TAIL: usize = 64 << 10;
+const ROTATED_AT: Bytes = Bytes::mib(8);
 
 pub(crate) fn log_path(logs: &Path, attempt: AttemptId, stream: LogStream) -> PathBuf {
     let extension = if stream == LogStream::Stdout { "out" } else { "err" };
     logs.join(format!("{}/{}-{}.{extension}", attempt.job, attempt.epoch, attempt.serial))
+}
+
+/// Where the part of a rotated log is that came before the file `log`.
+pub(crate) fn older(log: &Path) -> PathBuf {
+    log.with_added_extension("older")
 }
 
 /// How much of a stream may be kept.
@@ -25,6 +31,8 @@ pub(crate) enum Bound {
     Cap(Bytes),
     /// For stdout, which is data and must not be cut: the attempt fails past this size.
     Budget(Bytes),
+    /// For a replica: a file of [`ROTATED_AT`] becomes the [`older`] one, in place of the last.
+    Rotate,
 }
 
 /// The log's file is created at the first byte, so a silent task costs no disk work.
@@ -34,6 +42,8 @@ pub(crate) struct Log {
     pub seen: Bytes,
     pub kept: Bytes,
     tail: Vec<u8>,
+    /// The part of `kept` that is in the older file.
+    rotated: Bytes,
     /// Why the attempt must fail, if its output could not be kept.
     pub fault: Option<Ending>,
 }
@@ -44,6 +54,13 @@ impl Log {
         let room = match bound {
             _ if self.fault.is_some() => return,
             Bound::Cap(cap) => (cap - self.kept).0.try_into().unwrap_or(usize::MAX),
+            Bound::Rotate => {
+                if self.kept - self.rotated >= ROTATED_AT && std::fs::rename(path(), older(&path())).is_ok() {
+                    self.rotated = self.kept - self.rotated;
+                    (self.kept, self.file) = (self.rotated, None);
+                }
+                bytes.len()
+            }
             Bound::Budget(budget) if self.seen <= budget => bytes.len(),
             Bound::Budget(budget) => {
                 let reason = format!("its stdout passed the host's disk budget of {budget}; see `apollo up --disk`");
@@ -76,8 +93,8 @@ impl Log {
 
     /// Appends the kept end of the stream. Returns true if any output was left out.
     pub fn finish(&mut self, cap: Bytes) -> bool {
-        if self.fault.is_some() {
-            return true;
+        if self.fault.is_some() || self.rotated > Bytes::ZERO {
+            return self.fault.is_some() || self.seen > self.kept;
         }
         let Some(file) = &mut self.file else { return false };
         let left_out = (self.seen - self.kept).0.saturating_sub(self.tail.len() as u64);

@@ -73,7 +73,7 @@ pub(crate) enum Desired {
     End(Signal),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Launch {
     pub argv: Vec<OsString>,
     /// Variables to add to the daemon's own environment. A later value replaces an earlier one.
@@ -89,6 +89,8 @@ pub(crate) struct Launch {
     pub mem_limit: Option<Bytes>,
     /// The task's stdin is a pipe that [`Order::Feed`] fills, in place of `/dev/null`.
     pub has_stdin: bool,
+    /// The task may run for ever, so only the end of its logs is kept.
+    pub rotates_logs: bool,
     /// Files of the user's to use as standard streams, in place of the logs.
     pub streams: Option<Box<Streams<OsString>>>,
     pub warning: Option<WarningSignal>,

@@ -366,6 +366,7 @@ impl Supervisor {
         let Ok(read @ 1..) = pipes[stream].file.read(&mut self.buffer) else { return false };
         let (attempt, logs) = (task.attempt, self.settings.logs.as_ref());
         let bound = [Bound::Budget(self.disk_budget), Bound::Cap(self.settings.log_cap)][stream];
+        let bound = if task.launch.rotates_logs { Bound::Rotate } else { bound };
         task.logs[stream].append(&self.buffer[..read], bound, || log_path(logs, attempt, STREAMS[stream]));
         if let Some(fault) = task.logs[stream].fault.clone().filter(|_| task.phase == Phase::Running) {
             task.kill(fault);

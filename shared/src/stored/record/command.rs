@@ -77,6 +77,10 @@ pub enum Command {
     RemovePool(PoolId),
     /// Keeps what had been forecast of jobs that have succeeded, for `accuracy` to score.
     Forecasts(Vec<(JobId, PastForecasts)>),
+    /// Sets labels of a host, and takes away those with `None`.
+    Label(HostId, Vec<(String, Option<String>)>),
+    /// Gives the job of services with this key the next revision of its submission, and a new manager to start from that.
+    Apply(Box<Submit>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

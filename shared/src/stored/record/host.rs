@@ -8,7 +8,7 @@ use super::pool::{PoolId, PoolSettings, Temporary};
 use crate::model::ids::{Boot, HostId, HostKey, JobId, LeaseGeneration};
 use crate::model::named::NamedResource;
 use crate::model::resources::Resources;
-use crate::stored::spec::{Labels, Needs};
+use crate::stored::spec::{Labels, Needs, labels};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct HostRecord {
@@ -25,8 +25,18 @@ pub struct HostRecord {
     pub log_holder: Option<HostId>,
     /// The pools that this host runs.
     pub pools: Vec<Pool>,
+    /// What `apollo label` has changed in the profile's labels.
+    pub relabelled: Vec<Relabelling>,
     /// The version of the roster at this record's last change. That version counts the changes to all hosts' records.
     pub version: u64,
+}
+
+/// A label that differs from the daemon's own flags. It holds for as long as those give the same value as they did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Relabelling {
+    pub key: String,
+    pub flag: Option<String>,
+    pub value: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -55,8 +65,18 @@ impl HostRecord {
             last_job: None,
             log_holder: None,
             pools: Vec::new(),
+            relabelled: Vec::new(),
             version: 0,
         }
+    }
+
+    /// Sets a label, or with `None` takes it away.
+    pub fn relabel(&mut self, key: &str, value: Option<String>) {
+        let labels = &mut self.profile.labels;
+        let before = labels.remove(key);
+        labels.extend(value.clone().map(|value| (key.into(), value)));
+        let flag = self.relabelled.extract_if(.., |it| it.key == key).next().map_or(before, |earlier| earlier.flag);
+        self.relabelled.extend((flag != value).then(|| Relabelling { key: key.into(), flag, value }));
     }
 
     pub fn is_gone(&self) -> bool {
@@ -125,6 +145,8 @@ pub struct HostProfile {
     pub stocks: Vec<NamedResource>,
     pub isolation: Isolation,
     pub temporary: Option<Box<Temporary>>,
+    /// What software the host can run: its processor's architecture, each `python3.N` that it has, and perhaps images.
+    pub abilities: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -137,18 +159,16 @@ pub struct Pool {
 impl Pool {
     /// Whether the pool's hosts could run the task. Until one has joined, only their labels are known.
     pub fn may_fit(&self, needs: Needs) -> bool {
-        let has_label =
-            |(key, wanted): (&String, &String)| is_wanted(self.settings.labels.get(key).map(|own| &**own), wanted);
+        let has_label = |(key, wanted): (&String, &String)| {
+            labels::ability_in(key).is_some() || labels::meets(self.settings.labels.get(key).map(|own| &**own), wanted)
+        };
         match &self.sample {
-            Some(sample) => sample.fit(needs).is_some() && !needs.on.contains_key("name"),
+            Some(sample) => {
+                sample.fit(needs).is_some() && needs.on.get("name").is_none_or(|wanted| labels::meets(None, wanted))
+            }
             None => needs.named.is_empty() && needs.on.iter().all(has_label),
         }
     }
-}
-
-/// `wanted` may list several values, as in `short|long`, of which any will do.
-fn is_wanted(label: Option<&str>, wanted: &str) -> bool {
-    label.is_some_and(|own| own == wanted || wanted.split('|').any(|value| value == own))
 }
 
 /// How a host holds tasks to their limits.
@@ -163,8 +183,8 @@ pub enum Isolation {
 impl HostProfile {
     /// The profile of a lasting host with no labels, no named resources and no cgroups.
     pub fn plain(key: HostKey, name: String, address: SocketAddr, capacity: Resources) -> Self {
-        let (labels, stocks, isolation, temporary) = Default::default();
-        Self { key, name, address, capacity, labels, stocks, isolation, temporary }
+        let (labels, stocks, isolation, temporary, abilities) = Default::default();
+        Self { key, name, address, capacity, labels, stocks, isolation, temporary, abilities }
     }
 
     /// The pool that started this host, and the id of its allocation.
@@ -194,6 +214,9 @@ impl HostProfile {
     }
 
     pub fn has_label(&self, key: &str, wanted: &str) -> bool {
-        is_wanted(self.label(key), wanted)
+        match labels::ability_in(key) {
+            Some(ability) => self.abilities.iter().any(|own| own == ability),
+            None => labels::meets(self.label(key), wanted),
+        }
     }
 }

@@ -41,6 +41,10 @@ pub struct JobRecord {
     pub segments: u32,
     /// `Some` for an executor's job: how many calls each of its steps has so far.
     pub calls: Option<Vec<u32>>,
+    /// `Some` for a job with services: the [revision](crate::stored::spec::JobSpec::revision) of its submission.
+    pub revision: Option<u32>,
+    /// A line about each of its environments.
+    pub software: Vec<String>,
     /// The hosts that keep the submitted files.
     pub input_holders: Vec<HostId>,
     /// Each step's [dispatch watermark](super::Batch::watermarks) before the first batch.

@@ -50,6 +50,35 @@ pub struct TaskRecord {
     /// The number of the segment that has the task's values, if it has listed an axis.
     pub segment: Option<u32>,
     pub remains: Option<Box<Remains>>,
+    /// `Some` once a task of a service has been dispatched.
+    pub replica: Option<Box<Replica>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Replica {
+    /// That of its last attempt which has said any.
+    pub address: Option<std::net::SocketAddr>,
+    pub readiness: Readiness,
+    /// Some attempt of it has been ready.
+    pub has_served: bool,
+    /// How often it has ended without being told to.
+    pub restarts: u32,
+    /// Of its last attempts in a row, how many have soon ended, and how many were never ready.
+    pub short_runs: u32,
+    pub failed_starts: u32,
+    /// A hash of the addresses that it was given of the services that it uses.
+    pub given: u64,
+}
+
+/// The state of a replica's attempt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Readiness {
+    #[default]
+    Starting,
+    Ready,
+    /// It has been ready, and now fails its probe.
+    Unready,
+    Stopping,
 }
 
 /// What the task's last failed attempt wrote in its sandbox. Its host keeps that in its cache.
@@ -113,7 +142,7 @@ impl TaskRecord {
 
     /// The inputs and the cache key that the task's success rests on.
     pub fn basis(&self) -> Option<(Versions, Option<CacheKey>)> {
-        let accepted = self.deciding().filter(|_| self.state == TaskState::Succeeded);
+        let accepted = self.deciding().filter(|_| self.state == TaskState::Succeeded && self.replica.is_none());
         let own = accepted.map(|attempt| (attempt.info.read, attempt.info.cache_key));
         own.or(self.reuse().map(|reuse| (reuse.read, Some(reuse.cache_key))))
     }

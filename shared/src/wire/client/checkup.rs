@@ -12,6 +12,8 @@ pub struct Checkup {
     pub machine: MachineFacts,
     /// Why the daemon's tasks get no cgroups.
     pub no_cgroup: Option<String>,
+    /// Why the daemon cannot run images.
+    pub no_images: Option<String>,
 }
 
 /// Facts about a machine and a home, as one process sees them.

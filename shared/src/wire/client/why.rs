@@ -42,4 +42,6 @@ pub enum Obstacle {
     CachedResult,
     /// The task is a call that its agent has not released.
     Agent,
+    /// The task waits for a service that it uses, or as a replica for its turn.
+    Service,
 }

@@ -96,6 +96,9 @@ pub fn difference(before: &Work, now: &Work) -> Option<String> {
     if (&before.program.run, &before.program.setup) != (&now.program.run, &now.program.setup) {
         return Some("its command has changed".into());
     }
+    if before.program.software != now.program.software {
+        return Some("its software has changed".into());
+    }
     if before.umask != now.umask {
         return Some("your umask has changed".into());
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use self::dispatch::{
-    Absent, Dispatch, Exit, FetchFailure, InputFile, Keep, ListOrder, OutputFile, PathPiece, Variable, Work,
+    Absent, Dispatch, Exit, FetchFailure, InputFile, Keep, ListOrder, OutputFile, PathPiece, Probed, Variable, Work,
 };
 use super::note::Note;
 use super::report::Report;
@@ -177,6 +177,8 @@ pub enum ToManager {
     Lending(AttemptId, bool),
     /// From a call that is running, for the job's agent.
     Request(AttemptId, Box<Request>),
+    /// A replica has become ready, or is so no longer.
+    Probed(AttemptId, Probed),
 }
 
 /// An attempt that has started, as its host knows it.
@@ -191,6 +193,8 @@ pub struct Held {
     pub is_frozen: bool,
     /// Its last checkpoint, if no manager has asked for the next.
     pub checkpoint: Option<Checkpoint>,
+    /// `None` until this daemon has probed the replica.
+    pub probed: Option<Probed>,
     /// `None` while the attempt is running.
     pub exit: Option<Box<Exit>>,
 }

@@ -15,8 +15,8 @@ const FEW_PROCESSES: u64 = 1_024;
 const MOST_NAMED: usize = 5;
 /// The width of a line's first two columns: the finding's status, and the name of its check.
 const MARGIN: usize = 20;
-const ORDER: [&str; 10] =
-    ["home", "daemon", "ledger", "token", "network", "version", "disk", "limits", "isolation", "shell"];
+const ORDER: [&str; 11] =
+    ["home", "daemon", "ledger", "token", "network", "version", "disk", "limits", "isolation", "shell", "images"];
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -82,12 +82,24 @@ impl Findings {
     pub fn judge_daemon(&mut self, checkup: &Checkup) {
         self.judge_version(&checkup.version);
         self.judge_machine(&checkup.machine);
+        self.judge_images(checkup.no_images.as_deref());
         match &checkup.no_cgroup {
             None => self.pass("isolation", "each task has a cgroup"),
             Some(reason) => self.warn(
                 "isolation",
                 format!("tasks are only watched, and can overshoot their memory for a moment: {reason}"),
                 "run the daemon under systemd with delegation; see `apollo unit --help`",
+            ),
+        }
+    }
+
+    pub fn judge_images(&mut self, why_not: Option<&str>) {
+        match why_not {
+            None => self.pass("images", "steps with an `image` can run"),
+            Some(reason) => self.warn(
+                "images",
+                format!("no step with an `image` is sent here: {reason}"),
+                "if you need those, install bubblewrap, allow unprivileged user namespaces, and `apollo restart`",
             ),
         }
     }

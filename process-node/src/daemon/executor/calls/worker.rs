@@ -118,7 +118,7 @@ impl Worker {
         let argv = ["sh", "-c", REDIRECTED, folder].map(String::from).into_iter().chain(argv.iter().cloned());
         let env = program.env.iter().cloned().chain([("APOLLO_WORKER".into(), folder.into())]).collect();
         let work = Work {
-            program: Arc::new(Program { run: Run::Argv(argv.collect()), env, setup: program.setup.clone() }),
+            program: Arc::new(Program { run: Run::Argv(argv.collect()), env, ..Program::clone(&program) }),
             in_place: Some(format!("{folder}/empty").into()),
             timeout: None,
             run: None,

@@ -15,7 +15,7 @@ use crate::model::files::{Blob, BlobKind, Digest, Pin};
 use crate::model::ids::{FileId, HostId, JobId, JobKey, TaskId};
 use crate::model::time::Micros;
 use crate::stored::record::{HostRecord, JobRecord, PoolId};
-use crate::stored::spec::JobSpec;
+use crate::stored::spec::{BuildFailure, JobSpec, Recipe, Software};
 use crate::wire::client::checkup::Checkup;
 use crate::wire::client::directory::{Challenge, DirectoryMatch, VisibilityQuery};
 use crate::wire::client::overview::{HostQuery, Overview};
@@ -59,6 +59,10 @@ requests! {
     /// Refuses the job unless some host could run each of its steps.
     Admit { spec: Arc<JobSpec> } -> ();
     SubmitJob { key: JobKey, spec: Arc<JobSpec>, blobs: Vec<Blob>, after: Vec<JobId> } -> JobRecord;
+    /// Gives a job of services the next revision of its spec. Each file is in the receiver's store, or on one of `holders`.
+    ApplyJob { key: JobKey, spec: Arc<JobSpec>, blobs: Vec<Blob>, holders: Vec<HostId> } -> JobRecord;
+    /// Has `host` resolve a recipe, whose file has this `text`. With a `pin`, it also builds and stores the environment.
+    BuildSoftware { host: HostId, recipe: Recipe, text: ByteBuf, pin: Option<Pin> } -> Result<(Software, Blob), BuildFailure>;
     /// Sets the environment of a job's tasks. Only a private daemon accepts one.
     SetEnvironment { job: JobKey, variables: Vec<(String, OsString)> } -> ();
     CancelJob { job: JobId } -> JobRecord;

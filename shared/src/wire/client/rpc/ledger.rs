@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Call, Changes, Following, Frame, HostRecords, JobStage, Refusal, Reply, ReplyTo, Request, requests};
 use crate::model::estimate::StepHistory;
+use crate::model::files::{Blob, Contents};
 use crate::model::ids::{HistoryKey, HostId, JobId, JobKey, StepId, TaskId};
 use crate::model::time::Moment;
 use crate::stored::record::{Command, FileLocations, JobRecord, Retention, TaskRecord, Verdict};
 use crate::stored::reuse::{CacheKey, CachedResult};
-use crate::stored::spec::{Segment, Submission};
+use crate::stored::spec::{Segment, Software, Submission};
 use crate::wire::client::accuracy::{Accuracy, AccuracyPage, Part, Split};
 use crate::wire::client::groups::GroupList;
 use crate::wire::client::overview::{JobQuery, QueueEntry};
@@ -65,6 +66,8 @@ requests! {
 
     // What earlier jobs have shown.
     GetHistory { steps: Vec<HistoryKey> } -> Vec<Option<StepHistory>>;
+    /// The last build of an environment with this key, and its archive, which hosts may have dropped since.
+    GetSoftware { key: Contents } -> Option<(Software, Blob)>;
     /// The reply covers the first few keys, or all of them if they fit in a page.
     GetCachedResults { cache_keys: Vec<CacheKey> } -> Vec<Option<CachedResult>>;
     /// The accuracy of the predictions for one job or for the newest, and that of the worst parts.

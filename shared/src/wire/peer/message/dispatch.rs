@@ -15,7 +15,7 @@ use crate::model::term::TimeNeeded;
 use crate::model::time::Micros;
 use crate::stored::launch::LaunchOptions;
 use crate::stored::record::{Checkpoint, DispatchInfo, Ending, Remains, Usage};
-use crate::stored::spec::{Builtin, ListFormat, Listing};
+use crate::stored::spec::{Builtin, ListFormat, Listing, Probe};
 use crate::wire::calls::{Bundle, CallEnd};
 
 /// Files that a host should have intact in its store, whether or not it has them already.
@@ -115,6 +115,17 @@ pub struct Work {
     /// The attempt has a checkpoint directory, which starts as `checkpoint` or else empty.
     pub has_checkpoint: bool,
     pub checkpoint: Option<Box<InputFile>>,
+    /// The archive of the program's software.
+    pub software: Option<Box<InputFile>>,
+    /// For a replica: how to tell that it is ready, and the port that it had last.
+    pub replica: Option<Box<(Probe, Option<u16>)>>,
+}
+
+/// What a replica's probe has last found.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Probed {
+    pub address: std::net::SocketAddr,
+    pub is_ready: bool,
 }
 
 /// How to read the values of an axis from a task's inputs.
@@ -145,7 +156,7 @@ impl Work {
 
     /// All that must be in the host's store before the attempt starts.
     pub fn files(&self) -> impl Iterator<Item = &InputFile> {
-        self.inputs.iter().chain(self.checkpoint.as_deref())
+        self.inputs.iter().chain(self.checkpoint.as_deref()).chain(self.software.as_deref())
     }
 }
 
