@@ -2,6 +2,8 @@
 
 use apollo_shared::model::program::Run;
 use apollo_shared::model::resources::Resources;
+use apollo_shared::model::time::Micros;
+use apollo_shared::model::timeline::FOREVER;
 use apollo_shared::stored::record::{Ending, JobRecord, JobState, TaskCounts, Usage};
 use apollo_shared::stored::spec::Step;
 
@@ -117,4 +119,9 @@ pub fn limit(limit: Resources) -> String {
         (limit.cpus < Resources::UNLIMITED.cpus).then(|| Resources::new(limit.cpus, Default::default()).to_string());
     let mem = (limit.mem < Resources::UNLIMITED.mem).then(|| format!("{} of memory", limit.mem));
     cpus.into_iter().chain(mem).collect::<Vec<_>>().join(" and ")
+}
+
+/// A predicted time, which for a replica is endless.
+pub fn predicted(time: Micros) -> String {
+    if time >= FOREVER { "endless".into() } else { time.to_string() }
 }

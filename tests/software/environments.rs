@@ -99,3 +99,31 @@ fn the_example_with_real_tools_takes_them_from_conda() {
     assert_eq!(BTreeSet::from_iter(host.attempts("last").iter().map(|attempt| text(&attempt["host"]))).len(), 3);
     assert!(host.ok(&["shell", "last", "gather", "-c", "which bcftools"]).contains("/software/"));
 }
+
+#[test]
+fn what_only_a_build_can_tell_is_built_again_and_no_token_is_kept() {
+    let Some((hosts @ [_], _namespaces)) = has("pip3").and_then(|()| cluster::<1>()) else { return };
+    let host = &hosts[0];
+    publish(host, "wheel public greet 1.0");
+    let _server = serve_packages(host);
+    put(
+        host,
+        "project/pyproject.toml",
+        "build-system = { requires = [], build-backend = 'backend', backend-path = ['.'] }",
+    );
+    put(host, "project/backend.py", include_str!("backend.py"));
+    let url = "http://127.0.0.1:8000/greet/greet-1.0-py3-none-any.whl?token=sesame";
+    put(host, "requirements.txt", &format!("./project\ngreet @ {url}"));
+    put(
+        host,
+        "job.toml",
+        "step.s = { python = 'requirements.txt', out.x = 'x', run = 'tool > $x; if pip list; then exit 1; fi' }",
+    );
+    for (word, ran) in [("one", 1), ("one", 0), ("two", 1)] {
+        put(host, "project/tool", &format!("#!/bin/sh\necho {word}"));
+        assert_eq!(host.ok(&["plan", "--resume", "job.toml"]).contains("software has changed"), word == "two");
+        host.ok(&["run", "--resume", "job.toml"]);
+        assert_eq!((sh(host, "cat x").trim(), steps_that_ran(host).len()), (word, ran));
+    }
+    assert_not_stored(&hosts, "sesame");
+}

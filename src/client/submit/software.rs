@@ -50,7 +50,9 @@ pub async fn fix(
             give(&mut trial, &recipe, &resolved);
             client.call(Admit { spec: Arc::new(trial) }).await?;
         }
-        if let Some(same) = spec.software.iter().find(|other| other.key == resolved.key).cloned() {
+        if let Some(same) =
+            spec.software.iter().find(|other| other.key == resolved.key && other.key != Software::UNKNOWN).cloned()
+        {
             give(spec, &recipe, &same);
             continue;
         }
@@ -74,12 +76,20 @@ pub async fn fix(
     Ok(archives)
 }
 
-/// As [`fix`], but builds nothing and adds no files. It serves to work out cache keys.
+/// As [`fix`], but stores nothing and adds no files. It serves to work out cache keys.
 pub async fn preview(client: &mut Client, spec: &mut JobSpec) -> Result<()> {
     while let Some((step, recipe)) = next_recipe(spec) {
-        let (_, resolved) = resolve(client, &recipe, &spec.dir).await?.map_err(|it| failed(&step, &recipe, it))?;
+        let (builder, resolved) =
+            resolve(client, &recipe, &spec.dir).await?.map_err(|it| failed(&step, &recipe, it))?;
         let built = client.call(GetSoftware { key: resolved.key }).await?;
-        give(spec, &recipe, &built.map_or(resolved, |(software, _)| software));
+        let software = match (built, builder) {
+            (Some((software, _)), _) => software,
+            (None, Builder::Here(build)) if resolved.key == Software::UNKNOWN => {
+                spawn_blocking(move || build.run(std::io::sink())).await?.map_err(|it| failed(&step, &recipe, it))?
+            }
+            (None, _) => resolved,
+        };
+        give(spec, &recipe, &software);
     }
     Ok(())
 }

@@ -13,7 +13,7 @@ use apollo_shared::wire::client::rpc::ListJobs;
 use apollo_shared::wire::forecast::Timetable;
 
 use crate::client::failure::failures;
-use crate::client::{Client, JobRef, forecast, plan_of};
+use crate::client::{Client, JobRef, forecast, plan_of, services};
 use crate::commands::args::JobsArgs;
 use crate::output::clock::{elapsed, now, timestamp};
 use crate::output::describe::tally;
@@ -143,6 +143,16 @@ pub async fn status(client: &mut Client, job: JobRef, json: bool) -> Result<()> 
     if job.group != DEFAULT_GROUP {
         print(format_args!("  group      {}", safe(&job.group)))?;
     }
+    let mut has_current_failures = job.progress.tasks.failed > 0;
+    if job.revision.is_some() && !job.state.has_ended() {
+        let plan = plan_of(client, job.id).await?;
+        let records = services::records(client, &job, &plan).await?;
+        let all = services::describe(client, &job, &plan, &records).await?;
+        for json::Service { name, ready, wanted, .. } in &all {
+            print(format_args!("  service    {}: {ready} of {wanted} ready", safe(name)))?;
+        }
+        has_current_failures &= !plan.spec().has_only_services() || all.iter().any(|service| service.trouble.is_some());
+    }
     job.software.iter().try_for_each(|software| print(format_args!("  software   {}", safe(software))))?;
     if job.progress.frozen > 0 {
         let frozen = job.progress.frozen;
@@ -180,7 +190,7 @@ pub async fn status(client: &mut Client, job: JobRef, json: bool) -> Result<()> 
     if let Some(why) = &job.single_copy {
         print(format_args!("  copies     some results have only one copy: {}", safe(why)))?;
     }
-    if job.progress.tasks.failed > 0 {
+    if has_current_failures {
         let plan = plan_of(client, job.id).await?;
         failures(client, &job, &plan).await?.iter().try_for_each(|failure| print(format_args!("\n{failure}")))?;
     }

@@ -44,8 +44,12 @@ impl Printer<'_> {
 }
 
 fn wants(args: &LogsArgs, plan: &Plan, record: &TaskRecord) -> bool {
-    let is_named =
-        |name: &String| *name == plan.step(plan.step_of(record.task)).name || *name == plan.task_name(record.task);
+    let is_named = |name: &String| {
+        let step = plan.step(plan.step_of(record.task));
+        *name == step.name
+            || step.service.as_ref().is_some_and(|it| it.name == *name)
+            || *name == plan.task_name(record.task)
+    };
     (!args.failed || record.state == TaskState::Failed) && args.task.as_ref().is_none_or(is_named)
 }
 

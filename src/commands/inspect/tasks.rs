@@ -6,6 +6,7 @@ use apollo_shared::model::time::Micros;
 
 use crate::client::{Client, JobRef, Records, plan_of};
 use crate::output::clock::{actual, present};
+use crate::output::describe;
 use crate::output::describe::cause;
 use crate::output::json::{Task, TaskState};
 use crate::output::{JsonArray, coloured, hide_if_empty, note, print_wide_table, safe, table};
@@ -49,7 +50,10 @@ pub async fn tasks(client: &mut Client, job: JobRef, filter: Option<TaskState>, 
         if let Some(last) = record.deciding() {
             let (actual, predicted) = (actual(last, present(&job)), last.info.predicted);
             let both = |actual: Micros, predicted: Micros| {
-                format!("{actual} {}", console::style(format!("{:>7}", format!("({predicted})"))).dim())
+                format!(
+                    "{actual} {}",
+                    console::style(format!("{:>7}", format!("({})", describe::predicted(predicted)))).dim()
+                )
             };
             let beside = |used: String, asked: String| {
                 let used = if last.ending.is_some() { &used } else { "-" };

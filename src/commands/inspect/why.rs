@@ -8,6 +8,7 @@ use apollo_shared::model::ids::{JobId, StepId};
 use apollo_shared::stored::record::{JobRecord, TaskRecord};
 
 use crate::client::{Client, JobRef, Records, find_tasks, forecast, plan_of, records_of};
+use crate::output::describe;
 use crate::output::json::{Basis, Candidate, Millis, TaskState, Why};
 use crate::output::{coloured, hide_if_empty, print, print_json, print_table, safe, table};
 
@@ -72,7 +73,7 @@ pub async fn why(client: &mut Client, job: JobRef, name: Option<&str>, json: boo
         let mut rows = table(&["  HOST", ">WAIT", ">TRANSFER", ">RUNTIME", ">FINISH", ""]);
         for Candidate { host, timing, avoided } in candidates {
             let [wait, transfer, runtime] = [timing.wait_ms, timing.transfer_ms, timing.runtime_ms].map(|time| time.0);
-            let times = [wait, transfer, runtime, wait + transfer + runtime].map(|time| time.to_string());
+            let times = [wait, transfer, runtime, wait + transfer + runtime].map(describe::predicted);
             let remark = if *avoided { "avoided" } else { "" };
             rows.add_row([format!("  {}", safe(host))].into_iter().chain(times).chain([remark.into()]));
         }

@@ -7,6 +7,7 @@ use apollo_job_manager::compile::revision::{Revision, revise};
 use apollo_job_manager::plan::Plan;
 use apollo_shared::model::ids::{JobId, StepId};
 use apollo_shared::stored::record::{JobRecord, TaskState};
+use apollo_shared::stored::spec::Step;
 use apollo_shared::wire::client::rpc::{ApplyJob, GetJob, SubmitJob};
 
 use super::flags;
@@ -15,19 +16,21 @@ use crate::client::{Client, Site, failure, plan_of, services, submission_of, sub
 use crate::commands::args::{ApplyArgs, SubmitArgs};
 use crate::commands::inspect;
 use crate::output::json::{ReplicaState, Service};
-use crate::output::{describe, note, note_once, safe, status, usage};
+use crate::output::{describe, note, note_once, safe, shell_word, status, usage};
 
 const POLL_GAP: Duration = Duration::from_millis(200);
 /// A replica that waits for longer than this is worth a message.
 const USUAL_WAIT: Duration = Duration::from_secs(5);
 
 pub async fn apply(site: &Site, args: ApplyArgs, json: bool) -> Result<u8> {
+    let (file, has_flag) = (args.file.clone(), args.name.is_some());
     let (waits, args) = (!args.no_wait, SubmitArgs::from(args));
     let Some(plan) = flags::compile(&args.job, false)?.filter(|plan| plan.spec().has_only_services()) else {
         bail!(usage("`apply` is for a job of services alone; `apollo run` runs one that has steps"));
     };
+    let is_named = has_flag || file.file_stem().is_none_or(|stem| *stem != *plan.spec().name);
     let mut client = Client::connect(site).await?;
-    let running = find_running(&mut client, &plan).await?;
+    let running = find_running(&mut client, &plan, is_named).await?;
     let (request, _) = prepare(&mut client, &plan, &args, false).await?;
     let (job, added) = match running {
         Some(job) => change(&mut client, job, request).await?,
@@ -41,7 +44,8 @@ pub async fn apply(site: &Site, args: ApplyArgs, json: bool) -> Result<u8> {
     follow(&mut client, job, &added, waits, json).await
 }
 
-async fn find_running(client: &mut Client, plan: &Plan) -> Result<Option<JobRecord>> {
+/// `is_named` if the user has chosen the job's name, which is otherwise that of its file.
+async fn find_running(client: &mut Client, plan: &Plan, is_named: bool) -> Result<Option<JobRecord>> {
     let (spec, mut named) = (plan.spec(), services::jobs(client).await?);
     named.retain(|job| job.name == spec.name);
     let name = safe(&spec.name);
@@ -51,10 +55,15 @@ async fn find_running(client: &mut Client, plan: &Plan) -> Result<Option<JobReco
     let Some(job) = named.pop() else { return Ok(None) };
     let other = plan_of(client, job.id).await?;
     // Many job files have the same name, and so would their jobs.
-    let is_stranger =
-        other.spec().dir != spec.dir && other.services().keys().all(|name| !plan.services().contains_key(name));
-    if is_stranger || !other.spec().has_only_services() {
-        bail!(usage(format!("job {} is named `{name}` too, and is another job; give this one a `name`", job.id)));
+    if other.spec().dir != spec.dir && !is_named {
+        let (id, dir) = (job.id, safe(&other.spec().dir));
+        bail!(usage(format!(
+            "job {id} is named `{name}` too, and came from {dir}; give this one a `name` of its own, or to change that job \
+             from here, say --name {}",
+            shell_word(&spec.name)
+        )));
+    } else if !other.spec().has_only_services() {
+        bail!(usage(format!("job {} is named `{name}` too, and has steps; give this one a `name`", job.id)));
     }
     Ok(Some(job))
 }
@@ -66,7 +75,10 @@ async fn change(client: &mut Client, job: JobRecord, staged: SubmitJob) -> Resul
     let Revision { spec, blobs, added, removed } =
         revise(&running, &blobs, |task| records[&task].state, (&staged.spec, &staged.blobs)).map_err(usage)?;
     let is_same = (&spec.group, spec.priority) == (&running.spec().group, running.spec().priority);
-    if added.is_empty() && removed.is_empty() && is_same {
+    let is_given_up = |step: &Step| step.service.as_ref().is_some_and(|service| service.is_removed);
+    let mut newest = running.services().into_values().filter_map(|versions| versions.last().copied());
+    let forgets_failure = newest.any(|id| is_given_up(&spec.steps[id.index()]) && !is_given_up(running.step(id)));
+    if added.is_empty() && removed.is_empty() && is_same && !forgets_failure {
         note(format_args!("Job {} is as the file says already.", job.id));
         return Ok((job.id, added));
     }

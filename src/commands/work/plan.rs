@@ -196,6 +196,7 @@ pub async fn plan(site: Option<Site>, PlanArgs { after, commands, job: args }: &
         print(format_args!("Predicted start: after {}", time_until(start, forecast.start_basis, made)))?;
     }
     match forecast.end {
+        None if spec.has_only_services() => print("Predicted finish: none, as its services run until they are stopped"),
         None if blocked_by.is_empty() => print(format_args!(
             "Predicted finish: none, as some step is too large for {place} or for the quota, or lacks its labels or resources"
         )),

@@ -44,6 +44,13 @@ fn a_version_that_never_gets_ready_is_given_up_and_the_old_replicas_stay() {
     let before = answers(&host);
     assert_eq!(fewest_during(&host, || _ = apply(&host, &version("broken", keys)).exits(1).says("given up")), 2);
     assert_eq!(answers(&host), before);
+    apply(&host, &version("one", keys)).exits(0);
+    assert!(
+        host.list(&["services"])[0]["trouble"].is_null() && host.ok(&["status", "1"]).contains("web: 2 of 2 ready")
+    );
+    host.write("other/job.toml", version("stranger", keys));
+    host.apollo(&["apply", "other/job.toml"]).exits(2).says("--name job");
+    assert_eq!(answers(&host), before);
     apply(&host, &version("three", "replicas = 3\ncpus = 0.1")).exits(0);
     assert_eq!(versions(&host), ["three"; 3]);
 
@@ -73,4 +80,19 @@ fn a_changed_input_rolls_out_and_a_new_manager_finishes_the_rollout() {
     finish(applying).exits(0);
     wait_until("both are ready", || ready(&hosts[asker]).len() == 2);
     assert_eq!(versions(&hosts[asker]), ["two"; 2]);
+}
+
+#[test]
+fn a_replica_does_not_make_way_where_that_would_not_help() {
+    let host = Host::alone(2);
+    host.write("other.toml", "service.idle = { ready = 'true', cpus = 0.5, run = 'sleep 600' }");
+    apply(&host, &version("one", "cpus = 0.1")).exits(0);
+    host.ok(&["apply", "other.toml"]);
+    let before = answers(&host);
+    host.write("job.toml", version("two", "cpus = 2"));
+    host.ok(&["apply", "--no-wait", "job.toml"]);
+    host.ok(&["run", "--cpus=0.1", "--", "sleep", "5"]);
+    assert_eq!(answers(&host), before);
+    host.ok(&["cancel", "2"]);
+    wait_until("the new version answers", || versions(&host) == ["two"]);
 }

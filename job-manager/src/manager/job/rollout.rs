@@ -19,7 +19,7 @@ use crate::manager::context::Context;
 
 /// A ready replica is listed as stopping for this long before it is stopped, so that its clients can go elsewhere.
 const NOTICE: Micros = Micros::from_secs(1);
-/// If a new replica finds no room for this long, an old one makes way for it.
+/// If a new replica finds no room for this long, an old one makes way for it, if that gives it room.
 const MAKE_WAY_AFTER: Micros = Micros::from_secs(3);
 /// A host's silence is no event, and has to be looked for.
 const REVIEW_GAP: Micros = Micros::from_secs(1);
@@ -103,7 +103,20 @@ impl ManagedJob {
             return self.renew_one(cx, &own);
         }
         let is_cramped = self.is_cramped(cx.now, version, most, fallback.is_some());
-        self.keep_best(cx, others, own.len() - ready - usize::from(is_cramped), fallback);
+        let in_the_way = is_cramped.then(|| self.in_the_way(cx, version, &others)).flatten();
+        self.keep_best(cx, others, (own.len() - ready - usize::from(in_the_way.is_some()), in_the_way), fallback);
+    }
+
+    /// One of the `others` without which its host has room for a replica of `version`. It may have made way already.
+    fn in_the_way(&self, cx: &Context, version: StepId, others: &[TaskId]) -> Option<TaskId> {
+        let (plan, needs) = (self.tasks.plan(), self.viewers.needs(self.tasks.plan().step(version), Tier::default()));
+        let is_enough = |task: TaskId| {
+            let host = self.tasks.record(task)?.attempts.last()?.host;
+            let freed = self.running(task).map(|(_, attempt)| attempt.ready.need(plan)).unwrap_or_default();
+            let free = cx.view.outlook(cx.now, host, Class::Regular, None)?.free_now();
+            Some((free + freed).covers(cx.view.fit(host, needs)?))
+        };
+        others.iter().copied().rfind(|&task| is_enough(task) == Some(true))
     }
 
     fn taken(&self, version: StepId) -> usize {
@@ -132,12 +145,18 @@ impl ManagedJob {
         waited >= MAKE_WAY_AFTER
     }
 
-    /// Stops all but `count` of the replicas of other versions, and lets the `fallback` make up that number.
-    fn keep_best(&mut self, cx: &Context, others: Vec<TaskId>, count: usize, fallback: Option<StepId>) {
+    /// Stops all but `count` of the replicas of other versions, `last` before other ready ones, and lets the `fallback` make up that number.
+    fn keep_best(
+        &mut self,
+        cx: &Context,
+        others: Vec<TaskId>,
+        (count, last): (usize, Option<TaskId>),
+        fallback: Option<StepId>,
+    ) {
         let plan = self.tasks.plan().clone();
         let mut placed = self.attempts_of(&others);
         placed.retain(|(id, _)| !self.services.stopping.contains_key(id));
-        placed.sort_by_key(|&(_, task)| (Reverse(self.address(cx, task).is_some()), task));
+        placed.sort_by_key(|&(_, task)| (Reverse(self.address(cx, task).is_some()), Some(task) == last, task));
         for (id, task) in placed.split_off(count.min(placed.len())) {
             self.stop_replica(cx.now, id, task, true);
         }

@@ -18,7 +18,7 @@ impl Reader<'_> {
 impl Writer<'_> {
     pub(super) fn list_software(&mut self, job: &mut JobRecord, submission: &Submission) -> Result<()> {
         job.software = submission.spec.software.iter().map(Software::summary).collect();
-        for software in &submission.spec.software {
+        for software in submission.spec.software.iter().filter(|software| software.key != Software::UNKNOWN) {
             if let Some(blob) = submission.blobs.get(software.file as usize) {
                 self.put(&keys::software(software.key), &(job.id, software, blob))?;
             }

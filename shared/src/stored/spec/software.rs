@@ -31,6 +31,9 @@ pub struct Software {
 }
 
 impl Software {
+    /// The `key` of an environment that has to be built to tell what is in it, such as one with a package from a folder.
+    pub const UNKNOWN: Contents = Contents([0; 16]);
+
     /// One line for a user.
     pub fn summary(&self) -> String {
         const MOST_NAMED: usize = 6;

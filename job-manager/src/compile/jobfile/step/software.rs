@@ -33,6 +33,10 @@ pub(super) fn recipe(own: &[Entry], defaults: &[Entry], dir: &Path, problems: &m
         text if text.is_empty() || text.starts_with('-') || text.contains('\n') || item.value().is_bool() => {
             item.expected(problems, if kind == SoftwareKind::Image { "an image's name" } else { "a list of packages" })
         }
+        text if kind == SoftwareKind::Python && is_version(text) => {
+            let help = format!("for that version of Python, write conda = [\"python={text}\"]");
+            problems.error(item.span(), format!("`{text}` is no package")).help(help).none()
+        }
         text => Some(text.to_owned()),
     };
     match items.iter().map(word).collect::<Option<Vec<_>>>()? {
@@ -41,10 +45,16 @@ pub(super) fn recipe(own: &[Entry], defaults: &[Entry], dir: &Path, problems: &m
     }
 }
 
+fn is_version(text: &str) -> bool {
+    text.starts_with("3.") && text.chars().all(|c| c.is_ascii_digit() || c == '.')
+}
+
 /// Gives the path, or for a `pyproject.toml` its dependencies.
 fn read_file(kind: SoftwareKind, dir: &Path, path: &str) -> Result<(Option<String>, Vec<String>), String> {
     let is_yaml = path.ends_with(".yml") || path.ends_with(".yaml");
-    if !dir.join(path).is_file() {
+    if !dir.join(path).is_file() && (is_yaml || path.ends_with(".txt") || path.ends_with(".toml")) {
+        return Err(format!("there is no file `{path}`"));
+    } else if !dir.join(path).is_file() {
         return Err(format!("there is no file `{path}`; for a package, write a list: {} = [\"{path}\"]", kind.key()));
     } else if is_yaml != (kind == SoftwareKind::Conda) {
         return Err("a .yml file goes with `conda`, and a requirements.txt or a pyproject.toml with `python`".into());

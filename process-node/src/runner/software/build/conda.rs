@@ -4,10 +4,11 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use apollo_shared::model::files::Contents;
 use apollo_shared::stored::spec::Software;
 use serde_json::Value;
 
-use super::python::installed_by_pip;
+use super::python::take_stock;
 use super::tool::{self, items, text};
 use super::{Build, Built, Manifest, Result};
 
@@ -53,18 +54,20 @@ fn asked_for(build: &Build) -> Result<String> {
     Ok(String::from_utf8_lossy(&fs::read(build.dir.join(file))?).into())
 }
 
-/// The file may have variables and a `pip:` section, so its text counts, and that of the requirements that it names.
-fn unsolved(build: &Build) -> Result<Vec<String>> {
-    let Some(file) = build.recipe.file.as_ref().map(|file| build.dir.join(file)) else { return Ok(Vec::new()) };
-    let whole = asked_for(build)?;
-    let named =
-        whole.lines().filter_map(|line| line.split_once("-r ")).map(|(_, name)| name.trim_matches([' ', '"', '\'']));
-    let texts = Vec::from_iter(named.filter_map(|name| fs::read_to_string(file.with_file_name(name)).ok()));
-    Ok([texts, vec![whole]].concat())
+/// The file's text counts too, for its variables. What a `pip:` section gives is known beforehand only if all in it is pinned.
+fn key_of(build: &Build, report: &Value) -> Result<Contents> {
+    let text = if build.recipe.file.is_some() { asked_for(build)? } else { String::new() };
+    let for_pip = text.split_once("pip:").map_or("", |(_, rest)| rest).split(['\n', ',']);
+    let mut entries = for_pip
+        .filter_map(|line| line.split('#').next())
+        .filter(|it| it.contains(char::is_alphanumeric) || it.contains('.'));
+    let is_known = entries.all(|entry| entry.contains("==") || entry.starts_with("prefix:"));
+    Ok(if is_known { describe(build, report, vec![text.clone()])?.key } else { Software::UNKNOWN })
 }
 
 pub fn resolve(build: &Build) -> Result<Software> {
-    describe(build, &create(build, true)?, unsolved(build)?)
+    let report = create(build, true)?;
+    Ok(Software { key: key_of(build, &report)?, ..describe(build, &report, Vec::new())? })
 }
 
 pub fn build(build: &Build) -> Result<Built> {
@@ -77,9 +80,9 @@ pub fn build(build: &Build) -> Result<Built> {
     {
         variables.extend(set.as_object().into_iter().flatten().map(|(name, value)| (name.clone(), text(value))));
     }
-    let (by_pip, hashes): (Vec<_>, Vec<_>) = installed_by_pip(&root).into_iter().unzip();
+    let (by_pip, hashes): (Vec<_>, Vec<_>) = take_stock(&root)?.into_iter().unzip();
     let mut software = describe(build, &report, [hashes, vec![state["env_vars"].to_string()]].concat())?;
-    software.key = describe(build, &report, unsolved(build)?)?.key;
+    software.key = key_of(build, &report)?;
     software.versions.splice(..0, by_pip);
     // These have the channels' URLs, perhaps with tokens.
     fs::remove_dir_all(root.join("conda-meta")).and_then(|()| fs::create_dir(root.join("conda-meta")))?;

@@ -1,16 +1,22 @@
 //! Builds a virtual environment with `pip`. It has no interpreter of its own: each host adds its `python3.N`.
 
-use std::fs;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use apollo_shared::stored::spec::Software;
-use apollo_shared::transport::random_u64;
 use serde_json::Value;
 use walkdir::WalkDir;
 
 use super::tool::{self, items, text};
 use super::{Build, Built, Manifest, Result, refusal};
+
+/// Without this, `pip` in a task would be the host's, and change or list the host's packages.
+const NO_PIP: &str = "#!/bin/sh
+echo \"pip: this environment was fixed at submit; add what is missing, or pip itself, to the step's 'python'\" >&2
+exit 1
+";
 
 /// With a space in the path, pip starts its scripts in a way that works for any path.
 fn root_of(build: &Build) -> PathBuf {
@@ -64,39 +70,50 @@ fn describe(build: &Build, report: &Value, from_folders: &str) -> Result<Softwar
 }
 
 pub fn resolve(build: &Build) -> Result<Software> {
-    describe(build, &install(build, true)?, &random_u64()?.to_string())
+    let report = install(build, true)?;
+    let (software, other) = (describe(build, &report, "")?, describe(build, &report, "other contents")?);
+    Ok(Software { key: if software.key == other.key { software.key } else { Software::UNKNOWN }, ..software })
 }
 
 pub fn build(build: &Build) -> Result<Built> {
     let (report, root) = (install(build, false)?, root_of(build));
-    let installed = installed_by_pip(&root);
+    let installed = take_stock(&root)?;
     let software = describe(build, &report, &String::from_iter(installed.into_iter().map(|(_, hash)| hash)))?;
     for entry in fs::read_dir(root.join("bin"))?.flatten() {
         if entry.file_type()?.is_symlink() {
             fs::remove_file(entry.path())?;
         }
     }
+    for path in ["bin/pip", "bin/pip3"].map(|name| root.join(name)).iter().filter(|path| !path.exists()) {
+        fs::write(path, NO_PIP).and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)))?;
+    }
     let manifest =
         Manifest { prefix: super::utf8(&root)?, python: software.abilities[0].clone(), variables: Vec::new() };
     Ok(Built { software, manifest, root })
 }
 
-/// Each package that pip has put in an environment: its name and version, and a hash of its modules.
-pub fn installed_by_pip(root: &Path) -> Vec<(String, String)> {
-    let describe = |entry: walkdir::DirEntry| {
-        let name = entry.file_name().to_str()?.strip_suffix(".dist-info")?;
-        fs::read_to_string(entry.path().join("INSTALLER")).ok().filter(|installer| installer.trim() == "pip")?;
-        let record = fs::read_to_string(entry.path().join("RECORD")).ok()?;
-        // The scripts in `bin` have the path of the build in them.
-        let modules = String::from_iter(record.lines().filter(|line| !line.starts_with("..")));
-        Some((name.replacen('-', " ", 1), blake3::hash(modules.as_bytes()).to_string()))
-    };
-    WalkDir::new(root.join("lib"))
-        .min_depth(3)
-        .max_depth(3)
-        .sort_by_file_name()
-        .into_iter()
-        .flatten()
-        .filter_map(describe)
-        .collect()
+/// Gives each package that pip has put in an environment: its name and version, and a hash of its files. Removes pip's note
+/// of where each came from, since a URL may have a token.
+pub fn take_stock(root: &Path) -> Result<Vec<(String, String)>> {
+    let (mut found, prefix) = (Vec::new(), super::utf8(root)?);
+    for entry in WalkDir::new(root.join("lib")).min_depth(3).max_depth(3).sort_by_file_name().into_iter().flatten() {
+        let Some(name) = entry.file_name().to_str().and_then(|name| name.strip_suffix(".dist-info")) else { continue };
+        let read = |file: &str| fs::read_to_string(entry.path().join(file)).unwrap_or_default();
+        if read("INSTALLER").trim() != "pip" {
+            continue;
+        }
+        let (origin, mut hasher) = (entry.path().join("direct_url.json"), blake3::Hasher::new());
+        origin.exists().then(|| fs::remove_file(&origin)).transpose()?;
+        for line in read("RECORD").lines().filter(|line| !line.contains("/direct_url.json,")) {
+            // A script has the path of the build in it, so its listed hash differs each time.
+            let path = line.rsplitn(3, ',').last().filter(|path| path.starts_with("..") && !path.ends_with(".pyc"));
+            let script =
+                path.and_then(|path| Some((path, fs::read_to_string(entry.path().with_file_name(path)).ok()?)));
+            hasher.update(
+                script.map_or(line.into(), |(path, text)| path.to_owned() + &text.replace(&prefix, "")).as_bytes(),
+            );
+        }
+        found.push((name.replacen('-', " ", 1), hasher.finalize().to_string()));
+    }
+    Ok(found)
 }
