@@ -64,8 +64,14 @@ fn ticks() -> Result<(f64, f64)> {
     Ok((fields.iter().sum::<f64>() - idle, idle))
 }
 
-/// The CPU use in percent, and the 99th percentile of latency in milliseconds.
-fn measure(addresses: &[&str]) -> Result<[f64; 2]> {
+/// In milliseconds.
+fn p99(latencies: &mut [f64]) -> f64 {
+    latencies.sort_by(f64::total_cmp);
+    1e3 * latencies[latencies.len() * 99 / 100]
+}
+
+/// The CPU use in percent, and the 99th percentile of latency. The latencies are also added to `all`.
+fn measure(addresses: &[&str], all: &mut Vec<f64>) -> Result<[f64; 2]> {
     let take = || -> Result<Vec<f64>> {
         let each = addresses.iter().map(|address| Ok(serde_json::from_reader(TcpStream::connect(address)?)?));
         Ok(each.collect::<Result<Vec<Vec<f64>>>>()?.concat())
@@ -74,9 +80,9 @@ fn measure(addresses: &[&str]) -> Result<[f64; 2]> {
     let (_, before) = (take()?, ticks()?);
     sleep(WINDOW);
     let (after, mut latencies) = (ticks()?, take()?);
-    latencies.sort_by(f64::total_cmp);
+    all.extend(&latencies);
     let (busy, idle) = (after.0 - before.0, after.1 - before.1);
-    Ok([100.0 * busy / (busy + idle), 1e3 * latencies[latencies.len() * 99 / 100]])
+    Ok([100.0 * busy / (busy + idle), p99(&mut latencies)])
 }
 
 pub fn latency(binary: &Path) -> Result<()> {
@@ -93,11 +99,12 @@ fn compare(binary: &Path, sender: &str) -> Result<()> {
     let services = apollo(&["apply", "job.toml"])?;
     let replicas = services[0]["replicas"].as_array().context("no replicas")?;
     let addresses = Vec::from_iter(replicas.iter().filter_map(|replica| replica["address"].as_str()));
+    let (mut all_alone, mut all_shared) = (Vec::new(), Vec::new());
     let round = |_| {
-        let alone = measure(&addresses)?;
+        let alone = measure(&addresses, &mut all_alone)?;
         let batch =
             apollo(&["submit", "--each=i=1-1000", "-c", "while ((SECONDS < 3)); do :; done"])?["id"].to_string();
-        let shared = measure(&addresses)?;
+        let shared = measure(&addresses, &mut all_shared)?;
         apollo(&["cancel", &batch])?;
         Ok([alone[0], shared[0], alone[1], shared[1], shared[1] / alone[1]])
     };
@@ -111,5 +118,7 @@ fn compare(binary: &Path, sender: &str) -> Result<()> {
         let [least, median, most] = spread(rounds.iter().map(|round| round[column]).collect());
         println!("  {title:<20}{median:>7.2}  ({least:.2} to {most:.2})");
     }
+    let (alone, shared) = (p99(&mut all_alone), p99(&mut all_shared));
+    println!("  p99 of all rounds together: {alone:.2} and {shared:.2} ms, which is {:.2} ×", shared / alone);
     Ok(())
 }

@@ -327,6 +327,11 @@ impl Supervisor {
             }
             priority::lower(main, uses_nice);
         }
+        // The kernel allows few such changes, so they usually wait until a task has proved long. A service cannot wait for that.
+        let has_yielded = launch.class == Class::Opportunistic
+            && self.tasks.values().any(|task| task.launch.rotates_logs)
+            && rustix::process::getsid(Some(main)) == Ok(main)
+            && priority::set_for_session(main, launch.class);
         let task = Task {
             attempt,
             record: std::mem::take(record),
@@ -350,7 +355,7 @@ impl Supervisor {
             paused_for: Micros::ZERO,
             is_frozen: false,
             class: launch.class,
-            session_class: Class::Regular,
+            session_class: if has_yielded { Class::Opportunistic } else { Class::Regular },
             cgroup,
             meter: Meter::new(),
             launch: launch.without_command(),
