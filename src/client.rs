@@ -1,5 +1,6 @@
 //! What the commands, the Slurm shims and the HTTP API ask of a cluster: connect, submit a job, follow it, and deliver its results.
 
+pub mod cluster;
 pub mod connect;
 pub mod deliver;
 pub mod failure;
@@ -11,12 +12,11 @@ mod job;
 mod listings;
 pub mod local;
 pub mod logs;
-pub mod pools;
-pub mod retry;
-pub mod services;
+pub mod steer;
 pub mod submit;
 pub mod why;
 
+pub use self::cluster::{pools, services};
 pub use self::connect::site::Site;
 pub use self::connect::{Client, JobRef, RETRY_PAUSE};
 pub use self::interrupts::Interrupts;

@@ -68,7 +68,15 @@ pub async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Plan(args) => plan::plan(site().ok(), &args, json).await,
         Command::Simulate(options) => simulate::simulate(&options, json),
         Command::Get { job, dir, step } => get::get(&mut client().await?, job, &dir, &step, json).await,
-        Command::Cancel { jobs } => control::cancel(&mut client().await?, &jobs, json).await,
+        Command::Cancel { jobs, task } if task.is_empty() => control::cancel(&mut client().await?, &jobs, json).await,
+        Command::Cancel { jobs, task } => control::cancel_tasks(&mut client().await?, &jobs, &task, json).await,
+        Command::Hold { jobs } => control::hold(&mut client().await?, &jobs, true, json).await,
+        Command::Release { jobs } => control::hold(&mut client().await?, &jobs, false, json).await,
+        Command::Update(args) => control::update(&mut client().await?, args, json).await,
+        Command::Top { host, limit, once } => {
+            inspect::usage::top(&mut client().await?, host.as_deref(), limit, once, json).await
+        }
+        Command::Usage { by, since } => inspect::usage::usage(&mut client().await?, by, since.as_deref(), json).await,
         Command::Jobs(args) => jobs::jobs(&mut client().await?, &args, json).await,
         Command::Retry { job, as_submitted } => control::retry(&mut client().await?, job, as_submitted, json).await,
         Command::Status { job } => jobs::status(&mut client().await?, job, json).await,

@@ -97,7 +97,7 @@ pub fn coloured(state: impl Display) -> String {
         "succeeded" | "up" | "ready" => text.green(),
         "failed" | "down" | "unready" => text.red(),
         "running" => text.cyan(),
-        "cancelled" | "skipped" | "draining" | "stopping" => text.yellow(),
+        "cancelled" | "skipped" | "draining" | "stopping" | "held" => text.yellow(),
         _ => text,
     }
     .to_string()

@@ -1,13 +1,19 @@
 //! Slurm's commands, as other names of this binary. [`real`] is the other way round: Apollo inside a real Slurm.
 
+mod columns;
 mod compile;
 mod format;
 mod queue;
 pub mod real;
+mod rows;
+mod sacct;
 mod sbatch;
 mod scancel;
+mod scontrol;
+mod sinfo;
 mod squeue;
 mod srun;
+mod times;
 
 use std::ffi::OsString;
 use std::fs;
@@ -24,7 +30,9 @@ use apollo_shared::wire::client::rpc::Refusal;
 use crate::client::{Client, Site, local};
 use crate::output::{self, status, usage};
 
-const SHIMS: [&str; 5] = ["sbatch", "squeue", "scancel", "srun", "apollo-snakemake-status"];
+const CLUSTER: &str = "apollo";
+const SHIMS: [&str; 9] =
+    ["sbatch", "squeue", "scancel", "srun", "sacct", "sacctmgr", "scontrol", "sinfo", "apollo-snakemake-status"];
 
 /// The shim that this process is, going by the name under which it was started.
 pub fn invoked() -> Option<&'static str> {
@@ -42,6 +50,10 @@ pub async fn run(shim: &str) -> u8 {
         "srun" => srun::srun(words),
         "squeue" => squeue::squeue().await.map(|()| status::DONE),
         "scancel" => scancel::scancel().await.map(|()| status::DONE),
+        "sacct" => sacct::sacct().await.map(|()| status::DONE),
+        "sacctmgr" => sacct::sacctmgr().await.map(|()| status::DONE),
+        "scontrol" => scontrol::scontrol().await.map(|()| status::DONE),
+        "sinfo" => sinfo::sinfo().await.map(|()| status::DONE),
         _ => squeue::snakemake_status(&words).await.map(|()| status::DONE),
     };
     outcome.unwrap_or_else(|error| {
@@ -57,12 +69,29 @@ fn complain(shim: &str, error: &anyhow::Error) {
     output::note(format_args!("{shim}: error: {}", output::safe(&format!("{error:#}"))));
 }
 
-/// Parses the flags of `squeue` or `scancel`. It ends the process after printing help, or at a mistake.
+/// Parses the flags of a command that clap reads. It ends the process after printing help, or at a mistake.
 fn flags<T: clap::Parser>() -> T {
     T::try_parse().unwrap_or_else(|error| {
         let _ = error.print();
         std::process::exit(error.use_stderr().into())
     })
+}
+
+// This is no doc comment, since clap would show that as the command's help.
+#[derive(clap::Args)]
+struct Clusters {
+    /// Only `apollo` and `all`; APOLLO_CLUSTER chooses another cluster
+    #[arg(short = 'M', long, alias = "cluster", env = "SLURM_CLUSTERS", value_delimiter = ',')]
+    clusters: Vec<String>,
+}
+
+impl Clusters {
+    fn check(&self) -> Result<()> {
+        let other = self.clusters.iter().find(|name| !["", "all", CLUSTER].contains(&name.as_str()));
+        other.map_or(Ok(()), |name| {
+            bail!("--clusters or SLURM_CLUSTERS: `{name}` cannot be honoured; set APOLLO_CLUSTER")
+        })
+    }
 }
 
 /// The items, with commas between them, in an environment variable.
@@ -79,7 +108,7 @@ fn refuse_variables(variables: &[&str]) -> Result<()> {
 /// The environment that `--export-env` sends. Within a batch job it leaves out the `SLURM` variables, which would describe
 /// that job and not the new one.
 pub fn exported_environment() -> Variables {
-    let is_batch_job = std::env::var_os("SLURM_CLUSTER_NAME").is_some_and(|cluster| cluster == "apollo");
+    let is_batch_job = std::env::var_os("SLURM_CLUSTER_NAME").is_some_and(|cluster| cluster == CLUSTER);
     own_environment().filter(|(name, _)| is_exportable(name) && !(is_batch_job && name.starts_with("SLURM"))).collect()
 }
 

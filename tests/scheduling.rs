@@ -5,3 +5,4 @@ mod gpus;
 mod placement;
 mod relays;
 mod sharing;
+mod steering;

@@ -1,7 +1,9 @@
 //! Slurm's commands, as scripts and people use them.
 
+mod accounting;
 mod engines;
 mod manuals;
+mod steering;
 mod steps;
 
 use std::path::Path;
@@ -116,7 +118,7 @@ fn what_cannot_be_done_is_refused_and_leaves_no_job() {
     host.up(&["--name=a", "--cpus=2", "--label=partition=short"]);
     let cases = [
         ("sbatch --nodes=2 --wrap true", "--nodes"),
-        ("sbatch --exclusive --wrap true", "--exclusive cannot be honoured"),
+        ("sbatch --deadline=noon --wrap true", "--deadline cannot be honoured"),
         ("sbatch -c 64 --wrap true", "no host"),
         ("sbatch -p long --wrap true", "they have short"),
         ("sbatch -d afterok:99 --wrap true", "99"),

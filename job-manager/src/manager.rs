@@ -34,6 +34,7 @@ use apollo_shared::model::sharing::{Class, JobRank};
 use apollo_shared::model::time::{Micros, Moment, Timing};
 use apollo_shared::stored::record::{Batch, JobRecord, JobState, TaskRecord, TaskState};
 use apollo_shared::stored::reuse::CachedResult;
+use apollo_shared::stored::spec::Hold;
 use apollo_shared::stored::spec::{Segment, Submission};
 use apollo_shared::view::ClusterView;
 use apollo_shared::wire::calls::{Event, Order};
@@ -103,6 +104,7 @@ pub struct Manager {
     corrector: Corrector,
     recorder: Recorder,
     outliner: Outliner,
+    hold: Hold,
     /// Some step is sandboxed or has checkpoints, so the hosts that the job has used may hold its files.
     has_files: bool,
 }
@@ -148,6 +150,7 @@ impl Manager {
             corrector: Corrector::default(),
             recorder: Recorder::new(&record),
             outliner: Outliner::default(),
+            hold: record.hold,
             has_files,
         })
     }
@@ -157,6 +160,7 @@ impl Manager {
         let job = &mut self.job;
         job.out.wake_at = None;
         job.tasks.skew = cx.skew;
+        job.mind_hold(cx, self.hold);
         if job.calls.is_open {
             job.mind_agent(cx);
         }
@@ -304,7 +308,13 @@ impl Manager {
         self.job.tasks.stop(JobState::Cancelled, None);
     }
 
-    /// Cancels single tasks. `tasks` are all that the ledger lists, whether they are news or not.
+    /// Takes the job's hold and its cancelled tasks, whether they are news or not.
+    pub fn on_steered(&mut self, record: &JobRecord) {
+        self.hold = record.hold;
+        self.on_dropped(&record.dropped);
+    }
+
+    /// Cancels single tasks.
     pub fn on_dropped(&mut self, tasks: &[Range<u32>]) {
         self.job.tasks.cancel(tasks);
     }

@@ -38,6 +38,7 @@ use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
 use apollo_shared::wire::client::pools::Backlog;
 use apollo_shared::wire::client::rpc::SoleCopies;
+use apollo_shared::wire::client::running::RunningAttempt;
 use apollo_shared::wire::client::why::Why;
 use apollo_shared::wire::forecast::Outline;
 use apollo_shared::wire::peer::lease::Activity;
@@ -424,6 +425,10 @@ impl Node {
 
     pub fn view(&self) -> &View {
         &self.view
+    }
+
+    pub fn running(&self, now: Moment) -> Vec<RunningAttempt> {
+        self.queue.running(now).collect()
     }
 
     pub fn is_idle(&self) -> bool {

@@ -75,6 +75,7 @@ pub fn has_outgrown(job: &JobRecord, plan: &Plan) -> bool {
     plan.segments().len() < job.segments as usize
         || plan.calls() < job.calls.as_deref()
         || Some(plan.spec().revision) < job.revision
+        || plan.spec().updates < job.updates
 }
 
 /// Gives the plan all the segments, calls and revisions that the job's record counts.
@@ -82,7 +83,7 @@ pub async fn catch_up(client: &mut Client, job: &JobRecord, plan: &mut Arc<Plan>
     if job.calls.is_some() && has_outgrown(job, plan) {
         *plan = Arc::new(with_calls(client, job, plan).await?);
     }
-    if Some(plan.spec().revision) < job.revision {
+    if Some(plan.spec().revision) < job.revision || plan.spec().updates < job.updates {
         *plan = Arc::new(plan_of(client, job.id).await?);
     }
     while plan.segments().len() < job.segments as usize && grow(client, job.id, Arc::make_mut(plan)).await? {}

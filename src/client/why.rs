@@ -16,7 +16,7 @@ use apollo_shared::wire::forecast::Timetable;
 use super::{Client, records_of};
 use crate::output::clock::now;
 use crate::output::count;
-use crate::output::describe::cause;
+use crate::output::describe::{self, cause};
 use crate::output::json::{self, Millis, WaitsFor};
 
 #[derive(Default)]
@@ -214,8 +214,15 @@ async fn explanation(client: &mut Client, job: &JobRecord, plan: &Plan, record: 
             (None, None) => Ok(said("Its job ended before it started.")),
         };
     }
-    if let Some(other) = job.after.first() {
-        let end = if job.after_any.contains(other) { "end" } else { "succeed" };
+    if let Some(held) = describe::hold(job) {
+        return Ok(Explanation::waiting(WaitsFor::Release, format!("Its job is held {held}.")));
+    } else if let Some(other) = job.after.first() {
+        let end = match other {
+            _ if job.conditions.start.contains(other) => "start",
+            _ if job.conditions.failure.contains(other) => "fail",
+            _ if job.after_any.contains(other) => "end",
+            _ => "succeed",
+        };
         return Ok(Explanation::waiting(WaitsFor::Job, format!("It waits for job {other} to {end}.")));
     }
     match client.call(ExplainTask { manager: job.manager, job: job.id, task: record.task }).await? {

@@ -3,6 +3,7 @@
 mod host;
 mod job;
 mod stay;
+mod steer;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -17,7 +18,9 @@ use clap::{Args, Parser, Subcommand};
 pub use self::host::{DoctorArgs, PoolCommand, UpArgs};
 pub use self::job::{ApplyArgs, JobArgs, PlanArgs, RunArgs, ShellArgs, StepArgs, SubmitArgs};
 pub use self::stay::Stay;
+pub use self::steer::UpdateArgs;
 use crate::client::JobRef;
+use crate::output::json::Payer;
 use crate::output::json::{By, TaskState};
 
 /// A batch and DAG scheduler with no head node and no shared disk.
@@ -80,7 +83,24 @@ pub enum Command {
         /// Job ids, or `last`
         #[arg(required = true, value_name = "JOB")]
         jobs: Vec<JobRef>,
+        /// Cancel only this task, such as 'map[book=emma]', or this step, and what needs it
+        #[arg(long, value_name = "TASK")]
+        task: Vec<String>,
     },
+    /// Start no more of these jobs' tasks; those that are running go on
+    Hold {
+        /// Job ids, or `last`
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<JobRef>,
+    },
+    /// Let jobs that are held go on
+    Release {
+        /// Job ids, or `last`
+        #[arg(required = true, value_name = "JOB")]
+        jobs: Vec<JobRef>,
+    },
+    /// Change a job's priority or name, or what its steps ask for, while it runs or before a retry
+    Update(UpdateArgs),
     /// Run again the tasks of a job that did not succeed
     Retry {
         /// A job's id, or `last`
@@ -108,6 +128,27 @@ pub enum Command {
     Logs(LogsArgs),
     /// List the running services, with the state and the address of each replica
     Services,
+    /// Show what runs where, and what it uses; at a terminal it keeps looking until Ctrl-C
+    Top {
+        /// Only on the host of this name
+        #[arg(long)]
+        host: Option<String>,
+        /// Only this many tasks, those that use the most CPU [default: a screenful, and all in a pipe]
+        #[arg(long, value_name = "N")]
+        limit: Option<usize>,
+        /// Look only once
+        #[arg(long)]
+        once: bool,
+    },
+    /// Add up the CPU-hours of the retained jobs
+    Usage {
+        /// Whose hours to add up
+        #[arg(long, value_name = "WHAT", default_value = "user")]
+        by: Payer,
+        /// Only since then: a span such as 7d, or a date such as 2027-01-31
+        #[arg(long, value_name = "TIME")]
+        since: Option<String>,
+    },
     /// List the cluster's hosts
     Hosts {
         /// Show how long a new task of each size would wait on each host
@@ -206,7 +247,7 @@ pub enum Command {
     },
     /// Check the way to each host and back, the token, versions, disk, limits and isolation, and say how to fix each
     Doctor(DoctorArgs),
-    /// Install sbatch, squeue, scancel, srun and a status command for Snakemake, as links to this program
+    /// Install sbatch, squeue and Slurm's other commands, and a status command for Snakemake, as links to this program
     Shims {
         /// A directory on your PATH
         dir: PathBuf,

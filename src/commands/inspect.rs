@@ -7,4 +7,5 @@ pub mod logs;
 pub mod services;
 pub mod tasks;
 pub mod trace;
+pub mod usage;
 pub mod why;

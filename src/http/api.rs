@@ -7,6 +7,7 @@ mod graph;
 mod jobs;
 mod logs;
 mod page;
+mod steer;
 mod submit;
 mod tasks;
 mod timeline;
@@ -34,7 +35,7 @@ use crate::output::json;
 #[openapi(
     info(title = "Apollo", version = "1"),
     servers((url = "/api/v1")),
-    components(schemas(Error, json::By, cluster::HostOrder, tasks::TaskOrder, logs::Stream))
+    components(schemas(Error, json::By, json::Payer, cluster::HostOrder, tasks::TaskOrder, logs::Stream))
 )]
 struct Document;
 
@@ -44,6 +45,10 @@ fn described() -> (Router<Arc<Server>>, utoipa::openapi::OpenApi) {
         .routes(routes!(jobs::get_job))
         .routes(routes!(jobs::cancel_job))
         .routes(routes!(jobs::retry_job))
+        .routes(routes!(steer::hold_job))
+        .routes(routes!(steer::release_job))
+        .routes(routes!(steer::update_job))
+        .routes(routes!(steer::cancel_task))
         .routes(routes!(tasks::list_tasks))
         .routes(routes!(tasks::get_task))
         .routes(routes!(tasks::explain_task))
@@ -56,6 +61,8 @@ fn described() -> (Router<Arc<Server>>, utoipa::openapi::OpenApi) {
         .routes(routes!(cluster::list_groups))
         .routes(routes!(cluster::list_pools))
         .routes(routes!(cluster::list_services))
+        .routes(routes!(cluster::list_running))
+        .routes(routes!(cluster::list_usage))
         .routes(routes!(cluster::get_cluster))
         .routes(routes!(cluster::get_backlog))
         .routes(routes!(cluster::get_session))

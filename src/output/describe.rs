@@ -1,5 +1,6 @@
 //! The words in which several commands describe an attempt, a job or a limit.
 
+use super::clock::now;
 use apollo_shared::model::program::Run;
 use apollo_shared::model::resources::Resources;
 use apollo_shared::model::time::Micros;
@@ -24,6 +25,7 @@ pub fn exit_code(ending: &Ending) -> Option<i32> {
         | Ending::Broken(_)
         | Ending::Lost
         | Ending::Evicted
+        | Ending::Requeued
         | Ending::Vanished
         | Ending::Cancelled
         | Ending::Superseded => None,
@@ -61,6 +63,7 @@ pub fn cause(ending: &Ending, usage: Usage, step: &Step) -> String {
         Ending::Evicted => "its host was stopped, or lost its lease".into(),
         Ending::Vanished => "it succeeded, but its outputs were lost".into(),
         Ending::Cancelled => "cancelled".into(),
+        Ending::Requeued => "stopped to be started again, by `scontrol requeue`".into(),
         Ending::Superseded => "another attempt succeeded first, or an input of it was made anew".into(),
     }
 }
@@ -124,4 +127,13 @@ pub fn limit(limit: Resources) -> String {
 /// A predicted time, which for a replica is endless.
 pub fn predicted(time: Micros) -> String {
     if time >= FOREVER { "endless".into() } else { time.to_string() }
+}
+
+/// Until when a job is held, if it is.
+pub fn hold(job: &JobRecord) -> Option<String> {
+    match job.hold {
+        hold if job.state.has_ended() || !hold.applies(now()) => None,
+        hold if hold.is_on => Some(format!("until `apollo release {}`", job.id)),
+        hold => Some(format!("for another {}", hold.not_before - now())),
+    }
 }

@@ -7,6 +7,7 @@ mod job;
 mod pool;
 mod service;
 mod task;
+mod usage;
 
 use apollo_shared::model::ids::HostId;
 use apollo_shared::model::resources::MilliCpus;
@@ -19,7 +20,8 @@ pub use self::host::{Group, Host, HostState, blame, waits};
 pub use self::job::{Basis, Counts, Job, JobState};
 pub use self::pool::Pool;
 pub use self::service::{Replica, ReplicaState, Service};
-pub use self::task::{Attempt, Candidate, Fetch, Outcome, Task, TaskState, Timing, WaitsFor, Why};
+pub use self::task::{Attempt, Candidate, Class, Fetch, Outcome, Task, TaskState, Timing, WaitsFor, Why};
+pub use self::usage::{Payer, Running, RunningTask, Usage};
 
 /// Looks up a host's name. Records have only its id.
 pub trait HostNames {

@@ -14,6 +14,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use self::values::Wanted;
 use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
 use apollo_shared::model::ids::{AxisId, JobId};
 use apollo_shared::model::program::{Program, Run};
@@ -22,12 +23,15 @@ use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::Micros;
 use apollo_shared::stored::launch::{Annotations, LaunchOptions, PARTITION, Streams, WarningSignal, slurm_names};
 use apollo_shared::stored::spec::{Axis, JobSpec, Step};
+use apollo_shared::stored::spec::{Conditions, Hold, Whole, labels};
 
 use self::options::{Given, Key, Tool};
 pub use self::settings::Settings;
 pub use self::step::{Input, JobStep};
 pub use self::values::{AwaitedMember, LIMITS};
 
+/// The partition that has every host.
+pub const WHOLE_CLUSTER: &str = "apollo";
 const MOST_DIRECTIVES: usize = 1_000;
 const LONGEST_DIRECTIVE: usize = 64 << 10;
 const LONGEST_NAME: usize = 200;
@@ -114,13 +118,13 @@ impl Settings {
         self.after.by_index.clone()
     }
 
-    pub fn await_member(&mut self, member: AwaitedMember, number: JobId) {
-        if member.must_succeed { self.after.ok.push(number) } else { self.after.any.push(number) }
+    pub fn await_member(&mut self, member: AwaitedMember, number: JobId) -> Result<(), String> {
+        self.after.add(member.kind, number)
     }
 
     /// The jobs and members that the job runs after.
     pub fn after(&self) -> Vec<JobId> {
-        [&self.after.ok[..], &self.after.any].concat()
+        self.after.jobs(|_| true)
     }
 
     /// Whether [`Self::compile`] has to know the hosts' labels.
@@ -145,6 +149,11 @@ impl Settings {
         let cpus =
             cpus.ok_or_else(|| format!("--ntasks × --cpus-per-task is over the limit of {}", values::MOST_CPUS))?;
         let gpus = self.gpus(self.tasks());
+        if self.cpus_per_gpu.is_some() && (gpus == 0 || self.cpus_per_task.is_some()) {
+            return Err("--cpus-per-gpu goes with a number of GPUs, and not with --cpus-per-task".into());
+        }
+        let for_gpus = self.cpus_per_gpu.unwrap_or(0).saturating_mul(gpus).min(values::MOST_CPUS);
+        let cpus = cpus.max(for_gpus).max(self.least_cpus);
         let mem = self.mem.map(|(size, per)| Bytes(size.0.saturating_mul(per.count(cpus, gpus))));
         let mem = mem.filter(|&mem| mem > Bytes::ZERO);
         let takes_all_mem = self.mem.is_some_and(|(size, _)| size == Bytes::ZERO);
@@ -157,26 +166,36 @@ impl Settings {
             gpus: apollo_shared::model::named::Units::whole(gpus),
             resources: self.resources.clone(),
             // No host has all of its memory to spare for an opportunistic task.
-            class: (self.is_once || takes_all_mem).then_some(Class::Regular),
+            class: (self.is_once || takes_all_mem || self.is_exclusive).then_some(Class::Regular),
             timeout: self.time,
             max_parallel: self.array.as_ref().and_then(|array| array.most_at_once),
             once: self.is_once,
-            takes_all_mem,
+            takes_all: Whole { cpus: self.is_exclusive, mem: takes_all_mem },
             ..Step::default()
         };
-        let partitions = offered(PARTITION, &self.partitions, "--partition", &values_of)?;
+        let is_anywhere = self.partitions.iter().any(|name| name == WHOLE_CLUSTER);
+        let partitions =
+            offered(PARTITION, if is_anywhere { &[] } else { &self.partitions }, "--partition", &values_of)?;
         let gpu_kinds = offered("gpu", self.gpu_kind.as_slice(), "--gres", &values_of)?;
         for (key, values) in [(PARTITION, &partitions), ("gpu", &gpu_kinds)] {
             if !values.is_empty() {
                 step.on.insert(key.into(), values.join("|"));
             }
         }
-        step.on.extend(self.host.clone().map(|host| ("name".into(), host)));
+        fn words(list: &[String]) -> Vec<&str> {
+            list.iter().map(String::as_str).collect()
+        }
+        if let Some(host) = self.host.as_ref().filter(|host| self.excluded.contains(host)) {
+            return Err(format!("--nodelist names {host}, and --exclude does too"));
+        }
+        let others = (!self.excluded.is_empty()).then(|| labels::condition(&words(&self.excluded), true));
+        step.on.extend(self.host.clone().or(others).map(|hosts| ("name".into(), hosts)));
+        step.on.extend(self.features.iter().map(|any| labels::featuring(&words(any))));
 
         let annotations = Annotations {
             user: submitter.user.clone(),
             partition: match partitions.is_empty() {
-                true => self.partitions.first().cloned().unwrap_or("apollo".into()),
+                true => self.partitions.first().filter(|_| !is_anywhere).cloned().unwrap_or(WHOLE_CLUSTER.into()),
                 false => partitions.join(","),
             },
             dir: dir.clone(),
@@ -216,7 +235,13 @@ impl Settings {
             axes: self.array.iter().map(|array| axis(array.indices.clone())).collect(),
             steps: vec![step],
             environment: Some(environment),
-            after_any: self.after.any.iter().copied().filter(|job| !self.after.ok.contains(job)).collect(),
+            after_any: self.after.jobs(|kind| kind != Wanted::Success),
+            conditions: Conditions {
+                failure: self.after.jobs(|kind| kind == Wanted::Failure),
+                start: self.after.jobs(|kind| kind == Wanted::Start),
+                ..self.after.conditions.clone()
+            },
+            hold: Hold { is_on: self.is_held, ..Hold::default() },
             launch: Some(Arc::new(launch)),
             name,
             ..JobSpec::default()

@@ -41,14 +41,19 @@ pub(super) async fn sbatch(words: Vec<OsString>) -> Result<u8> {
     let mut client = connect(&site).await?;
     for member in settings.awaited_members() {
         let number = async |client: &mut Client| number_of(client, member.array, member.index).await;
-        settings.await_member(member, patiently(&site, &mut client, number).await.context("--dependency")?);
+        let number = patiently(&site, &mut client, number).await.context("--dependency")?;
+        settings.await_member(member, number).map_err(Error::msg).context("--dependency")?;
     }
     let hosts = if settings.needs_labels() { patiently(&site, &mut client, roster).await? } else { Vec::new() };
     let values_of = |key: &str| {
         let present = hosts.iter().filter(|host| !host.is_forgotten).filter_map(|host| host.profile.label(key));
         present.map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
     };
-    let spec = settings.compile(script, &submitter, values_of).map_err(Error::msg)?;
+    let mut spec = settings.compile(script, &submitter, values_of).map_err(Error::msg)?;
+    if let Some(text) = &settings.begin {
+        spec.hold.not_before =
+            super::times::moment(text, output::clock::now(), true).map_err(Error::msg).context("--begin")?;
+    }
     let plan = Plan::new(Arc::new(spec)).map_err(|_| anyhow!("the array is over the limit of 10,000,000 members"))?;
 
     // Every try has the same key, so no number of tries makes a second job.

@@ -1,8 +1,14 @@
 //! `scancel`.
 
+use super::Clusters;
+use super::compile::values;
+use super::rows::{self, Row};
+use super::scontrol::nudge_running;
 use anyhow::{Context, Error, Result, bail};
 use apollo_shared::stored::record::{Command, TaskRecord};
 use apollo_shared::wire::client::rpc::CancelJob;
+use apollo_shared::wire::client::rpc::NudgeAttempt;
+use apollo_shared::wire::client::running::{Nudge, Reach};
 use clap::Parser;
 use futures_util::StreamExt;
 
@@ -27,6 +33,17 @@ struct Flags {
     /// Has no effect, since a job that has ended is no error
     #[arg(short = 'Q', long)]
     quiet: bool,
+    /// Send this signal to the processes that srun has started, and cancel nothing
+    #[arg(short, long, value_parser = values::signal_named)]
+    signal: Option<i32>,
+    /// Send it to the script's shell in their place
+    #[arg(short, long)]
+    batch: bool,
+    /// Send it to all the job's processes
+    #[arg(short, long)]
+    full: bool,
+    #[command(flatten)]
+    clusters: Clusters,
 }
 
 /// Tries every job, and fails at the end if any could not be cancelled.
@@ -40,8 +57,8 @@ pub(super) async fn scancel() -> Result<()> {
         "SCANCEL_INTERACTIVE",
         "SCANCEL_QOS",
         "SCANCEL_WCKEY",
-        "SLURM_CLUSTERS",
     ])?;
+    flags.clusters.check()?;
     if flags.jobs.is_empty() && flags.filter.is_empty() {
         bail!("No job identification provided");
     }
@@ -52,7 +69,18 @@ pub(super) async fn scancel() -> Result<()> {
     let site = site()?;
     let mut client = connect(&site).await?;
     let chosen = resolve(&mut client, chosen).await?;
-    if !flags.filter.is_empty() && failures.is_empty() {
+    let reach = if flags.full {
+        Reach::All
+    } else if flags.batch {
+        Reach::Shell
+    } else {
+        Reach::Steps
+    };
+    if let Some(signal) = flags.signal.filter(|&signal| signal != libc::SIGKILL || reach != Reach::Steps) {
+        if failures.is_empty() {
+            send(&mut client, &flags.filter, &chosen, Nudge::Signal(signal, reach), &mut failures).await?;
+        }
+    } else if !flags.filter.is_empty() && failures.is_empty() {
         cancel_matching(&site, &mut client, &flags.filter, &chosen, &mut failures).await?;
     } else if flags.filter.is_empty() {
         cancel_all(&site, &chosen, &mut failures).await;
@@ -60,6 +88,42 @@ pub(super) async fn scancel() -> Result<()> {
     let last = failures.pop();
     failures.iter().for_each(|error| complain("scancel", error));
     last.map_or(Ok(()), Err)
+}
+
+async fn send(
+    client: &mut Client,
+    filter: &Filter,
+    chosen: &[Selection],
+    nudge: Nudge,
+    failures: &mut Vec<Error>,
+) -> Result<()> {
+    if filter.is_empty() {
+        for selection in chosen {
+            let sent = match nudge_running(client, selection, nudge).await {
+                Ok(false) => Err(Error::msg("it is not running")),
+                outcome => outcome,
+            };
+            failures.extend(sent.with_context(|| format!("cannot signal job {}", selection.job)).err());
+        }
+        return Ok(());
+    }
+    let (states, user) = (State::all_named(&filter.states)?, user_name());
+    let each = async |client: &mut Client, row: Row<'_>| {
+        let is_hit = states.contains(&row.state) && filter.admits_partition(row.partition);
+        if let Some((attempt, _)) = row.attempt.filter(|(attempt, _)| is_hit && attempt.ending.is_none()) {
+            failures.extend(
+                client
+                    .call(NudgeAttempt { host: attempt.host, attempt: attempt.id, nudge })
+                    .await
+                    .err()
+                    .map(Into::into),
+            );
+        }
+        Ok(())
+    };
+    rows::visit(client, chosen, now(), |job| job.annotations.is_some() && filter.admits(job, &user), each)
+        .await
+        .map(drop)
 }
 
 async fn cancel_all(site: &Site, chosen: &[Selection], failures: &mut Vec<Error>) {

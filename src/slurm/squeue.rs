@@ -11,8 +11,11 @@ use apollo_shared::stored::record::{JobRecord, TaskRecord};
 use apollo_shared::wire::forecast::{Forecast, Timetable};
 use clap::{ArgAction, Parser};
 
-use super::format::{Format, Row};
+use super::Clusters;
+use super::format::{Format, Names};
 use super::queue::{Filter, Partitions, Selection, State, entries, is_array, resolve, visit_members};
+use super::rows::Row;
+use super::times::{brief, date};
 use super::{complain, connect, flags, refuse_variables, site};
 use crate::client::local::user_name;
 use crate::client::{Client, forecast, plan_of, records_of};
@@ -20,10 +23,47 @@ use crate::output;
 use crate::output::clock::now;
 
 /// How long a job that has ended is listed without being asked for by id.
-const HORIZON: Micros = Micros::from_secs(600);
+pub(super) const HORIZON: Micros = Micros::from_secs(600);
 const USUAL: &str = "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R";
 const LONG: &str = "%.18i %.9P %.8j %.8u %.8T %.10M %.9l %.6D %R";
 const STARTS: &str = "%.18i %.9P %.8j %.8u %.2t %.19S %.6D %20Y %R";
+
+type Field = (Names, fn(&Row) -> Option<String>);
+
+const FIELDS: [Field; 26] = [
+    (('i', "JobArrayID", "JOBID"), |row| Some(row.full_id())),
+    (('A', "JobID", "JOBID"), |row| Some(row.id.clone())),
+    (('F', "ArrayJobID", "ARRAY_JOB_ID"), |row| Some(row.job.id.to_string())),
+    (('K', "ArrayTaskID", "ARRAY_TASK_ID"), |row| row.index.clone()),
+    (('j', "Name", "NAME"), |row| Some(row.job.name.clone())),
+    (('u', "UserName", "USER"), |row| Some(row.job.annotations.as_ref()?.user.clone())),
+    (('a', "Account", "ACCOUNT"), |row| Some(row.job.group.clone())),
+    (('P', "Partition", "PARTITION"), |row| row.partition.map(String::from)),
+    (('t', "StateCompact", "ST"), |row| Some(row.state.names()[0].into())),
+    (('T', "State", "STATE"), |row| Some(row.state.names()[1].into())),
+    (('M', "TimeUsed", "TIME"), |row| Some(brief(row.used()))),
+    (('l', "TimeLimit", "TIME_LIMIT"), |row| Some(row.limit().map_or("UNLIMITED".into(), brief))),
+    (('L', "TimeLeft", "TIME_LEFT"), |row| {
+        Some(row.limit().map_or("UNLIMITED".into(), |limit| brief(limit - row.used())))
+    }),
+    (('V', "SubmitTime", "SUBMIT_TIME"), |row| Some(date(row.job.submitted))),
+    (('S', "StartTime", "START_TIME"), |row| row.start().map(date)),
+    (('e', "EndTime", "END_TIME"), |row| row.end().map(date)),
+    (('Y', "SchedNodes", "SCHEDNODES"), |_| Some("(null)".into())),
+    (('D', "NumNodes", "NODES"), |row| row.job.annotations.as_ref().map(|_| "1".into())),
+    (('C', "NumCPUs", "CPUS"), |row| row.job.annotations.as_ref().and(row.cpus()).map(|cpus| cpus.to_string())),
+    (('m', "MinMemory", "MIN_MEMORY"), |row| Some(format!("{}M", row.job.annotations.as_ref()?.mem?.0 >> 20))),
+    (('N', "NodeList", "NODELIST"), |row| Some(row.host().unwrap_or_default())),
+    (('r', "Reason", "REASON"), |row| Some(row.reason().into())),
+    (('R', "ReasonList", "NODELIST(REASON)"), |row| Some(row.host().unwrap_or_else(|| format!("({})", row.reason())))),
+    (('Z', "WorkDir", "WORK_DIR"), |row| Some(row.job.annotations.as_ref()?.dir.clone())),
+    (('B', "BatchHost", "EXEC_HOST"), |row| row.host()),
+    (('q', "QOS", "QOS"), |_| Some("normal".into())),
+];
+
+fn line(format: &Format, row: &Row) -> String {
+    format.line(|field| FIELDS[field].1(row).unwrap_or("N/A".into()))
+}
 
 /// Lists Apollo's jobs as Slurm would.
 #[derive(Parser)]
@@ -36,7 +76,12 @@ struct Flags {
     filter: Filter,
     /// Such as '%i %t'
     #[arg(short = 'o', long, env = "SQUEUE_FORMAT")]
-    format: Option<Format>,
+    format: Option<String>,
+    /// Such as JobID:10,State
+    #[arg(short = 'O', long = "Format", env = "SQUEUE_FORMAT2")]
+    by_name: Option<String>,
+    #[command(flatten)]
+    clusters: Clusters,
     /// Also show time limits
     #[arg(short, long)]
     long: bool,
@@ -60,11 +105,13 @@ struct Flags {
 pub(super) async fn squeue() -> Result<()> {
     let mut flags: Flags = flags();
     flags.filter.read_variables(["SQUEUE_USERS", "SQUEUE_NAMES", "SQUEUE_PARTITION", "SQUEUE_STATES"]);
-    refuse_variables(&["SQUEUE_ACCOUNT", "SQUEUE_LICENSES", "SQUEUE_QOS", "SLURM_CLUSTERS"])?;
+    refuse_variables(&["SQUEUE_ACCOUNT", "SQUEUE_LICENSES", "SQUEUE_QOS"])?;
+    flags.clusters.check()?;
     let chosen = Selection::all_in(&flags.jobs).collect::<Result<Vec<_>, _>>().map_err(Error::msg)?;
     let only_pending = flags.start && flags.filter.states.is_empty();
     let states = if only_pending { vec![State::Pending] } else { State::all_named(&flags.filter.states)? };
-    let is_folded = flags.format.is_none() && !flags.array && std::env::var_os("SQUEUE_ARRAY").is_none();
+    let is_folded =
+        flags.format.is_none() && flags.by_name.is_none() && !flags.array && std::env::var_os("SQUEUE_ARRAY").is_none();
     let usual = if flags.start {
         STARTS
     } else if flags.long {
@@ -72,7 +119,11 @@ pub(super) async fn squeue() -> Result<()> {
     } else {
         USUAL
     };
-    let (format, user) = (flags.format.map_or_else(|| usual.parse(), Ok).map_err(Error::msg)?, user_name());
+    let format = match (&flags.by_name, FIELDS.map(|field| field.0)) {
+        (Some(fields), names) => Format::by_name(fields, &names),
+        (None, names) => Format::by_letter(flags.format.as_deref().unwrap_or(usual), &names),
+    };
+    let (format, user) = (format.map_err(Error::msg)?, user_name());
 
     let mut client = connect(&site()?).await?;
     let chosen = resolve(&mut client, chosen).await?;
@@ -85,7 +136,10 @@ pub(super) async fn squeue() -> Result<()> {
     }
 
     let partitions = Partitions::for_entries(&mut client, &entries).await?;
-    let forecast_jobs = entries.iter().map(|(job, _)| job).filter(|_| flags.start || format.needs_forecasts());
+    let forecast_jobs = entries
+        .iter()
+        .map(|(job, _)| job)
+        .filter(|_| flags.start || format.fields().any(|field| "Se".contains(FIELDS[field].0.0)));
     let forecasts = forecast::of_all(&mut client, forecast_jobs).await?;
     let times_of = |job: &JobRecord| times_of_job(forecasts.get(&job.id));
     if flags.start {
@@ -94,7 +148,7 @@ pub(super) async fn squeue() -> Result<()> {
 
     let mut out = BufWriter::new(output::stdout());
     if !flags.noheader {
-        writeln!(out, "{}", format.line(None))?;
+        writeln!(out, "{}", format.header())?;
     }
     for (job, task) in entries.iter().filter(|(job, _)| flags.filter.admits(job, &user)) {
         let is_wanted = |index, state, task: Option<&TaskRecord>| {
@@ -105,9 +159,9 @@ pub(super) async fn squeue() -> Result<()> {
         if !is_array(job) {
             let state = State::of_job(job, task.as_ref());
             if is_wanted(None, state, task.as_ref()) {
-                let row = row(&mut client, &partitions, job, None, state, task.as_ref()).await?;
+                let row = Row::new(&mut client, &partitions, job, None, state, task.as_ref()).await?;
                 let row = Row { forecast: times_of(job), ..row };
-                writeln!(out, "{}", format.line(Some(&row)))?;
+                writeln!(out, "{}", line(&format, &row))?;
             }
             continue;
         }
@@ -123,19 +177,19 @@ pub(super) async fn squeue() -> Result<()> {
                     pending.push(index..=index)
                 }
                 (state, _) => {
-                    let row = row(client, &partitions, job, Some(index), state, Some(task)).await?;
+                    let row = Row::new(client, &partitions, job, Some(index), state, Some(task)).await?;
                     let row = Row { forecast: [start_of(timetable.as_ref(), Some(task.task)), None], ..row };
-                    writeln!(out, "{}", format.line(Some(&row)))?;
+                    writeln!(out, "{}", line(&format, &row))?;
                 }
             }
             Ok(())
         };
         visit_members(&mut client, job.id, show_member).await?;
         if !pending.is_empty() {
-            let folded = row(&mut client, &partitions, job, None, State::Pending, None).await?;
+            let folded = Row::new(&mut client, &partitions, job, None, State::Pending, None).await?;
             let forecast = [start_of(timetable.as_ref(), first_pending), times_of(job)[1]];
             let folded = Row { index: Some(in_brackets(&pending)), forecast, ..folded };
-            writeln!(out, "{}", format.line(Some(&folded)))?;
+            writeln!(out, "{}", line(&format, &folded))?;
         }
     }
     Ok(out.flush()?)
@@ -147,26 +201,6 @@ fn times_of_job(forecast: Option<&Forecast>) -> [Option<Moment>; 2] {
 
 fn start_of(timetable: Option<&Timetable>, member: Option<TaskId>) -> Option<Moment> {
     timetable?.start_of(member?)
-}
-
-async fn row<'a>(
-    client: &mut Client,
-    partitions: &Partitions,
-    job: &'a JobRecord,
-    index: Option<u64>,
-    state: State,
-    task: Option<&'a TaskRecord>,
-) -> Result<Row<'a>> {
-    let attempt = match task.and_then(TaskRecord::deciding) {
-        Some(attempt) => Some((attempt, client.host_name(attempt.host).await?)),
-        None => None,
-    };
-    let index = index.map(|index| index.to_string());
-    let id = match job.annotations.as_ref().zip(task) {
-        Some((annotations, task)) => annotations.id_of(job.id, task.task, index.as_deref()),
-        None => job.id.to_string(),
-    };
-    Ok(Row { job, id, index, partition: partitions.of(job, task), state, attempt, forecast: [None; 2] })
 }
 
 fn in_brackets(runs: &[RangeInclusive<u64>]) -> String {

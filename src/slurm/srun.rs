@@ -3,6 +3,7 @@
 mod input;
 mod pmi;
 mod slots;
+mod streams;
 mod tasks;
 
 use std::ffi::OsString;
@@ -50,6 +51,7 @@ pub(super) fn srun(words: Vec<OsString>) -> Result<u8> {
     let slots = Slots::wait_for(pools(&step)?, step.overlaps)?;
     let gpus = slots.ids(GPUS).map_or_else(|| list_in(GPUS), <[String]>::to_vec);
     let threads = thread_counts(&step);
+    let mut outputs = streams::Outputs::new();
     let task = |rank: u32| {
         let mut command = Command::new(program);
         command.args(arguments);
@@ -71,9 +73,12 @@ pub(super) fn srun(words: Vec<OsString>) -> Result<u8> {
             command.env(GPUS, step.binding.choose(rank, &gpus).map_err(Error::msg)?.join(","));
             command.env("SLURM_STEP_GPUS", gpus.join(",")).env("SLURM_GPUS_ON_NODE", gpus.len().to_string());
         }
+        outputs.connect(&step, rank, &mut command)?;
         Ok(command)
     };
-    tasks::run(&step, (0..step.tasks).map(task).collect::<Result<_>>()?)
+    let status = tasks::run(&step, (0..step.tasks).map(task).collect::<Result<_>>()?);
+    outputs.finish();
+    status
 }
 
 fn number(variable: &str) -> Option<u32> {

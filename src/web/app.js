@@ -9,6 +9,7 @@ import { AccuracyPage } from "./pages/accuracy.js";
 import { ClusterPage } from "./pages/cluster.js";
 import { JobPage } from "./pages/job.js";
 import { JobsPage } from "./pages/jobs.js";
+import { UsagePage } from "./pages/usage.js";
 import "./core/scroll.js";
 import { offeredToken, paused, Store, switchTheme, theme, token, useStore } from "./core/store.js";
 
@@ -16,7 +17,7 @@ import { offeredToken, paused, Store, switchTheme, theme, token, useStore } from
 /** @import { Route } from "./core/route.js" */
 /** @import { Session } from "api" */
 
-const PAGES = { "/": "Cluster", "/jobs": "Jobs", "/accuracy": "Accuracy" };
+const PAGES = { "/": "Cluster", "/jobs": "Jobs", "/usage": "Usage", "/accuracy": "Accuracy" };
 
 /** The last link or token that was tried was no good. */
 const wasOfferRefused = new Store(false);
@@ -76,6 +77,7 @@ function Page({ path, params, canChange }) {
   if (job) return html`<${JobPage} key=${job} id=${job} params=${params} canChange=${canChange} />`;
   if (path === "/") return html`<${ClusterPage} params=${params} />`;
   if (path === "/jobs") return html`<${JobsPage} params=${params} />`;
+  if (path === "/usage") return html`<${UsagePage} params=${params} />`;
   if (path === "/accuracy") return html`<${AccuracyPage} key=${params.job} params=${params} />`;
   return html`<${Empty} title="There is no such page">Start again from <a href="#/">the cluster</a>.<//>`;
 }

@@ -217,3 +217,31 @@ fn services_are_listed_with_their_replicas() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_job_is_held_changed_and_released_and_loses_a_task() -> Result<()> {
+    let ([host], api) = served::<1>(2);
+    let job = host.submit(&["--each=i=1-3", "--max-parallel=1", "--", "sleep", "600"]);
+    host.wait_for_tasks(&job, "running", 1);
+    with_browser(|browser| {
+        visit(browser, &api, "usage")?;
+        browser.wait_for_text("#hours td", "1")?;
+        tab_to_and_enter(browser, "#running a", "run[i=1]")?;
+        tab_to_and_enter(browser, "button", "Hold")?;
+        browser.wait_for_text(".notice", "It is held")?;
+        tab_to_and_enter(browser, "button", "Cancel task")?;
+        tab_to_and_enter(browser, "button", "Yes, and skip")?;
+        host.wait_for_tasks(&job, "cancelled", 1);
+        tab_to_and_enter(browser, "button", "Change")?;
+        for (most, outcome) in
+            [("0", "document.querySelector('dialog [role=alert]')"), ("2", "!document.querySelector('dialog')")]
+        {
+            browser.wait_for(&format!("document.querySelector('[name=max_parallel]').value = '{most}'"))?;
+            tab_to_and_enter(browser, "dialog button", "Change it")?;
+            browser.wait_for(outcome)?;
+        }
+        tab_to_and_enter(browser, "button", "Release")?;
+        host.wait_for_tasks(&job, "running", 2);
+        Ok(())
+    })
+}

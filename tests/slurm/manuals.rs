@@ -85,7 +85,7 @@ fn variables_stand_for_options_and_the_users_own_reach_the_job() {
     let given = "SBATCH_ARRAY_INX=17 SBATCH_GPUS=2 SBATCH_WAIT=1 SBATCH_OUTPUT=%a.%b.%r";
     sh(&host, &format!("{given} sbatch --wrap 'sleep 0.2; echo $CUDA_VISIBLE_DEVICES'")).exits(0);
     assert_eq!(host.read("17.7.0"), "4,5\n");
-    sh(&host, "SBATCH_CONSTRAINT=fast sbatch --wrap true").exits(1).says("SBATCH_CONSTRAINT: --constraint cannot");
+    sh(&host, "SBATCH_CONSTRAINT=fast sbatch --wrap true").exits(1).says("no feature fast");
 
     let said = |line: &str| sh(&host, &format!("{line} && cat out")).exits(0).stdout;
     assert_eq!(said("SLURM_MINE=x sbatch -QW -o out --export=NONE --wrap 'echo $SLURM_MINE'"), "x\n");

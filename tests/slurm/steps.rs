@@ -86,7 +86,7 @@ fn every_task_of_a_step_reads_its_input() {
 fn a_step_runs_only_on_its_jobs_host_and_refuses_what_it_cannot_honour() {
     let host = Host::alone(2);
     assert_eq!(output_of(&host, "", "srun -w a echo here; srun -w $(uname -n) echo here"), "here\nhere\n");
-    for option in ["--nodelist=b", "--wait=5", "--mpi=pmix", "--output=x", "--input=%t"] {
+    for option in ["--nodelist=b", "--wait=5", "--mpi=pmix", "--output=0", "--input=%t"] {
         let said = output_of(&host, "", &format!("! srun {option} echo ran"));
         assert!(said.starts_with(&format!("srun: error: {}", option.split('=').next().unwrap())), "{said}");
     }

@@ -312,6 +312,7 @@ impl<'a> Cluster<'a> {
             | Effect::Exit
             | Effect::Detach
             | Effect::Extend(..)
+            | Effect::Timeout(..)
             | Effect::Checkpoint(_)
             | Effect::Reply(..)
             | Effect::Events(..)

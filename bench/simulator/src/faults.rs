@@ -27,6 +27,7 @@ use apollo_process_node::node::Input;
 use apollo_shared::model::ids::HostId;
 use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::stored::record::Command;
+use apollo_shared::stored::record::Update;
 use apollo_shared::wire::peer::message::Packet;
 use fastrand::Rng;
 
@@ -221,6 +222,11 @@ impl Cluster<'_> {
             Fault::Drain(host, is_draining) => self.drain(host, is_draining)?,
             Fault::FullDisk(host, is_full) => self.machines[host].is_full = is_full,
             Fault::Panic(job) => self.panic_in_manager(job)?,
+            Fault::Hold(job, is_held) => self.update(job, Update { is_held: Some(is_held), ..Update::default() })?,
+            Fault::Update(job) => {
+                let priority = Some(self.rng.i32(-2..=2));
+                self.update(job, Update { priority, ..Update::default() })?
+            }
             Fault::Cancel(job) => self.cancel(job)?,
             Fault::Apply(job) => self.apply_change(job)?,
             Fault::Retire(job) => self.retire(job)?,

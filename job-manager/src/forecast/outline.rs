@@ -295,7 +295,7 @@ impl<'a> Builder<'a> {
             among: self.situation.viewers.clone().filter(|_| step.needs_directory()),
             named: step.resources.clone(),
             on: step.on.clone(),
-            takes_all_mem: step.takes_all_mem,
+            takes_all: step.takes_all,
             class: step.class,
         };
         *self.requirements.entry(requirements).or_insert_with_key(|requirements| {

@@ -85,7 +85,7 @@ impl Corrector {
         let (live, mut reserved) = (job.tasks.attempts().len() as u64, Vec::new());
         self.overdue.retain(|id| job.tasks.attempts().get(id).is_some_and(|attempt| attempt.started.is_none()));
         let has_backlog = job.tasks.graph().backlog() > 0;
-        if live == 0 || job.tasks.is_stopped() || (has_backlog && self.overdue.is_empty()) {
+        if live == 0 || job.tasks.is_stopped() || job.tasks.is_held || (has_backlog && self.overdue.is_empty()) {
             self.wanted = ByClass::default();
             return reserved;
         }

@@ -78,7 +78,7 @@ pub fn backlog(cx: &mut Context, job: &mut ManagedJob, quota: &Quota, dispatcher
             amount: want.needs.amount,
             named: want.needs.named.to_vec(),
             on: want.needs.on.clone(),
-            takes_all_mem: want.needs.takes_all_mem,
+            takes_all: want.needs.takes_all,
             count,
             runtime: job.tasks.estimator().is_informed(ready.step).then_some(want.runtime.mean),
             time_needed: want.time_needed,

@@ -16,6 +16,7 @@ use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::{Micros, Moment, Timing};
 use apollo_shared::stored::record::{DispatchInfo, Ending, JobRecord, TaskRecord};
 use apollo_shared::stored::reuse::Toolchain;
+use apollo_shared::stored::spec::Hold;
 use apollo_shared::stored::spec::Step;
 use apollo_shared::wire::peer::message::{Absent, Exit, ToHost};
 
@@ -370,6 +371,19 @@ impl ManagedJob {
         }
         self.halt(now, |tasks, attempt| tasks.cancelling().contains(&attempt.ready.task));
         self.tasks.end_cancelled(now);
+    }
+
+    /// When a hold begins, the attempts that wait on hosts are called back.
+    pub fn mind_hold(&mut self, cx: &Context, hold: Hold) {
+        let is_held = hold.applies(cx.skew.to_cluster(cx.now));
+        if is_held && !hold.is_on {
+            self.out.wake_by(cx.skew.to_local(hold.not_before));
+        }
+        if !std::mem::replace(&mut self.tasks.is_held, is_held) && is_held {
+            self.take_back_unsent(cx.now, |_, _| true);
+            let queued = self.tasks.attempts().iter().filter(|(_, attempt)| attempt.started.is_none());
+            queued.for_each(|(&id, attempt)| self.out.defer(attempt.host, ToHost::Recall(id)));
+        }
     }
 
     /// Has hosts stop the chosen attempts, and takes back those that have not been sent.

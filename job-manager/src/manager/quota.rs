@@ -238,7 +238,10 @@ impl Quota {
             wanted,
             wanted_in_all,
             unit: units.into_iter().min_by_key(|unit| (unit.cpus, unit.mem)).or_else(running).unwrap_or_default(),
-            may_grow: graph.waiting() as usize > graph.backlog() && wanted != Resources::NONE && !is_cramped,
+            may_grow: !tasks.is_held
+                && graph.waiting() as usize > graph.backlog()
+                && wanted != Resources::NONE
+                && !is_cramped,
         }
     }
 

@@ -340,6 +340,9 @@ impl Recovery {
         job.files.catalog.on_fetched(task, host);
         job.tasks.start(now, id, Timing { runtime: Micros::ZERO, ..held.actual });
         job.tasks.on_classed(now, id, held.info.class);
+        if was_running && job.tasks.plan().spec().updates > 0 {
+            job.out.defer(host, ToHost::Timeout(id, job.tasks.plan().sized_step(task).timeout));
+        }
         job.tasks.on_frozen(now, id, held.is_frozen);
         held.probed.into_iter().for_each(|probed| job.on_probed(now, id, probed));
         if let Some(checkpoint) = held.checkpoint {

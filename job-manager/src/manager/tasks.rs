@@ -71,6 +71,8 @@ pub struct TaskTable {
     reopenings: u64,
     pub corrections: Corrections,
     stop: Option<Stop>,
+    /// No task is to start.
+    pub is_held: bool,
     /// Why the job will fail once its other tasks have run, where none of the user's tasks tells.
     pub cause: Option<String>,
     /// Records are in the cluster's time, and all else in this host's.
@@ -97,6 +99,7 @@ impl TaskTable {
             reopenings: 0,
             corrections,
             stop: None,
+            is_held: false,
             cause: None,
             skew,
         }
@@ -154,7 +157,7 @@ impl TaskTable {
 
     /// Whether there are ready tasks to place.
     pub fn has_backlog(&self) -> bool {
-        self.graph.backlog() > 0 && !self.is_stopped()
+        self.graph.backlog() > 0 && !self.is_stopped() && !self.is_held
     }
 
     /// Whether every task has succeeded. A job that was stopped does not count, since its results may be on one host only.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use apollo_shared::stored::record::{Batch, Command, Verdict};
 use apollo_shared::transport::Endpoint;
+use apollo_shared::wire::client::running::Nudge;
 use apollo_shared::wire::lookup::LookupResult;
 use apollo_shared::wire::peer::note::Note;
 use tokio::sync::mpsc;
@@ -106,6 +107,9 @@ impl Driver {
                         host.node.tell(Input::Probed(attempt, probed)).await;
                     }
                 });
+            }
+            Effect::Timeout(attempt, timeout) => {
+                host.processes.order_soon(Order::Nudge(attempt, Nudge::Timeout(timeout)))
             }
             Effect::Forget(attempts) => host.processes.order_soon(Order::Forget(attempts)),
             Effect::Detach => self.answer(|host| async move {

@@ -159,8 +159,16 @@ async fn round(
     host: &Arc<Host>,
     forecaster: &mut Forecaster,
 ) -> Result<(Arc<Forecasts>, Micros, Option<Micros>), Refusal> {
-    let active = host.ledger.call(ListActiveJobs { since: Moment(u64::MAX) }).await?;
+    let mut active = host.ledger.call(ListActiveJobs { since: Moment(u64::MAX) }).await?;
     score(host, forecaster, &active).await?;
+    // Nothing tells when a job will be released, nor so when those after it will start.
+    let (asked_at, mut held) = (host.node.now().await?, std::collections::BTreeSet::new());
+    active.sort_unstable_by_key(|job| job.id);
+    active.retain(|job| {
+        let waits = job.hold.applies(asked_at) || job.after.iter().any(|other| held.contains(other));
+        held.extend(waits.then_some(job.id));
+        !waits
+    });
     let (groups, managers) = (host.ledger.call(GetGroups {}).await?, Forecaster::managers(&active));
     let (now, hosts) = host.node.ask(|node, now| (node.skew().to_cluster(now), node.hosts_to_forecast(now))).await?;
     let published = gather(host, &managers).await;

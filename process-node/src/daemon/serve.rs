@@ -6,5 +6,6 @@ pub mod listeners;
 pub mod metrics;
 pub mod overview;
 pub mod requests;
-pub mod software;
+pub mod running;
+mod software;
 mod submit;

@@ -29,7 +29,7 @@ pub(super) const VERSIONS: &[u8] = b"versions";
 /// The records of the state machine.
 pub(super) const RECORDS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("records");
 
-const CACHE: usize = 16 << 20;
+const CACHE: usize = 8 << 20;
 /// Raft has at most two writes under way: one to its log and one to its state machine.
 const WRITE_QUEUE: usize = 16;
 /// A run of fewer adjacent keys than this is inserted key by key, without a cursor.

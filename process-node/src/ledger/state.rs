@@ -2,6 +2,7 @@
 //! the disk, which is behind [`Records`].
 
 mod commands;
+mod dependencies;
 mod file_locations;
 mod groups;
 mod growth;
@@ -15,6 +16,7 @@ mod revisions;
 mod software;
 #[cfg(test)]
 pub(crate) mod tests;
+mod updates;
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;

@@ -83,13 +83,13 @@ impl Node {
         }
     }
 
-    /// Tells the job's manager what the user has cancelled. False if this host runs no manager of the record's epoch.
+    /// Tells the job's manager what the user has cancelled or held. False if this host runs no manager of the record's epoch.
     fn update_manager(&mut self, now: Moment, job: &JobRecord) -> bool {
         let is_managed = self.managers.has(job.id, job.epoch);
         if is_managed && job.state == JobState::Cancelled {
             self.managers.tell(now, job.id, Manager::on_cancel);
-        } else if is_managed && !job.dropped.is_empty() {
-            self.managers.tell(now, job.id, |manager| manager.on_dropped(&job.dropped));
+        } else if is_managed {
+            self.managers.tell(now, job.id, |manager| manager.on_steered(job));
         }
         is_managed
     }

@@ -30,6 +30,7 @@ use apollo_shared::model::time::{Micros, Moment, Timing};
 use apollo_shared::model::timeline::{SHORTEST, Timeline};
 use apollo_shared::stored::record::{Checkpoint, Ending};
 use apollo_shared::tuning::Tuning;
+use apollo_shared::wire::client::running::RunningAttempt;
 use apollo_shared::wire::peer::message::{Body, Dispatch, Exit, Held, Message, Probed, ToHost, ToManager};
 use apollo_shared::wire::peer::report::{DiskUse, Load, Sending};
 
@@ -181,6 +182,12 @@ impl Queue {
                 attempts.retain(|attempt| self.finished.remove(attempt).is_some());
                 out.effects.push(Effect::Forget(attempts));
             }
+            ToHost::Timeout(attempt, timeout) => {
+                if let Some(running) = self.running.get_mut(&attempt) {
+                    Arc::make_mut(&mut running.task.dispatch).work.timeout = timeout;
+                    out.effects.push(Effect::Timeout(attempt, timeout));
+                }
+            }
             ToHost::Reply(attempt, reply) => out.effects.push(Effect::Reply(attempt, reply)),
             ToHost::Unpin(pins) => out.effects.push(Effect::Unpin(pins)),
             ToHost::Keep(keep) => out.effects.push(Effect::Keep(sender, keep)),
@@ -242,6 +249,19 @@ impl Queue {
             running.probed = Some(probed);
             running.task.sender.tell(out, ToManager::Probed(attempt, probed));
         }
+    }
+
+    pub fn running(&self, now: Moment) -> impl Iterator<Item = RunningAttempt> {
+        self.running.iter().map(move |(&attempt, running)| RunningAttempt {
+            attempt,
+            task: running.task.dispatch.task,
+            host: self.here,
+            class: running.task.class,
+            is_frozen: running.is_frozen(),
+            runtime: running.progress(now),
+            need: running.need(),
+            used: running.used,
+        })
     }
 
     /// Whether some running attempt gets time to save a checkpoint when it is stopped.

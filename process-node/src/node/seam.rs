@@ -120,6 +120,8 @@ pub enum Effect {
     Preempt(AttemptId),
     /// Freeze or thaw the attempt, or change its class.
     Control(AttemptId, RunMode),
+    /// Give the attempt this timeout, counted from its start.
+    Timeout(AttemptId, Option<Micros>),
     /// Store the attempt's checkpoint directory, once that has changed.
     Checkpoint(AttemptId),
     /// Probe whether this replica is ready, for as long as it runs.

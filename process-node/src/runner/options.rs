@@ -12,10 +12,6 @@ use apollo_shared::wire::peer::message::{Dispatch, Variable};
 
 use super::reaper::protocol::Launch;
 
-/// What `%a` expands to in a job that is no array.
-const NO_INDEX: &str = "4294967294";
-const WIDEST: usize = 10;
-
 /// An attempt of a job that has launch options: the job itself, or one member of its array.
 pub(super) struct Member<'a> {
     dispatch: &'a Dispatch,
@@ -62,6 +58,8 @@ impl<'a> Member<'a> {
         if let Some(gpus) = granted.iter().find(|stock| stock.name == GPUS && !stock.ids.is_empty()) {
             set(slurm_names::GPUS, &gpus.ids.join(","));
         }
+        // The job may have taken a whole host, or been changed since its submit.
+        slurm_names::CPUS.into_iter().for_each(|name| set(name, &need.cpus.0.div_ceil(1_000).to_string()));
         if options.annotations.mem == Some(Bytes::ZERO) {
             set(slurm_names::MEM_MIB, &(need.mem.0 >> 20).to_string());
         }
@@ -75,34 +73,21 @@ impl<'a> Member<'a> {
         Streams { input, error: error.filter(|error| *error != output), output, appends: *appends || self.restarts > 0 }
     }
 
-    /// Expands `%j` and the like. A number after the `%` pads with zeros. A pattern with a backslash is not expanded.
     fn expand(&self, pattern: &str) -> String {
-        if pattern.contains('\\') {
-            return pattern.replace('\\', "");
-        }
-        let (mut path, mut rest) = (String::new(), pattern);
-        while let Some((before, after)) = rest.split_once('%') {
-            let (digits, tail) = after.split_at(after.find(|c: char| !c.is_ascii_digit()).unwrap_or(after.len()));
-            let width = if digits.is_empty() { 0 } else { digits.parse().unwrap_or(WIDEST).min(WIDEST) };
-            let number = |text: &str| format!("{text:0>width$}");
-            let value = match tail.chars().next() {
-                Some('j' | 'J') => Some(number(&self.id())),
-                Some('A') => Some(number(&self.job)),
-                Some('a') => Some(number(self.index.unwrap_or(NO_INDEX))),
-                Some('b') => self.index.unwrap_or(NO_INDEX).chars().last().map(|digit| number(&digit.to_string())),
-                Some('r') => Some(number(&self.restarts.to_string())),
-                Some('n' | 't') => Some(number("0")),
-                Some('s') => Some("batch".into()),
-                Some('x') => Some(self.options.name.clone()),
-                Some('u') => Some(self.options.annotations.user.clone()),
-                Some('N') => Some(self.host.into()),
-                Some('%') => Some("%".into()),
-                _ => None,
-            };
-            path.extend([before, value.as_deref().unwrap_or("%")]);
-            rest = if value.is_some() { &tail[1..] } else { after };
-        }
-        path + rest
+        let index = self.index.unwrap_or(slurm_names::NO_INDEX);
+        apollo_shared::stored::launch::expand(pattern, |letter| match letter {
+            'j' | 'J' => Some(self.id()),
+            'A' => Some(self.job.clone()),
+            'a' => Some(index.into()),
+            'b' => index.chars().last().map(String::from),
+            'r' => Some(self.restarts.to_string()),
+            'n' | 't' => Some("0".into()),
+            's' => Some("batch".into()),
+            'x' => Some(self.options.name.clone()),
+            'u' => Some(self.options.annotations.user.clone()),
+            'N' => Some(self.host.into()),
+            _ => None,
+        })
     }
 }
 
@@ -130,7 +115,7 @@ mod tests {
     proptest! {
         #[test]
         fn no_pattern_grows_without_bound(pattern in "[%0-9jaxé/]{0,30}") {
-            prop_assert!(expand(&pattern, None).len() <= WIDEST * pattern.len());
+            prop_assert!(expand(&pattern, None).len() <= 10 * pattern.len());
         }
     }
 }

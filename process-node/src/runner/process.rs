@@ -307,7 +307,7 @@ impl ProcessRunner {
         Some(wrote)
     }
 
-    async fn order(&self, order: Order) {
+    pub async fn order(&self, order: Order) {
         // Sending fails only when the reaper is gone, and then the daemon is stopping.
         let _ = self.orders.send(Some(order)).await;
     }

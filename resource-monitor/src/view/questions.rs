@@ -9,6 +9,7 @@ use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::model::timeline::Timeline;
 use apollo_shared::stored::record::{HostRecord, Pool};
 use apollo_shared::stored::spec::Needs;
+use apollo_shared::stored::spec::Whole;
 use apollo_shared::view::{ClusterView, Sought};
 use apollo_shared::wire::peer::message::LOOKAHEAD;
 use apollo_shared::wire::peer::report::{DiskUse, Report};
@@ -163,7 +164,7 @@ impl ClusterView for View {
         let cell = cell.as_slice().unwrap_or_default();
         let free_at = |cell: Moment, host: &HostState| {
             let need = (cell != NEVER).then(|| host.fit(needs))??;
-            if class == Class::Regular && need.named == Named::NONE && !needs.takes_all_mem {
+            if class == Class::Regular && need.named == Named::NONE && needs.takes_all == Whole::NONE {
                 return Some(cell);
             }
             let (report, at) = host.report.as_ref()?;

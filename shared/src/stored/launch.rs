@@ -92,6 +92,28 @@ pub struct Streams<T> {
     pub appends: bool,
 }
 
+/// Expands `%j` and the like in the name of a file. A number after the `%` pads a number with zeros. A pattern with a
+/// backslash is not expanded.
+pub fn expand(pattern: &str, value_of: impl Fn(char) -> Option<String>) -> String {
+    const WIDEST: usize = 10;
+    if pattern.contains('\\') {
+        return pattern.replace('\\', "");
+    }
+    let (mut path, mut rest) = (String::new(), pattern);
+    while let Some((before, after)) = rest.split_once('%') {
+        let (digits, tail) = after.split_at(after.find(|c: char| !c.is_ascii_digit()).unwrap_or(after.len()));
+        let width = if digits.is_empty() { 0 } else { digits.parse().unwrap_or(WIDEST).min(WIDEST) };
+        let value = match tail.chars().next().filter(char::is_ascii) {
+            Some('%') => Some("%".into()),
+            Some(letter @ ('s' | 'x' | 'u' | 'N')) => value_of(letter),
+            letter => letter.and_then(&value_of).map(|number| format!("{number:0>width$}")),
+        };
+        path.extend([before, value.as_deref().unwrap_or("%")]);
+        rest = if value.is_some() { &tail[1..] } else { after };
+    }
+    path + rest
+}
+
 /// A signal some time before the timeout.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WarningSignal {

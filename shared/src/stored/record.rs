@@ -6,6 +6,7 @@ mod host;
 mod job;
 mod pool;
 mod task;
+mod update;
 
 pub use self::command::{Batch, Command, Ended, FileLocations, JobEnd, Retention, Submit, Supersession, Verdict};
 pub use self::host::{HostProfile, HostRecord, Isolation, Pool, Presence, Relabelling};
@@ -15,3 +16,4 @@ pub use self::task::{
     AttemptRecord, Candidate, Checkpoint, DispatchInfo, Ending, Intent, KeptCheckpoint, Placement, Readiness, Remains,
     Replica, TaskRecord, TaskState, Usage,
 };
+pub use self::update::{StepUpdate, Update};

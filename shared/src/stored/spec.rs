@@ -7,6 +7,7 @@ mod segment;
 mod service;
 mod sizing;
 mod software;
+mod start;
 
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ pub use self::segment::Segment;
 pub use self::service::{Probe, Service};
 pub use self::sizing::{Quantity, Size};
 pub use self::software::{BuildFailure, Recipe, Software};
+pub use self::start::{Conditions, Hold};
 use super::launch::LaunchOptions;
 pub use super::listing::Listing;
 use super::reuse::{CacheKey, CachedResult};
@@ -87,6 +89,12 @@ pub struct JobSpec {
     pub software: Vec<Software>,
     /// How often `apply` has changed the job.
     pub revision: u32,
+    /// How often [`Update`](super::record::Update)s have changed it.
+    pub updates: u32,
+    /// As the job was submitted. Its record has the present one.
+    pub hold: Hold,
+    /// The jobs that these name are in `after_any` too.
+    pub conditions: Conditions,
 }
 
 /// What a job knows of the jobs that it runs after, and passes on to the jobs that run after it.
@@ -165,8 +173,7 @@ pub struct Step {
     pub once: bool,
     /// Each task has a directory that its next attempt finds again.
     pub checkpoint: bool,
-    /// Each task reserves the whole memory of its host, whichever host that is.
-    pub takes_all_mem: bool,
+    pub takes_all: Whole,
     /// The tasks are [calls](crate::wire::calls) of a function, which come as the job runs. `program` starts a worker.
     pub takes_calls: bool,
     /// Submit turns this into the `software` of `program`.
@@ -186,14 +193,7 @@ impl Step {
     pub fn needs(&self, mem_tier: MemTier) -> Needs<'_> {
         let mem = self.mem_at(mem_tier).unwrap_or_default();
         let amount = Resources { cpus: self.cpus, mem, named: Named::of([self.gpus]) };
-        Needs {
-            amount,
-            among: None,
-            named: &self.resources,
-            on: &self.on,
-            takes_all_mem: self.takes_all_mem,
-            time: None,
-        }
+        Needs { amount, among: None, named: &self.resources, on: &self.on, takes_all: self.takes_all, time: None }
     }
 
     /// What a task's first attempt asks for.
@@ -271,6 +271,17 @@ pub enum Builtin {
     List(AxisId),
 }
 
+/// Which of its host's resources a task reserves whole, whichever host that is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Whole {
+    pub cpus: bool,
+    pub mem: bool,
+}
+
+impl Whole {
+    pub const NONE: Self = Self { cpus: false, mem: false };
+}
+
 /// All that a task asks of a host.
 #[derive(Clone, Copy, Debug)]
 pub struct Needs<'a> {
@@ -280,7 +291,7 @@ pub struct Needs<'a> {
     pub among: Option<&'a [HostId]>,
     pub named: &'a [(String, Units)],
     pub on: &'a Labels,
-    pub takes_all_mem: bool,
+    pub takes_all: Whole,
     /// When the task could start at the earliest, by the cluster's clock, and how long its host must stay from then.
     pub time: Option<(Moment, TimeNeeded)>,
 }
@@ -297,6 +308,6 @@ impl Needs<'_> {
 
     /// Whether the task asks only for CPUs and memory, and for the same amounts on any host.
     pub fn is_plain(&self) -> bool {
-        self.on.is_empty() && self.named.is_empty() && self.amount.named == Named::NONE && !self.takes_all_mem
+        self.on.is_empty() && self.named.is_empty() && self.amount.named == Named::NONE && self.takes_all == Whole::NONE
     }
 }

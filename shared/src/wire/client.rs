@@ -7,5 +7,6 @@ pub mod groups;
 pub mod overview;
 pub mod pools;
 pub mod rpc;
+pub mod running;
 pub mod streams;
 pub mod why;

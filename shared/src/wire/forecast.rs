@@ -11,6 +11,7 @@ use crate::model::named::Units;
 use crate::model::resources::{Bytes, Resources};
 use crate::model::sharing::Class;
 use crate::model::time::{Micros, Moment};
+use crate::stored::spec::Whole;
 use crate::stored::spec::{Labels, Needs};
 
 /// A summary of the work that a job has left. Its size follows the job's steps and running tasks, not its waiting ones.
@@ -77,16 +78,16 @@ pub struct Requirements {
     pub among: Option<Arc<[HostId]>>,
     pub named: Vec<(String, Units)>,
     pub on: Labels,
-    pub takes_all_mem: bool,
+    pub takes_all: Whole,
     pub class: Option<Class>,
 }
 
 impl Requirements {
     /// What a host must have.
     pub fn needs(&self) -> Needs<'_> {
-        let Self { amount, least_mem, among, named, on, takes_all_mem, .. } = self;
+        let Self { amount, least_mem, among, named, on, takes_all, .. } = self;
         let amount = Resources { mem: *least_mem, ..*amount };
-        Needs { amount, among: among.as_deref(), named, on, takes_all_mem: *takes_all_mem, time: None }
+        Needs { amount, among: among.as_deref(), named, on, takes_all: *takes_all, time: None }
     }
 }
 

@@ -127,6 +127,7 @@ fn is_cut_short(ending: &Ending) -> bool {
         ending,
         Ending::Lost
             | Ending::Evicted
+            | Ending::Requeued
             | Ending::Vanished
             | Ending::Superseded
             | Ending::Preempted

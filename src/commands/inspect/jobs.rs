@@ -16,7 +16,7 @@ use crate::client::failure::failures;
 use crate::client::{Client, JobRef, forecast, plan_of, services};
 use crate::commands::args::JobsArgs;
 use crate::output::clock::{elapsed, now, timestamp};
-use crate::output::describe::tally;
+use crate::output::describe::{self, tally};
 use crate::output::forecast::{self as words, later_start, time_until};
 use crate::output::{
     JsonArray, coloured, count, hide_if_empty, json, note, print, print_json, print_wide_table, safe, table,
@@ -88,7 +88,7 @@ pub async fn jobs(client: &mut Client, args: &JobsArgs, json: bool) -> Result<()
             name,
             if has_several_users { safe(&job.user) } else { String::new() },
             if job.group == DEFAULT_GROUP { String::new() } else { safe(&job.group) },
-            coloured(json::JobState::from(job.state)),
+            describe::hold(job).map_or_else(|| coloured(json::JobState::from(job.state)), |_| coloured("held")),
             format!("{}/{}", tasks.succeeded, tasks.total),
             tasks.failed.to_string(),
             local_time(job.submitted),
@@ -154,6 +154,7 @@ pub async fn status(client: &mut Client, job: JobRef, json: bool) -> Result<()> 
         has_current_failures &= !plan.spec().has_only_services() || all.iter().any(|service| service.trouble.is_some());
     }
     job.software.iter().try_for_each(|software| print(format_args!("  software   {}", safe(software))))?;
+    describe::hold(&job).iter().try_for_each(|until| print(format_args!("  held       {until}")))?;
     if job.progress.frozen > 0 {
         let frozen = job.progress.frozen;
         print(format_args!("  frozen     {frozen} of the running tasks, until regular ones leave room"))?;

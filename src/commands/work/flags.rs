@@ -145,7 +145,7 @@ fn grouped(pairs: Vec<(String, String)>) -> Table {
     table(pairs.iter().map(|(key, _)| (key, values_of(key))))
 }
 
-fn conditions(on: &[(String, String)]) -> Result<Table, String> {
+pub fn conditions(on: &[(String, String)]) -> Result<Table, String> {
     let mut all = Table::new();
     for (key, values) in grouped(on.into()) {
         let (label, condition) = match key.strip_suffix('!') {
@@ -157,6 +157,10 @@ fn conditions(on: &[(String, String)]) -> Result<Table, String> {
         }
     }
     Ok(all)
+}
+
+pub fn sizes(text: &str) -> Value {
+    if text.contains(',') { text.split(',').collect::<Vec<_>>().into() } else { text.into() }
 }
 
 fn software_keys(args: &JobArgs) -> Table {
@@ -230,12 +234,7 @@ fn as_job_file(args: &JobArgs) -> Result<Table, String> {
     ]);
     let optional = [
         ("cpus", flags.cpus.clone().map(Value::from)),
-        (
-            "mem",
-            flags.mem.as_deref().map(|sizes| {
-                if sizes.contains(',') { sizes.split(',').collect::<Vec<_>>().into() } else { sizes.into() }
-            }),
-        ),
+        ("mem", flags.mem.as_deref().map(sizes)),
         ("gpus", flags.gpus.clone().map(Value::from)),
         ("class", flags.class.clone().map(Value::from)),
         ("estimate", flags.estimate.clone().map(Value::from)),

@@ -1,9 +1,13 @@
 //! Hosts, groups, and the cluster as a whole.
 
+use crate::client::cluster::{running, usage};
+use crate::http::error::Error;
+use crate::output::json::{Payer, Running, Usage};
 use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::wire::client::overview::{self, HostQuery, Needle, Overview};
 use apollo_shared::wire::client::rpc::{GetGroups, GetOverview, ListActiveJobs, SearchHosts};
 use axum::extract::{Query, State};
+use axum::http::StatusCode;
 use axum::http::{HeaderMap, Uri};
 use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
@@ -75,6 +79,41 @@ pub(super) async fn list_pools(State(server): App) -> Result<Json<Vec<Pool>>> {
 #[utoipa::path(get, path = "/services", responses((status = 200, description = "All services.", body = [Service])))]
 pub(super) async fn list_services(State(server): App) -> Result<Json<Vec<Service>>> {
     Ok(Json(crate::client::services::list(&mut server.client().await?).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct RunningQuery {
+    /// Only on the host of this name.
+    host: Option<String>,
+    #[param(minimum = 1, maximum = 1000, default = 100)]
+    limit: Option<usize>,
+}
+
+/// List the running tasks that use the most CPU, as their hosts see them.
+#[utoipa::path(get, path = "/running", params(RunningQuery), responses((status = 200, description = "The tasks.", body = Running)))]
+pub(super) async fn list_running(State(server): App, Query(query): Query<RunningQuery>) -> Result<Json<Running>> {
+    let limit = super::page::limit(query.limit)?;
+    Ok(Json(running::list(&mut server.client().await?, query.host.as_deref(), limit).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct UsageQuery {
+    #[serde(default)]
+    by: Payer,
+    /// A span such as `7d`, or a date or a time.
+    #[param(example = "7d")]
+    since: Option<String>,
+}
+
+/// Add up what the retained jobs have reserved and used.
+#[utoipa::path(get, path = "/usage", params(UsageQuery), responses((status = 200, description = "The largest first.", body = [Usage])))]
+pub(super) async fn list_usage(State(server): App, Query(query): Query<UsageQuery>) -> Result<Json<Vec<Usage>>> {
+    let mut client = server.client().await?;
+    let since = query.since.as_deref().map(usage::since).transpose();
+    let since = since.map_err(|reason| Error::new(StatusCode::BAD_REQUEST, reason))?.unwrap_or_default();
+    Ok(Json(usage::list(&mut client, query.by, since).await?))
 }
 
 /// List groups, with their quotas and their use.

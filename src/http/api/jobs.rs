@@ -12,7 +12,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::page;
-use crate::client::retry::{let_settle, refuse_if_changed};
+use crate::client::steer::retry::{let_settle, refuse_if_changed};
 use crate::client::{Client, JobRef, forecast};
 use crate::http::error::{Error, Result};
 use crate::http::{App, Server};

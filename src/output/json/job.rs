@@ -25,6 +25,9 @@ pub struct Job {
     tasks: Counts,
     /// The jobs that must still succeed before it starts.
     after: Vec<u64>,
+    /// It starts no task, until it is released or until `held_until`.
+    held: bool,
+    held_until: Option<Time>,
     /// Why it ended, where its tasks do not tell.
     cause: Option<String>,
     /// Why some of its results have only one copy. Null once they have two.
@@ -97,6 +100,8 @@ impl Job {
             manager: hosts.name_of(job.manager).await?,
             tasks: job.progress.tasks.into(),
             after: job.after.iter().map(|job| job.0).collect(),
+            held: !job.state.has_ended() && job.hold.applies(now),
+            held_until: (!job.state.has_ended() && job.hold.not_before > now).then_some(Time(job.hold.not_before)),
             cause: job.cause.clone(),
             single_copy: job.single_copy.clone(),
             awaited_host,

@@ -116,7 +116,7 @@ impl Attempt {
         let (ending, info, usage) = (attempt.ending.as_ref(), attempt.info, attempt.usage);
         Self {
             host,
-            class: if info.class == sharing::Class::Regular { Class::Regular } else { Class::Opportunistic },
+            class: info.class.into(),
             upgraded: info.is_upgraded,
             outcome: ending.map(Outcome::from),
             exit_code: ending.and_then(exit_code),
@@ -126,8 +126,10 @@ impl Attempt {
             backlog_ms: Millis(info.backlog),
             started_at: Time(attempt.started),
             fetched_bytes: usage.fetched.0,
-            cpus: Cpus(step.cpus),
-            mem_bytes: step.mem_at(info.mem_tier).map(|mem| mem.0),
+            cpus: Cpus(info.cpus.unwrap_or(step.cpus)),
+            mem_bytes: step
+                .mem_at(info.mem_tier)
+                .map(|mem| if info.reserved_mem.0 > 0 { info.reserved_mem.0 } else { mem.0 }),
             gpus: step.gpus.as_f64(),
             cpu_ms: ending.map(|_| Millis(usage.cpu)),
             reserved_mem_bytes: info.reserved_mem.0,
@@ -142,9 +144,15 @@ impl Attempt {
 
 #[derive(Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
-enum Class {
+pub enum Class {
     Regular,
     Opportunistic,
+}
+
+impl From<sharing::Class> for Class {
+    fn from(class: sharing::Class) -> Self {
+        if class == sharing::Class::Regular { Self::Regular } else { Self::Opportunistic }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
@@ -173,6 +181,7 @@ impl From<&Ending> for Outcome {
             Ending::Preempted => Self::Preempted,
             Ending::TimedOut => Self::Timeout,
             Ending::Broken(_) | Ending::Lost | Ending::Evicted | Ending::Vanished => Self::Lost,
+            Ending::Requeued => Self::Preempted,
             Ending::Cancelled => Self::Cancelled,
             Ending::Superseded => Self::Superseded,
         }
@@ -227,6 +236,7 @@ pub enum WaitsFor {
     Job,
     Manager,
     Service,
+    Release,
 }
 
 #[derive(Serialize, ToSchema)]

@@ -15,9 +15,9 @@ const LOGIN: [&str; 6] = ["HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER"];
 
 /// The variables that describe a job or a step, without their prefix `SLURM_`.
 const DESCRIBING: &str = "ARRAY_JOB_ID ARRAY_TASK_COUNT ARRAY_TASK_ID ARRAY_TASK_MAX ARRAY_TASK_MIN ARRAY_TASK_STEP CLUSTER_NAME \
-    CPUS_ON_NODE CPUS_PER_TASK GPU_BIND GPUS GPUS_ON_NODE GPUS_PER_TASK JOB_CPUS_PER_NODE JOB_GPUS JOB_ID JOB_NAME \
+    CPUS_ON_NODE CPUS_PER_GPU CPUS_PER_TASK GPU_BIND GPUS GPUS_ON_NODE GPUS_PER_TASK JOB_CPUS_PER_NODE JOB_GPUS JOB_ID JOB_NAME \
     JOB_NODELIST JOB_NUM_NODES JOB_PARTITION JOB_USER JOBID LOCALID MEM_PER_CPU MEM_PER_GPU MEM_PER_NODE NNODES NODEID \
-    NODELIST NPROCS NTASKS NTASKS_PER_NODE PROCID RESTART_COUNT STEP_GPUS STEP_NUM_TASKS SUBMIT_DIR SUBMIT_HOST \
+    NODELIST NPROCS NTASKS NTASKS_PER_NODE OPEN_MODE PROCID RESTART_COUNT STEP_GPUS STEP_NUM_TASKS SUBMIT_DIR SUBMIT_HOST \
     TASKS_PER_NODE";
 
 /// Whether a variable of a submitter that is itself a batch job is about that job, and so is untrue of a new one.
@@ -78,6 +78,8 @@ pub(super) fn of_job(
         ("CPUS_ON_NODE JOB_CPUS_PER_NODE", number(Some(cpus))),
         ("GPUS GPUS_ON_NODE", number(gpus)),
         ("GPUS_PER_TASK", number(settings.gpus_per_task)),
+        ("OPEN_MODE", settings.appends.then(|| "a".into())),
+        ("CPUS_PER_GPU", number(settings.cpus_per_gpu)),
         ("GPU_BIND", settings.gpu_bind.clone()),
         ("MEM_PER_GPU", mem_per(Per::Gpu).map(|mem| (mem.0 >> 20).to_string())),
         ("MEM_PER_NODE", annotations.mem.filter(|_| per_cpu.is_none()).map(|mem| (mem.0 >> 20).to_string())),

@@ -8,23 +8,31 @@ use lexopt::{Arg, Parser};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Key {
     Array,
+    Begin,
     Chdir,
+    Constraint,
+    CpusPerGpu,
     CpusPerTask,
     Dependency,
     Error,
     Exact,
+    Exclude,
+    Exclusive,
     Export,
     GpuBind,
     Gpus,
     GpusPerTask,
     Gres,
     Help,
+    Hold,
     Input,
     JobName,
     KillOnBadExit,
+    Label,
     Mem,
     MemPerCpu,
     MemPerGpu,
+    MinCpus,
     Mpi,
     Nice,
     NoRequeue,
@@ -63,6 +71,13 @@ const BY_LABEL: Treatment =
 /// Options by name, each with its short letter after a `/`. A last `=` says that it takes a value, and `?` that it may.
 const OPTIONS: &[(&str, Treatment)] = &[
     ("array/a=", Honoured(Key::Array)),
+    ("begin/b=", Honoured(Key::Begin)),
+    ("constraint/C=", Honoured(Key::Constraint)),
+    ("cpus-per-gpu=", Honoured(Key::CpusPerGpu)),
+    ("exclude/x=", Honoured(Key::Exclude)),
+    ("exclusive?", Honoured(Key::Exclusive)),
+    ("hold/H", Honoured(Key::Hold)),
+    ("mincpus=", Honoured(Key::MinCpus)),
     ("chdir/D= workdir=", Honoured(Key::Chdir)),
     ("cpus-per-task/c=", Honoured(Key::CpusPerTask)),
     ("dependency/d=", Honoured(Key::Dependency)),
@@ -111,18 +126,17 @@ const OPTIONS: &[(&str, Treatment)] = &[
         "get-user-env? kill-on-invalid-dep= no-kill/k? wait-all-nodes= ignore-pbs verbose/v unbuffered/u exact overlap",
         Ignored,
     ),
-    ("exclusive?", Refused("ask for all of a host's CPUs with --cpus-per-task")),
-    ("constraint/C= exclude/x= reservation= nodefile/F= batch=", BY_LABEL),
-    ("begin/b= deadline= hold/H", Refused("a job starts as soon as it can; submit it later, or use --dependency")),
+    ("reservation= nodefile/F= batch=", BY_LABEL),
+    ("deadline=", Refused("use --time")),
     ("clusters/M= cluster-constraint=", Refused("set APOLLO_CLUSTER")),
     ("licenses/L=", Refused("offer them with `apollo up --resource NAME=N`, and ask with --gres=NAME:N")),
-    ("cpus-per-gpu= mincpus= ntasks-per-gpu= overcommit/O", Refused("ask with --cpus-per-task")),
+    ("ntasks-per-gpu= overcommit/O", Refused("ask with --cpus-per-task")),
     ("gpus-per-socket= tres-per-task= tres-bind=", Refused("ask with --gpus-per-task and --cpus-per-task")),
     ("priority=", Refused("use --nice")),
     ("mpi= spread-job network= segment=", ONE_HOST),
     ("uid= gid=", Refused("tasks run as the user of their host's daemon")),
     (
-        "container= container-id= runtime= bb= bbf= core-spec/S= thread-spec= reboot export-file= extra-node-info/B= x11? pty? label/l",
+        "container= container-id= runtime= bb= bbf= core-spec/S= thread-spec= reboot export-file= extra-node-info/B= x11? pty?",
         NO_SUCH,
     ),
 ];
@@ -131,16 +145,16 @@ const OPTIONS: &[(&str, Treatment)] = &[
 const STEP_OPTIONS: &[(&str, Treatment)] = &[
     ("exact exclusive?", Honoured(Key::Exact)),
     ("kill-on-bad-exit/K?", Honoured(Key::KillOnBadExit)),
+    ("label/l", Honoured(Key::Label)),
     ("mpi=", Honoured(Key::Mpi)),
     ("overlap", Honoured(Key::Overlap)),
     // A step has these from its job.
     (
-        "job-name/J= mem= mem-per-cpu= mem-per-gpu= nice? no-requeue requeue open-mode= parsable partition/p= propagate? \
+        "job-name/J= mem= mem-per-cpu= mem-per-gpu= nice? no-requeue requeue whole constraint/C= mincpus= parsable partition/p= propagate? \
          quiet/Q signal=",
         Ignored,
     ),
-    ("output/o= error/e=", Refused("give it to sbatch, or use the shell")),
-    ("array/a= dependency/d= wrap= test-only", Refused("give it to sbatch")),
+    ("array/a= begin/b= cpus-per-gpu= dependency/d= exclude/x= hold/H wrap= test-only", Refused("give it to sbatch")),
     ("wait/W=", Refused("use --kill-on-bad-exit or --time")),
     ("prolog= epilog= task-prolog= task-epilog= multi-prog", Refused("start a script that does so")),
 ];
@@ -161,7 +175,7 @@ pub(super) const SBATCH_VARIABLES: &str = "SBATCH_ARRAY_INX=array SBATCH_BATCH=b
 pub(super) const SRUN_VARIABLES: &str = "SRUN_CONTAINER=container SRUN_CPUS_PER_TASK=cpus-per-task SLURM_EPILOG=epilog \
     SLURM_EXACT=exact SLURM_EXCLUSIVE=exclusive SLURM_EXPORT_ENV=export SRUN_EXPORT_ENV=export SLURM_GPU_BIND=gpu-bind \
     SLURM_GRES=gres SLURM_STEP_GRES=gres SLURM_KILL_BAD_EXIT=kill-on-bad-exit SLURM_LABELIO=label SLURM_MPI_TYPE=mpi \
-    SLURM_OVERLAP=overlap SLURM_PROLOG=prolog SLURM_REMOTE_CWD=chdir SLURM_WORKING_DIR=chdir SLURM_STDERRMODE=error \
+    SLURM_OPEN_MODE=open-mode SLURM_OVERLAP=overlap SLURM_PROLOG=prolog SLURM_REMOTE_CWD=chdir SLURM_WORKING_DIR=chdir SLURM_STDERRMODE=error \
     SLURM_STDINMODE=input SLURM_STDOUTMODE=output SLURM_TASK_EPILOG=task-epilog SLURM_TASK_PROLOG=task-prolog \
     SLURM_TIMELIMIT=time SLURM_WAIT=wait";
 

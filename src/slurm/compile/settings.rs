@@ -33,6 +33,14 @@ pub struct Settings {
     pub is_quiet: bool,
     pub is_test: bool,
     pub waits: bool,
+    /// As it was typed, since only the cluster's clock tells what it means.
+    pub begin: Option<String>,
+    pub(super) is_held: bool,
+    pub(super) is_exclusive: bool,
+    pub(super) least_cpus: u32,
+    pub(super) cpus_per_gpu: Option<u32>,
+    pub(super) features: Vec<Vec<String>>,
+    pub(super) excluded: Vec<String>,
     pub(super) name: Option<String>,
     pub(super) dir: Option<String>,
     pub(super) input: Option<String>,
@@ -97,6 +105,19 @@ impl Settings {
         let file = || text().map(|path| path.map(|path| if path == "none" { "/dev/null".into() } else { path }));
         match key {
             Key::Parsable => self.is_parsable = true,
+            Key::Begin => self.begin = text()?,
+            Key::Hold => self.is_held = true,
+            // A cluster has one user, so no other user's jobs can share the host.
+            Key::Exclusive if ["", "user", "mcs", "topo"].contains(&value) => {
+                self.is_exclusive = ["", "topo"].contains(&value)
+            }
+            Key::Exclusive => return Err("give no value, or user".into()),
+            Key::MinCpus => self.least_cpus = values::count(value)?,
+            Key::CpusPerGpu => self.cpus_per_gpu = Some(values::count(value)?),
+            Key::Constraint if value.is_empty() => self.features.clear(),
+            Key::Constraint => self.features = values::features(value)?,
+            Key::Exclude if value.contains('/') => return Err("a file of hosts cannot be honoured; list them".into()),
+            Key::Exclude => self.excluded = values::hosts(value)?,
             Key::Quiet => self.is_quiet = true,
             Key::TestOnly => self.is_test = true,
             Key::Wait => self.waits = true,
@@ -106,7 +127,7 @@ impl Settings {
             Key::Input => self.input = file()?,
             Key::Output => self.output = file()?,
             Key::Error => self.error = file()?,
-            Key::OpenMode if value == "append" || value == "truncate" => self.appends = value == "append",
+            Key::OpenMode if ["append", "a", "truncate", "t"].contains(&value) => self.appends = value.starts_with('a'),
             Key::OpenMode => return Err("give append or truncate".into()),
             Key::Time => self.time = values::time(value)?,
             Key::Signal => self.warning = Some(values::signal(value)?),
@@ -150,7 +171,7 @@ impl Settings {
             Key::Nice => self.priority = value.parse::<i32>().map_err(|_| "give a whole number")?.saturating_neg(),
             Key::Help | Key::Version | Key::Wrap => {}
             // Only steps have these.
-            Key::Exact | Key::KillOnBadExit | Key::Mpi | Key::Overlap => {}
+            Key::Exact | Key::KillOnBadExit | Key::Label | Key::Mpi | Key::Overlap => {}
         }
         Ok(())
     }

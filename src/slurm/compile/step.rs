@@ -38,6 +38,12 @@ pub struct JobStep {
     pub host: Option<String>,
     pub dir: Option<String>,
     pub input: Input,
+    /// The patterns of the files to write in place of the streams of `srun`. With only an output, errors go there too.
+    pub output: Option<String>,
+    pub error: Option<String>,
+    pub appends: bool,
+    /// Each line starts with its task's rank.
+    pub has_labels: bool,
     /// All that its tasks get from the environment of `srun` and from `--export`. `None` leaves it as it is.
     pub environment: Option<Vec<(String, OsString)>>,
     pub kills_on_bad_exit: bool,
@@ -81,6 +87,10 @@ impl JobStep {
                 Err(_) => Input::File(text.into()),
             },
         };
+        let mut streams = [Key::Output, Key::Error].into_iter().filter_map(last);
+        if let Some(given) = streams.find(|given| given.value.parse::<u32>().is_ok()) {
+            return Err(given.refuse("the output of only one task cannot be honoured; name a file with %t"));
+        }
         let serves_pmi = match last(Key::Mpi).map(|given| (given, given.value.as_str())) {
             None | Some((_, "pmi2")) => tasks > 1,
             Some((_, "none")) => false,
@@ -102,6 +112,10 @@ impl JobStep {
             host: settings.host,
             dir: settings.dir,
             input,
+            output: settings.output.filter(|pattern| pattern != "all"),
+            error: settings.error.filter(|pattern| pattern != "all"),
+            appends: settings.appends,
+            has_labels: last(Key::Label).is_some(),
             environment: last(Key::Export).map(|_| environment::of_step(&settings.export, variables)),
             kills_on_bad_exit: last(Key::KillOnBadExit).is_some_and(|given| given.value != "0"),
             serves_pmi,

@@ -127,9 +127,15 @@ fn a_steps_tasks_see_the_gpus_that_its_binding_gives_them() {
 fn what_cannot_be_honoured_is_refused_by_name() {
     let cases = [
         ("--nodes=2", "line 2 of the script: --nodes: a job runs on one host"),
-        ("--exclusive", "--exclusive cannot be honoured"),
-        ("-C skylake", "--constraint cannot be honoured"),
-        ("-d singleton", "`singleton` cannot be honoured"),
+        ("--deadline=noon", "--deadline cannot be honoured"),
+        ("-C a|b&c", "`a|b&c` cannot be honoured"),
+        ("-C gpu*2", "`gpu*2` cannot be honoured"),
+        ("-d aftercorr:1", "`aftercorr` cannot be honoured"),
+        ("-d after:1+5", "the delay in `1+5`"),
+        ("-d afterok:1,afternotok:1", "both succeed and fail"),
+        ("-x n[1-9999999]", "up to 100000 hosts"),
+        ("-w a -x a,b", "--exclude does too"),
+        ("--cpus-per-gpu=2", "goes with a number of GPUs"),
         ("--gres=gpu:v100:1", "no host has the label gpu=v100; they have a100"),
         ("--memory=4G", "did you mean --mem"),
         ("--cpus=4", "could be any of"),
@@ -147,7 +153,23 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     }
 }
 
-const PIECES: [&str; 35] = [
+#[test]
+fn a_list_of_hosts_is_expanded() {
+    assert_eq!(
+        values::hosts("n[08-10,3],a r[1-2]c[1-2]-ib").unwrap().join(" "),
+        "n08 n09 n10 n3 a r1c1-ib r1c2-ib r2c1-ib r2c2-ib"
+    );
+    assert!(["n[1", "n[]", "n[3-1]", "n[1-999][1-999]"].into_iter().all(|text| values::hosts(text).is_err()));
+}
+
+const PIECES: [&str; 42] = [
+    " -x ",
+    " -C ",
+    "[",
+    "]",
+    "|",
+    "&",
+    "?",
     "\n#SBATCH ",
     " ",
     "-",
@@ -195,7 +217,7 @@ proptest! {
     }
 
     #[test]
-    fn any_options_give_a_step_or_a_message(pieces in vec(select(&PIECES[1..]), 0..10)) {
+    fn any_options_give_a_step_or_a_message(pieces in vec(select(&PIECES[8..]), 0..10)) {
         if let Ok(step) = job_step(&pieces.concat(), "SLURM_GPUS_PER_TASK=1") {
             let gpus = ["a".into()];
             prop_assert!(step.tasks > 0 && step.binding.choose(step.tasks - 1, &gpus).map_or(0, |own| own.len()) <= 1);

@@ -1,11 +1,15 @@
 //! Values as Slurm spells them.
 
+use std::collections::BTreeMap;
+
 use apollo_job_manager::compile::jobfile::range;
 use apollo_shared::model::ids::JobId;
 use apollo_shared::model::named::{Named, Units, check_name};
 use apollo_shared::model::resources::Bytes;
 use apollo_shared::model::time::Micros;
 use apollo_shared::stored::launch::WarningSignal;
+use apollo_shared::stored::launch::is_member;
+use apollo_shared::stored::spec::Conditions;
 use apollo_shared::stored::spec::Values;
 
 pub(super) const MOST_CPUS: u32 = 100_000;
@@ -64,7 +68,7 @@ pub fn seconds(text: &str) -> Option<u64> {
 }
 
 /// Parses a time limit, and rounds it up to whole minutes. `None` is no limit.
-pub(super) fn time(text: &str) -> Result<Option<Micros>, String> {
+pub fn time(text: &str) -> Result<Option<Micros>, String> {
     if ["unlimited", "infinite", "-1"].contains(&text.to_ascii_lowercase().as_str()) {
         return Ok(None);
     }
@@ -76,26 +80,79 @@ pub(super) fn time(text: &str) -> Result<Option<Micros>, String> {
 }
 
 /// Parses a size, which without a unit is in MiB. It is at least 1 MiB, unless it is zero.
-pub(super) fn size(text: &str) -> Result<Bytes, String> {
+pub fn size(text: &str) -> Result<Bytes, String> {
     let is_bare = text.ends_with(|c: char| c.is_ascii_digit());
     let size: Result<Bytes, _> = if is_bare { format!("{text}M").parse() } else { text.parse() };
     let size = size.map_err(|_| format!("`{text}` is not a size; write it like 4000 (in MiB), 512M or 4G"))?;
     Ok(if size == Bytes::ZERO { size } else { size.max(Bytes::mib(1)) })
 }
 
+pub fn signal_named(name: &str) -> Result<i32, String> {
+    let upper = name.to_ascii_uppercase();
+    let is_named =
+        |&(known, number): &(&str, i32)| known == upper.trim_start_matches("SIG") || name.parse() == Ok(number);
+    let found = SIGNALS.into_iter().find(is_named).map(|(_, number)| number);
+    found.ok_or_else(|| format!("`{name}` is not one of {}", SIGNALS.map(|(name, _)| name).join(", ")))
+}
+
 /// Parses `--signal`: `[B:]SIGNAL[@SECONDS]`.
 pub(super) fn signal(text: &str) -> Result<WarningSignal, String> {
     let (flags, rest) = text.split_once(':').unwrap_or(("", text));
     let (name, lead) = rest.split_once('@').unwrap_or((rest, "60"));
-    let name = name.to_ascii_uppercase();
-    let is_named =
-        |&&(known, number): &&(&str, i32)| known == name.trim_start_matches("SIG") || name.parse() == Ok(number);
-    let found =
-        SIGNALS.iter().find(is_named).zip(lead.parse::<u16>().ok()).filter(|_| flags.chars().all(|c| "BR".contains(c)));
-    let (&(_, signal), lead) = found.ok_or_else(|| {
-        format!("`{text}` is not like B:USR1@60, with one of {}", SIGNALS.map(|(name, _)| name).join(", "))
-    })?;
-    Ok(WarningSignal { signal, lead: Micros::from_secs(lead.into()), is_for_shell: flags.contains('B') })
+    let lead = lead.parse::<u16>().ok().filter(|_| flags.chars().all(|c| "BR".contains(c)));
+    let lead = Micros::from_secs(lead.ok_or_else(|| format!("`{text}` is not like B:USR1@60"))?.into());
+    Ok(WarningSignal { signal: signal_named(name)?, lead, is_for_shell: flags.contains('B') })
+}
+
+/// Expands a list of hosts such as `n[01-03,7],gpu[1-2]-ib`.
+pub fn hosts(text: &str) -> Result<Vec<String>, String> {
+    const MOST: usize = 100_000;
+    const MOST_BYTES: usize = 16 << 20;
+    let malformed = || format!("`{text}` is not a list of up to {MOST} hosts, such as n[01-03],gpu1");
+    let (mut all, mut is_inside, mut bytes) = (Vec::new(), false, 0);
+    let items = text.split(|c: char| {
+        is_inside = c == '[' || (is_inside && c != ']');
+        (c == ',' || c.is_whitespace()) && !is_inside
+    });
+    for mut rest in items.filter(|item| !item.is_empty()) {
+        let (mut names, length) = (vec![String::new()], rest.len());
+        while let Some((before, after)) = rest.split_once('[') {
+            let ((ranges, tail), mut numbers) = (after.split_once(']').ok_or_else(malformed)?, Vec::new());
+            for range in ranges.split(',') {
+                let (first, last) = range.split_once('-').unwrap_or((range, range));
+                let (from, to) = first
+                    .parse::<u32>()
+                    .ok()
+                    .zip(last.parse::<u32>().ok())
+                    .filter(|it| it.0 <= it.1)
+                    .ok_or_else(malformed)?;
+                let count = (numbers.len() + (to - from) as usize + 1).saturating_mul(names.len());
+                bytes += count.saturating_mul(length).min(MOST_BYTES + 1);
+                (all.len() + count <= MOST && bytes <= MOST_BYTES).then_some(()).ok_or_else(malformed)?;
+                numbers.extend((from..=to).map(|number| format!("{number:0>0$}", first.len().min(20))));
+            }
+            names = names
+                .iter()
+                .flat_map(|name| numbers.iter().map(move |number| format!("{name}{before}{number}")))
+                .collect();
+            rest = tail;
+        }
+        all.extend(names.into_iter().map(|name| name + rest));
+    }
+    Ok(all)
+}
+
+/// Parses `--constraint`. A host must have one feature of each list.
+pub(super) fn features(text: &str) -> Result<Vec<Vec<String>>, String> {
+    let clauses = Vec::from_iter(text.split(['&', ',']).map(str::trim));
+    let read = |clause: &&str| {
+        let inside = clause.strip_prefix(['(', '[']).and_then(|rest| rest.strip_suffix([')', ']']));
+        let any = Vec::from_iter(inside.unwrap_or(clause).split('|').map(|name| name.trim().to_owned()));
+        let is_plain = any.iter().all(|name| !name.is_empty() && !name.contains(['(', ')', '[', ']', '*']));
+        (is_plain && (inside.is_some() || any.len() == 1 || clauses.len() == 1)).then_some(any)
+    };
+    let all = clauses.iter().map(read).collect::<Option<_>>();
+    all.ok_or_else(|| format!("`{text}` cannot be honoured; write it like a&b, a|b or (a|b)&c"))
 }
 
 /// Parses a number of devices: `[KIND:]COUNT`, or a kind alone for one.
@@ -162,9 +219,19 @@ pub(super) fn array(text: &str) -> Result<Array, String> {
 
 #[derive(Debug, Default)]
 pub(super) struct Awaited {
-    pub ok: Vec<JobId>,
-    pub any: Vec<JobId>,
+    wanted: BTreeMap<JobId, Wanted>,
+    /// Without its lists of jobs.
+    pub conditions: Conditions,
     pub by_index: Vec<AwaitedMember>,
+}
+
+/// What a job waits for another to do. Each of the last two implies those before them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Wanted {
+    Start,
+    End,
+    Success,
+    Failure,
 }
 
 /// A dependency such as `afterok:12_3`. Only the ledger knows that member's number.
@@ -172,34 +239,66 @@ pub(super) struct Awaited {
 pub struct AwaitedMember {
     pub array: JobId,
     pub index: u64,
-    pub(super) must_succeed: bool,
+    pub(super) kind: Wanted,
 }
 
 pub(super) fn dependency(text: &str) -> Result<Awaited, String> {
     let mut awaited = Awaited::default();
-    if text.contains('?') {
-        return Err("`?` cannot be honoured: a job waits for all that it names".into());
+    awaited.conditions.is_either = text.contains('?');
+    if awaited.conditions.is_either
+        && (text.contains(',') || text.contains("singleton") || text.split('?').any(|it| it.matches(':').count() > 1))
+    {
+        return Err("with `?`, each part names one job, as in afterok:12?afterany:13".into());
     }
-    for item in text.split(',').filter(|item| !item.is_empty()) {
+    for item in text.split([',', '?']).filter(|item| !item.is_empty()) {
         let is_bare = item.starts_with(|c: char| c.is_ascii_digit());
         let (kind, ids) = if is_bare { ("afterany", item) } else { item.split_once(':').unwrap_or((item, "")) };
-        let list = match kind {
-            "afterok" => &mut awaited.ok,
-            "afterany" => &mut awaited.any,
-            _ => return Err(format!("`{kind}` cannot be honoured: there are afterok and afterany")),
+        let kind = match kind {
+            "afterok" => Wanted::Success,
+            "afterany" => Wanted::End,
+            "afternotok" => Wanted::Failure,
+            "after" => Wanted::Start,
+            "singleton" => {
+                awaited.conditions.is_singleton = true;
+                continue;
+            }
+            _ => {
+                return Err(format!(
+                    "`{kind}` cannot be honoured: there are afterok, afternotok, afterany, after and singleton"
+                ));
+            }
         };
         for id in ids.split(':') {
             let number = |text: &str| text.parse().map_err(|_| format!("`{id}` is not a job's id"));
             match id.split_once('_').unwrap_or((id, "*")) {
-                (job, "*") => list.push(JobId(number(job)?)),
+                _ if id.contains('+') => return Err(format!("the delay in `{id}` cannot be honoured; use --begin")),
+                (job, "*") => awaited.add(kind, JobId(number(job)?))?,
                 (job, index) => {
-                    let (array, index) = (JobId(number(job)?), number(index)?);
-                    awaited.by_index.push(AwaitedMember { array, index, must_succeed: kind == "afterok" });
+                    awaited.by_index.push(AwaitedMember { array: JobId(number(job)?), index: number(index)?, kind })
                 }
             }
         }
     }
     Ok(awaited)
+}
+
+impl Awaited {
+    pub fn add(&mut self, kind: Wanted, job: JobId) -> Result<(), String> {
+        if kind == Wanted::Start && is_member(job) {
+            return Err("`after` cannot be honoured for one member of an array".into());
+        }
+        match self.wanted.entry(job).or_insert(kind) {
+            earlier if *earlier == kind => {}
+            earlier if self.conditions.is_either => *earlier = (*earlier).min(kind).min(Wanted::End),
+            earlier if (*earlier).min(kind) <= Wanted::End => *earlier = (*earlier).max(kind),
+            _ => return Err(format!("job {job} cannot both succeed and fail")),
+        }
+        Ok(())
+    }
+
+    pub fn jobs(&self, chosen: impl Fn(Wanted) -> bool) -> Vec<JobId> {
+        self.wanted.iter().filter(|(_, kind)| chosen(**kind)).map(|(&job, _)| job).collect()
+    }
 }
 
 #[derive(Debug, Default)]

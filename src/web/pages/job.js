@@ -9,6 +9,7 @@ import { useStore } from "../core/store.js";
 import { Graph } from "./job/graph.js";
 import { Tasks } from "./job/tasks.js";
 import { TimelineCard } from "./job/timeline.js";
+import { UpdateDialog } from "./job/update.js";
 import { Services } from "./services.js";
 
 /** @import { Live, Refusal } from "../core/api.js" */
@@ -47,6 +48,7 @@ function CancelDialog({ job, onClose, onConfirm }) {
  * @param {{ job: Job }} props
  */
 function Actions({ job }) {
+  const [isChanging, setChanging] = useState(false);
   const [error, setError] = useState(/** @type {Refusal | null} */ (null));
   const [[isBusy, setBusy], [isAsking, setAsking]] = [useState(false), useState(false)];
   // Whatever was asked or refused was about the job as it stood before.
@@ -63,7 +65,7 @@ function Actions({ job }) {
     const timer = setTimeout(() => setError(null), FAILURE_SHOWN_MS);
     return () => clearTimeout(timer);
   }, [error, isTroubled]);
-  /** @param {"cancel" | "retry"} action */
+  /** @param {"cancel" | "retry" | "hold" | "release"} action */
   const act = async (action) => {
     setBusy(true);
     setError(null);
@@ -71,12 +73,17 @@ function Actions({ job }) {
       if (latest.current.ended_at === job.ended_at) setError(refusal);
       setBusy(false);
     });
+    if (action === "hold" || action === "release") setBusy(false);
     refresh();
   };
   const canCancel = !isBusy && job.ended_at === null;
   const canRetry = !isBusy && job.ended_at !== null && job.state !== "succeeded";
   return html`
     ${error && html`<p class="notice bad" role="alert">${sentence(error.message)}</p>`}
+    <button type="button" aria-disabled=${job.state === "succeeded"} onClick=${() => setChanging(job.state !== "succeeded")}>Change</button>
+    <button type="button" aria-disabled=${!canCancel || job.held} onClick=${() => canCancel && !job.held && act("hold")}>Hold</button>
+    <button type="button" class=${job.held ? "primary" : ""} aria-disabled=${!job.held} onClick=${() => job.held && act("release")}>Release</button>
+    ${isChanging && html`<${UpdateDialog} job=${job.id} onClose=${() => setChanging(false)} />`}
     <button type="button" class=${canRetry ? "primary" : ""} aria-disabled=${!canRetry} onClick=${() => canRetry && act("retry")}>Retry</button>
     <button type="button" class=${canCancel ? "danger" : ""} aria-disabled=${!canCancel} onClick=${() => setAsking(canCancel)}>Cancel job</button>
     ${isAsking && html`<${CancelDialog} job=${job.id} onClose=${() => setAsking(false)} onConfirm=${() => act("cancel")} />`}`;
@@ -88,6 +95,7 @@ function Notices({ job }) {
   const waits = [
     job.cause && sentence(job.cause),
     job.ended_at === null && job.after.length > 0 && html`It waits for <${JobLinks} ids=${job.after} />.`,
+    job.held && (job.held_until ? `It starts no task before ${moment(job.held_until)}.` : "It is held, and starts no task until it is released."),
     job.single_copy && sentence(`some results have only one copy: ${job.single_copy}`),
     job.lacks_tokens && `Some tasks wait for the quota of group ${job.group}.`,
     job.lacks_host && "No host that is up could run some of its tasks. Pick a waiting one to see what it lacks.",
@@ -134,8 +142,8 @@ function Tiles({ job }) {
   </div>`;
 }
 
-/** @param {Pick<Route, "params"> & { job: Job }} props */
-function Details({ job, params }) {
+/** @param {Pick<Route, "params"> & { job: Job, canChange: boolean }} props */
+function Details({ job, params, canChange }) {
   /** @type {Pace} */
   const pace = {
     every: job.ended_at !== null ? 5000 : job.tasks.total > MANY_TASKS ? 2000 : 1000,
@@ -150,7 +158,7 @@ function Details({ job, params }) {
   return html`
     <${Graph} live=${graph} critical=${timeline.data?.critical_path.edges ?? []} chosen=${whole(params.node)} basis=${job.basis} />
     <${TimelineCard} live=${timeline} params=${params} job=${job} />
-    <${Tasks} job=${job} nodes=${graph.data ?? []} params=${params} pace=${pace} />`;
+    <${Tasks} job=${job} nodes=${graph.data ?? []} params=${params} pace=${pace} canChange=${canChange} />`;
 }
 
 /** @param {Pick<Route, "params"> & { id: string, canChange: boolean }} props */
@@ -176,5 +184,5 @@ export function JobPage({ id, params, canChange }) {
     ${job.software.map((software) => html`<p class="quiet">With ${software}</p>`)}
     <${Tiles} job=${job} />
     ${job.ended_at === null && html`<${Services} job=${job.id} />`}
-    <${Details} job=${job} params=${params} />`;
+    <${Details} job=${job} params=${params} canChange=${canChange} />`;
 }

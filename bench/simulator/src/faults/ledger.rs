@@ -11,7 +11,7 @@ use apollo_shared::model::directory::Visibility;
 use apollo_shared::model::files::{Blob, Digest, Pin};
 use apollo_shared::model::ids::{Boot, Epoch, FileId, JobId, JobKey};
 use apollo_shared::model::time::Micros;
-use apollo_shared::stored::record::{Command, JobRecord, Verdict};
+use apollo_shared::stored::record::{Command, JobRecord, Update, Verdict};
 use apollo_shared::stored::reuse::CacheKey;
 use apollo_shared::stored::spec::{JobSpec, Submission};
 use apollo_shared::wire::client::directory::{DirectoryMatch, VisibilityQuery};
@@ -262,6 +262,11 @@ impl Cluster<'_> {
     pub(super) fn cancel(&mut self, number: usize) -> Result<()> {
         let Some(job) = self.checks.job(number, &self.records)? else { return Ok(()) };
         self.apply(Command::Cancel { job: job.id, at: self.now() }).map(drop)
+    }
+
+    pub(super) fn update(&mut self, number: usize, update: Update) -> Result<()> {
+        let Some(job) = self.checks.job(number, &self.records)? else { return Ok(()) };
+        self.apply(Command::Update(job.id, Box::new(update))).map(drop)
     }
 
     pub(super) fn drop_tasks(&mut self, number: usize, first: u32, count: u32) -> Result<()> {

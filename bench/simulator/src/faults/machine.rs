@@ -336,6 +336,7 @@ impl Cluster<'_> {
             Effect::Probe(attempt) => self.later(host, soon * 10, Local::Probe(attempt)),
             Effect::Forget(attempts) => attempts.iter().for_each(|attempt| _ = machine.ended.remove(attempt)),
             Effect::Detach => self.later(host, soon, Local::Input(Input::Detached)),
+            Effect::Timeout(..) => {}
             Effect::Unpin(pins) => machine.store.retain(|(pin, _), _| !pins.contains(pin)),
             Effect::Close { key, purge } => machine.store.retain(|(pin, _), _| pin.job != key || pin.result || !purge),
             Effect::Load(job) => self.load(host, *job)?,

@@ -42,6 +42,10 @@ pub(super) enum Crash {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Fault {
+    /// A job is held, or with `false` released.
+    Hold(usize, bool),
+    /// A job gets another priority, and so a new manager.
+    Update(usize),
     Crash(usize, Crash),
     /// The daemon is asked to stop in good order.
     Stop(usize, StopMode),
@@ -215,6 +219,9 @@ impl Script {
         if seed % 41 >= 32 {
             script.add_services(rng)?;
         }
+        if seed % 43 >= 36 {
+            script.steer_jobs(rng);
+        }
         script.has_executor = seed % 37 >= 27;
         // Blocks so small that the hosts are a large cluster, and most have only a part of it in view.
         if seed % 4 == 3 {
@@ -316,6 +323,17 @@ impl Script {
     }
 
     /// Stops the hosts one after another, late enough for some to hold the last reachable copy of a result.
+    fn steer_jobs(&mut self, rng: &mut Rng) {
+        for _ in 0..rng.u32(1..=3) {
+            let (job, at) = (rng.usize(..self.jobs.len()), self.healed.times(rng.f64()));
+            self.faults.extend([
+                (at, Fault::Hold(job, true)),
+                (at + (self.healed - at).times(rng.f64()), Fault::Hold(job, false)),
+            ]);
+            self.faults.push((self.healed.times(rng.f64()), Fault::Update(job)));
+        }
+    }
+
     fn stop_hosts(&mut self, rng: &mut Rng) {
         let (mut at, mut stops) = (self.healed.times(0.5 + rng.f64()), Vec::new());
         for host in 0..rng.usize(2..=self.hosts) {

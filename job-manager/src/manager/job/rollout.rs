@@ -37,6 +37,8 @@ impl ManagedJob {
                 None if !self.services.steps.is_empty() => {
                     return self.tasks.stop(JobState::Failed, Some(format!("service `{name}` did not get ready")));
                 }
+                // No replica is stopped while none could take its place.
+                Some(_) if !are_steps_over && self.tasks.is_held => {}
                 Some(version) if !are_steps_over => self.roll_towards(cx, &name, version),
                 _ => self.retire(cx.now, Vec::from_iter(self.replicas_of(&name)), !are_steps_over),
             }

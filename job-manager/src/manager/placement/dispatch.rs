@@ -137,6 +137,7 @@ impl Dispatcher {
             predicted,
             mem_tier: want.ready.shape.tier.mem_tier,
             reserved_mem: if want.step.mem.is_empty() { want.learnt_mem.min(choice.need.mem) } else { choice.need.mem },
+            cpus: Some(if want.step.takes_all.cpus { choice.need.cpus } else { want.needs.amount.cpus }),
             is_loan: choice.class == Class::Regular && quota.gets_loan(tasks, want.ready, Chosen::default()),
             class: choice.class,
             is_upgraded: false,

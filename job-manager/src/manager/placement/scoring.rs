@@ -337,7 +337,7 @@ impl<'a, 'cx> Pass<'a, 'cx> {
             }
         };
         need.cpus = need.cpus.max(state.load.least_cpus);
-        if want.step.mem.is_empty() && !want.step.takes_all_mem {
+        if want.step.mem.is_empty() && !want.step.takes_all.mem {
             // An opportunistic task uses some, and must not start on a host that has none. But a guess must not keep it
             // from every host either, and other programs may never leave all of one.
             need.mem = match self.class {

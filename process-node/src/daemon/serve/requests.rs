@@ -21,6 +21,7 @@ use crate::daemon::forecasts::ask_leader;
 use crate::daemon::logs::{copies, reading};
 use crate::net::stream::relay;
 use crate::node::Node;
+use crate::runner::reaper::protocol::Order;
 use crate::store::blobs::Hold;
 use crate::store::blocking;
 
@@ -176,6 +177,12 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
             true => host.node.ask(move |node, now| node.explain(now, job, task)).await?,
             false => channel.working(ask_manager(host, manager, ExplainTask { manager, job, task })).await??,
         }),
+        Request::NudgeAttempt { host: asked, attempt, nudge, reply } if asked == here => {
+            let runs = host.node.ask(move |node, now| node.running(now).iter().any(|it| it.attempt == attempt)).await?;
+            host.processes.order(Order::Nudge(attempt, nudge)).await;
+            reply.with(runs)
+        }
+        Request::ListRunning { hosts, reply } => reply.with(channel.working(super::running::on(host, hosts)).await??),
         Request::GetOutlines { reply } => reply.with(host.node.ask(Node::outlines).await?),
         Request::GetForecasts { jobs, is_optional, is_forwarded, reply } => {
             let forwarded =
@@ -209,6 +216,7 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
         | Request::GetPoolStatus { pool: PoolId { owner: other, .. }, .. }
         | Request::GetCheckup { host: other, .. }
         | Request::BuildSoftware { host: other, .. }
+        | Request::NudgeAttempt { host: other, .. }
         | Request::WriteStdin { write: StdinWrite { host: other, .. }, .. } => {
             channel.working(async { host.peers.channel(other).await?.exchange(&request).await? }).await?
         }

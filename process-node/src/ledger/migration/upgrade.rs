@@ -220,7 +220,8 @@ upgrade_struct!(JobRecord => record::JobRecord {
     id, key, name, group, state, manager, epoch, after, after_any, settled, is_repairing, cause, submitted, ended,
     progress, batches, input_holders, head_start as initial_watermark, is_rationed, dropped, ticket as annotations;
     user: ticket.as_ref().map(|ticket| ticket.user.clone()).unwrap_or_default(), single_copy: None, is_fetched: false,
-    last_manager: None, segments: 0, calls: None, revision: None, software: Vec::new()
+    last_manager: None, segments: 0, calls: None, revision: None, software: Vec::new(), conditions: spec::Conditions::default(),
+    hold: spec::Hold::default(), updates: 0
 });
 upgrade_enum!(JobState => record::JobState { Pending, Running, Succeeded, Failed, Cancelled });
 impl Upgrade<record::Progress> for v1::Progress {
@@ -242,7 +243,7 @@ upgrade_struct!(TaskRecord => record::TaskRecord {
     is_handed_over: false, segment: None, remains: None, replica: None
 });
 upgrade_struct!(Promise => record::Intent { attempt, host, terms as info });
-upgrade_struct!(Terms => record::DispatchInfo { tenure as lease_generation, read, recipe as cache_key, backlog, predicted, rung as mem_tier, is_loan, class, is_upgraded; reserved_mem: resources::Bytes::ZERO });
+upgrade_struct!(Terms => record::DispatchInfo { tenure as lease_generation, read, recipe as cache_key, backlog, predicted, rung as mem_tier, is_loan, class, is_upgraded; cpus: None, reserved_mem: resources::Bytes::ZERO });
 upgrade_enum!(TaskState => record::TaskState { Waiting, Running, Succeeded, Failed, Skipped, Cancelled });
 upgrade_struct!(AttemptRecord => record::AttemptRecord {
     id, host, started, terms as info, actual, ending, frozen_since, usage, placing as placement
@@ -279,7 +280,8 @@ upgrade_struct!(JobSpec => spec::JobSpec {
     name, group, priority, max_failures, dir, axes, steps, files, resumes, environment, after_any, slurm as launch;
     user: slurm.as_ref().map(|slurm| slurm.ticket.user.clone()).unwrap_or_default(),
     visibility: None, earlier: spec::EarlierJobs::default(), restored: Vec::new(), job_file: None, umask: None,
-    has_stdin: false, params: Vec::new(), is_executor: false, software: Vec::new(), revision: 0
+    has_stdin: false, params: Vec::new(), is_executor: false, software: Vec::new(), revision: 0, updates: 0,
+    hold: spec::Hold::default(), conditions: spec::Conditions::default()
 });
 upgrade_struct!(Axis => spec::Axis {
     name, values, columns; key: Vec::new(), within: Vec::new(), groups: Vec::new(), growth: None
@@ -290,7 +292,7 @@ upgrade_struct!(Step => spec::Step {
     name, program, each, exclude, inputs, outputs, after, cpus, mem, gpus, resources, class, on, estimate, timeout,
     retries, max_parallel, partial, once;
     builtin: None, scripts: None, sandbox: false, awaited_inputs: Vec::new(), inherits: Vec::new(),
-    checkpoint: false, takes_all_mem: false, sized_by: Vec::new(), params: None, is_forced: false, takes_calls: false,
+    checkpoint: false, takes_all: spec::Whole::default(), sized_by: Vec::new(), params: None, is_forced: false, takes_calls: false,
     recipe: None, service: None, uses: Vec::new()
 });
 upgrade_struct!(Program => program::Program { run, setup, env; software: None });

@@ -12,7 +12,7 @@ use apollo_shared::stored::record::{
 };
 use serde::Serialize;
 
-use super::members::Awaited;
+use super::dependencies::Obstacle;
 use super::{Change, Reader, RecordsMut, Result, Writer, keys, prune};
 
 /// A job's record is rewritten with each batch, so its list of cancelled task ranges has to stay small.
@@ -27,6 +27,7 @@ pub fn apply(records: &mut dyn RecordsMut, command: Command, changes: &mut Vec<C
         Command::Forget(host) => ledger.forget(host),
         Command::Submit(submit) => ledger.submit(*submit),
         Command::Apply(submit) => ledger.revise(*submit),
+        Command::Update(job, update) => ledger.with_job(job, |ledger, job| ledger.update(job, *update)),
         Command::Label(host, changes) => ledger.relabel(host, changes),
         Command::Record(batches) => {
             let mut deposed = Vec::new();
@@ -93,21 +94,6 @@ pub fn recover(records: &mut dyn RecordsMut, now: Moment) -> Result<HostId> {
     Ok(free)
 }
 
-/// Why a job can never start: one that it is to run after does not exist, or did not succeed.
-enum Obstacle {
-    Missing(JobId),
-    Failed(JobId),
-}
-
-impl Obstacle {
-    fn refusal(self) -> Verdict {
-        Verdict::Refused(match self {
-            Self::Missing(id) => format!("there is no job {id} to run after"),
-            Self::Failed(id) => format!("job {id} did not succeed, so nothing can run after it"),
-        })
-    }
-}
-
 impl Writer<'_> {
     pub fn read(&self) -> Reader<'_> {
         Reader(self.records)
@@ -134,7 +120,7 @@ impl Writer<'_> {
     }
 
     /// Saves a job, and tells the host of its manager.
-    fn assign(&mut self, mut job: JobRecord) -> Result<Verdict> {
+    pub(super) fn assign(&mut self, mut job: JobRecord) -> Result<Verdict> {
         job.is_rationed = self.read().groups_summary()?.has_quota;
         self.put(&keys::managed(job.manager, job.id), &job.id)?;
         self.save(&job)?;
@@ -178,6 +164,9 @@ impl Writer<'_> {
             last_manager: None,
             after,
             after_any: submission.spec.after_any.clone(),
+            conditions: submission.spec.conditions.clone(),
+            hold: submission.spec.hold,
+            updates: 0,
             settled: false,
             is_repairing: false,
             cause: None,
@@ -197,9 +186,10 @@ impl Writer<'_> {
             single_copy: None,
             is_fetched: false,
         };
+        self.await_namesakes(&mut job)?;
         // A script that submits a chain of jobs must not fail just because one of them fails early, so the job is cancelled.
         let failed = match self.await_others(&mut job)? {
-            Some(Obstacle::Failed(other)) if job.annotations.is_some() => Some(other),
+            Some(Obstacle::Unmet(other)) if job.annotations.is_some() => Some(other),
             Some(obstacle) => return Ok(obstacle.refusal()),
             None => None,
         };
@@ -216,25 +206,6 @@ impl Writer<'_> {
             Some(other) => self.cancel_dependant(job, other, at).map(Verdict::Job),
             None => self.assign(job),
         }
-    }
-
-    /// Leaves in `job.after` only the jobs that it still has to wait for. Returns an obstacle if it could never start.
-    fn await_others(&mut self, job: &mut JobRecord) -> Result<Option<Obstacle>> {
-        let mut open = Vec::new();
-        for &id in &job.after {
-            let Some(other) = self.read().awaited(id)? else { return Ok(Some(Obstacle::Missing(id))) };
-            match other.state {
-                JobState::Succeeded => {}
-                JobState::Pending | JobState::Running => open.push(id),
-                _ if job.after_any.contains(&id) => open.extend((!other.settled).then_some(id)),
-                JobState::Failed | JobState::Cancelled => return Ok(Some(Obstacle::Failed(id))),
-            }
-        }
-        for &id in &open {
-            self.put(&keys::dependant(id, job.id), &job.id)?;
-        }
-        job.after = open;
-        Ok(None)
     }
 
     fn record(&mut self, mut job: JobRecord, mut batch: Batch) -> Result<()> {
@@ -288,7 +259,10 @@ impl Writer<'_> {
                 end.map(|end| self.release(&job, end.at)).transpose()?;
             }
             Some(end) => return self.end(job, end).map(drop),
-            None if !batch.tasks.is_empty() => job.state = JobState::Running,
+            None if !batch.tasks.is_empty() && job.state == JobState::Pending => {
+                job.state = JobState::Running;
+                self.release(&job, job.submitted)?;
+            }
             None => {}
         }
         match batch.supersession {
@@ -350,47 +324,7 @@ impl Writer<'_> {
         self.release(&job, at).map(|()| job)
     }
 
-    /// Starts or cancels the jobs that wait for `job`, which has ended. None starts while its tasks are still being stopped.
-    fn release(&mut self, job: &JobRecord, at: Moment) -> Result<()> {
-        let ended = self.read().with_awaited_members(job)?;
-        self.release_all(ended, at)
-    }
-
-    pub(super) fn release_all(&mut self, mut ended: Vec<Awaited>, at: Moment) -> Result<()> {
-        while let Some(Awaited { id, state, settled: is_settled }) = ended.pop() {
-            let (from, to) = (keys::dependant(id, JobId(0)), keys::dependant(id, JobId(u64::MAX)));
-            for waiting in self.read().values(&from, &to, usize::MAX)? {
-                match self.read().job(waiting)?.filter(|job| !job.state.has_ended()) {
-                    Some(job) if state != JobState::Succeeded && !job.after_any.contains(&id) => {
-                        let at = at.max(job.submitted);
-                        let cancelled = self.cancel_dependant(job, id, at)?;
-                        ended.extend(self.read().with_awaited_members(&cancelled)?);
-                    }
-                    Some(_) if !is_settled => continue,
-                    Some(mut job) => {
-                        job.after.retain(|&awaited| awaited != id);
-                        // If a repair manager has copied the job's inputs, it has used up the epoch, so the real
-                        // manager needs a new one.
-                        match (job.after.is_empty() && job.epoch > Epoch(1), job.manager) {
-                            (true, manager) => self.reassign(JobRecord { is_repairing: false, ..job }, manager)?,
-                            (false, _) => self.assign(job)?,
-                        };
-                    }
-                    None => {}
-                }
-                self.records.remove(&keys::dependant(id, waiting))?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Cancels a job that has not started, because `failed` did not succeed.
-    fn cancel_dependant(&mut self, job: JobRecord, failed: JobId, at: Moment) -> Result<JobRecord> {
-        let cause = Some(format!("it was to run after job {failed}, which did not succeed"));
-        self.mark_ended(JobRecord { settled: true, ..job }, JobEnd::bare(JobState::Cancelled, cause, at))
-    }
-
-    fn mark_ended(&mut self, mut job: JobRecord, end: JobEnd) -> Result<JobRecord> {
+    pub(super) fn mark_ended(&mut self, mut job: JobRecord, end: JobEnd) -> Result<JobRecord> {
         (job.state, job.cause, job.ended) = (end.state, end.cause, Some(end.at));
         job.progress.tasks.cancel_rest();
         job.progress = Progress { awaited: None, lack: None, frozen: 0, ..job.progress };
@@ -449,6 +383,7 @@ impl Writer<'_> {
             cause: None,
             ended: None,
             dropped: Vec::new(),
+            hold: Default::default(),
             single_copy: None,
             is_fetched: false,
             ..job

@@ -149,7 +149,7 @@ impl Reader<'_> {
     }
 
     /// The jobs that have a manager, and those that have ended since `since`.
-    fn active(self, since: Moment, budget: usize) -> Result<BTreeSet<JobId>> {
+    pub(super) fn active(self, since: Moment, budget: usize) -> Result<BTreeSet<JobId>> {
         let [from, to] =
             [(since, 0), (Moment(u64::MAX), u64::MAX)].map(|(at, job)| keys::ended(Ended { at, job: JobId(job) }));
         let ended: Vec<Ended> = self.values(&from, &to, budget)?;

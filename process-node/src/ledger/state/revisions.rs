@@ -17,6 +17,7 @@ impl Writer<'_> {
             let reason = format!("another `apply` has just changed job {}; try again", job.id);
             return Ok(if is_repeat { Verdict::Job(job) } else { Verdict::Refused(reason) });
         }
+        job.updates = spec.updates;
         self.unlist_software(&job)?;
         self.list_software(&mut job, &submission)?;
         self.put(&keys::submission(job.id), &submission)?;

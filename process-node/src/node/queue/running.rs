@@ -38,6 +38,8 @@ pub(super) struct Running {
     /// Its last checkpoint, until its manager asks for the next.
     pub checkpoint: Option<Checkpoint>,
     pub probed: Option<Probed>,
+    /// As it was last measured.
+    pub used: Option<Resources>,
     /// How long it was frozen in all, up to its last thaw.
     pub frozen_for: Micros,
     /// How much of its request is still kept for it, and when it started or last changed its class.
@@ -68,6 +70,7 @@ impl Running {
             devices,
             checkpoint: None,
             probed: None,
+            used: None,
             frozen_for: Micros::ZERO,
             reservation,
             mem: Bytes::ZERO,
@@ -138,7 +141,7 @@ impl Running {
     pub fn observe(&mut self, now: Moment, used: Resources, may_reclaim: bool) {
         let (reservation, since) = &mut self.reservation;
         reservation.observe(if may_reclaim { now - *since } else { Micros::ZERO }, used);
-        self.mem = used.mem;
+        (self.mem, self.used) = (used.mem, Some(used));
     }
 
     /// The room that the attempt keeps from opportunistic tasks.

@@ -10,6 +10,7 @@ use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::Micros;
 use apollo_shared::stored::launch::{Streams, WarningSignal};
 use apollo_shared::stored::record::{Ending, Usage};
+use apollo_shared::wire::client::running::Nudge;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -63,6 +64,7 @@ pub(crate) enum Order {
     Collected(AttemptId, ByteBuf),
     /// No later daemon needs to hear of these attempts.
     Forget(Vec<AttemptId>),
+    Nudge(AttemptId, Nudge),
 }
 
 /// What the node wants of an attempt.

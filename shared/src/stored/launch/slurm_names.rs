@@ -11,6 +11,9 @@ pub const ARRAY_ID: &[&str] = &["SLURM_ARRAY_JOB_ID"];
 pub const RESTARTS: &[&str] = &["SLURM_RESTART_COUNT"];
 pub const PARTITION: &str = "SLURM_JOB_PARTITION";
 pub const GPUS: &str = "SLURM_JOB_GPUS";
+pub const CPUS: [&str; 2] = ["SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE"];
+/// What `%a` expands to in a job that is no array.
+pub const NO_INDEX: &str = "4294967294";
 pub const MEM_MIB: &str = "SLURM_MEM_PER_NODE";
 /// The name of the process with which a script starts the processes that a warning signal is for.
 pub const STEP_LAUNCHER: &str = "srun";

@@ -81,6 +81,7 @@ pub enum Command {
     Label(HostId, Vec<(String, Option<String>)>),
     /// Gives the job of services with this key the next revision of its submission, and a new manager to start from that.
     Apply(Box<Submit>),
+    Update(JobId, Box<super::Update>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

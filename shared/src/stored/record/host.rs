@@ -195,7 +195,10 @@ impl HostProfile {
     /// What a task would take of this host's capacity. `None` if it could never run here.
     pub fn fit(&self, needs: Needs) -> Option<Resources> {
         let mut need = needs.amount;
-        if needs.takes_all_mem {
+        if needs.takes_all.cpus {
+            need.cpus = need.cpus.max(self.capacity.cpus);
+        }
+        if needs.takes_all.mem {
             need.mem = self.capacity.mem;
         }
         for (name, amount) in needs.named {
@@ -215,6 +218,10 @@ impl HostProfile {
 
     pub fn has_label(&self, key: &str, wanted: &str) -> bool {
         match labels::ability_in(key) {
+            Some(ability) if ability.starts_with(labels::FEATURE) => self
+                .labels
+                .iter()
+                .any(|(key, value)| labels::meets(Some(key), wanted) || labels::meets(Some(value), wanted)),
             Some(ability) => self.abilities.iter().any(|own| own == ability),
             None => labels::meets(self.label(key), wanted),
         }

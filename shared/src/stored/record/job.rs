@@ -8,6 +8,7 @@ use crate::model::estimate::{Basis, Interval};
 use crate::model::ids::{Epoch, HostId, JobId, JobKey, StepId};
 use crate::model::time::Moment;
 use crate::stored::launch::Annotations;
+use crate::stored::spec::{Conditions, Hold};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobRecord {
@@ -26,6 +27,10 @@ pub struct JobRecord {
     pub after: Vec<JobId>,
     /// The jobs in `after` that need only end, whether or not they succeed.
     pub after_any: Vec<JobId>,
+    pub conditions: Conditions,
+    pub hold: Hold,
+    /// As in its submission.
+    pub updates: u32,
     /// The manager has nothing more to record. A cancelled job settles only once its attempts have stopped.
     pub settled: bool,
     /// The job is settled or waits for other jobs, and has a manager only to make new copies of its files.

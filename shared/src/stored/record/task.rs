@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::model::files::{Blob, UndeclaredFile, Versions};
 use crate::model::ids::{AttemptId, FileId, HostId, LeaseGeneration, MemTier, TaskId};
 use crate::model::resources::Bytes;
+use crate::model::resources::MilliCpus;
 use crate::model::sharing::Class;
 use crate::model::time::{Micros, Moment, Timing};
 use crate::stored::reuse::{CacheKey, Reuse, Toolchain};
@@ -127,6 +128,8 @@ pub struct DispatchInfo {
     pub mem_tier: MemTier,
     /// The memory that its step declares or was predicted to need. Zero if there was neither.
     pub reserved_mem: Bytes,
+    /// The CPUs that it has asked for. `None` in a record of format 1, whose step tells.
+    pub cpus: Option<MilliCpus>,
     /// The attempt is regular without a token.
     pub is_loan: bool,
     /// Unlike the other fields, `class` and `is_upgraded` may change while the attempt runs.
@@ -299,6 +302,8 @@ pub enum Ending {
     OutOfMemory(Option<Bytes>),
     /// The attempt had more processes and threads than this limit.
     TooManyProcesses(u32),
+    /// A user has had it stopped, so that its task starts again.
+    Requeued,
 }
 
 impl Ending {

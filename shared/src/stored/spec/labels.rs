@@ -10,6 +10,15 @@ const MARK: char = '\0';
 /// The ability of a host that can run images.
 pub const IMAGES: &str = "images";
 
+/// Starts the key of a condition that any label's name or value may meet.
+pub const FEATURE: &str = "feature ";
+
+/// The entry of a step's `on` that asks for a label whose name or value is one of `any`.
+pub fn featuring(any: &[&str]) -> (String, String) {
+    let condition = condition(any, false);
+    (format!("{MARK}{FEATURE}{condition}"), condition)
+}
+
 /// The condition that a label has one of these values, or with `is_negated` none of them.
 pub fn condition(values: &[&str], is_negated: bool) -> String {
     is_negated.then_some(MARK).into_iter().chain(values.join("|").chars()).collect()

@@ -6,6 +6,7 @@ use crate::model::named::Units;
 use crate::model::resources::Resources;
 use crate::model::term::TimeNeeded;
 use crate::model::time::Micros;
+use crate::stored::spec::Whole;
 use crate::stored::spec::{Labels, Needs};
 
 /// The ready tasks of one step that no host has yet.
@@ -15,7 +16,7 @@ pub struct Backlog {
     pub amount: Resources,
     pub named: Vec<(String, Units)>,
     pub on: Labels,
-    pub takes_all_mem: bool,
+    pub takes_all: Whole,
     /// How many of the tasks may run at once.
     pub count: u32,
     /// `None` while it is only a guess.
@@ -29,8 +30,8 @@ pub struct Backlog {
 
 impl Backlog {
     pub fn needs(&self) -> Needs<'_> {
-        let Self { amount, ref named, ref on, takes_all_mem, .. } = *self;
-        Needs { amount, among: None, named, on, takes_all_mem, time: None }
+        let Self { amount, ref named, ref on, takes_all, .. } = *self;
+        Needs { amount, among: None, named, on, takes_all, time: None }
     }
 }
 

@@ -102,6 +102,8 @@ pub enum ToHost {
     CopyLogs(u64),
     /// From the job's agent, for a call that is running.
     Reply(AttemptId, Box<Reply>),
+    /// The attempt's step has this timeout now.
+    Timeout(AttemptId, Option<Micros>),
 }
 
 impl ToHost {

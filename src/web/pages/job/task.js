@@ -2,9 +2,9 @@
 
 import { Log } from "../../components/log.js";
 import { Card, JobLinks, Meter, Pending, State, Table } from "../../components/parts.js";
-import { useLive } from "../../core/api.js";
+import { ask, refresh, useLive } from "../../core/api.js";
 import { bytes, duration, sentence } from "../../core/format.js";
-import { html, useLayoutEffect, useRef } from "../../core/lib.js";
+import { html, useLayoutEffect, useRef, useState } from "../../core/lib.js";
 import { link, whole } from "../../core/route.js";
 import { note } from "../../core/scroll.js";
 
@@ -88,8 +88,24 @@ function Attempts({ job, task, params }) {
     <${Table} titles=${["Attempt", "Outcome", "Class", ">Run", ">Peak memory"]}>${rows}<//>`;
 }
 
-/** @param {Pick<Route, "params"> & { job: number, index: number, pace: Pace }} props */
-export function TaskPanel({ job, index, params, pace }) {
+/** @param {{ job: number, index: number }} props */
+function CancelTask({ job, index }) {
+  const [isAsking, setAsking] = useState(false);
+  const [error, setError] = useState("");
+  const cancel = async () => {
+    setAsking(false);
+    await ask(`/jobs/${job}/tasks/${index}/cancel`, { method: "POST" }).catch((refusal) => setError(refusal.message));
+    refresh();
+  };
+  // The second question is not where the first button was, so a double click cannot answer it.
+  return html`
+    ${error && html`<span class="notice bad" role="alert">${sentence(error)}</span>`}
+    ${isAsking && html`<button type="button" class="danger" onClick=${cancel}>Yes, and skip what needs it</button>`}
+    <button type="button" onClick=${() => setAsking(!isAsking)}>${isAsking ? "Keep this task" : "Cancel task"}</button>`;
+}
+
+/** @param {Pick<Route, "params"> & { job: number, index: number, pace: Pace, canChange: boolean }} props */
+export function TaskPanel({ job, index, params, pace, canChange }) {
   /** @type {Live<Task>} */
   const live = useLive(`/jobs/${job}/tasks/${index}`, pace);
   const task = live.data;
@@ -106,7 +122,9 @@ export function TaskPanel({ job, index, params, pace }) {
     (isOther
       ? html`<span class="quiet">attempt ${params.attempt}</span><${State} state=${stateOf(task, asked)} />`
       : html`<${State} state=${task.state} />`);
-  return html`<${Card} id="task" title=${task?.name ?? "Task"} tools=${state}>
+  const isOpen = canChange && (task?.state === "waiting" || task?.state === "running");
+  const tools = html`${isOpen && html`<${CancelTask} job=${job} index=${index} />`}${state}`;
+  return html`<${Card} id="task" title=${task?.name ?? "Task"} tools=${tools}>
     ${
       task
         ? html`<${Attempts} job=${job} task=${task} params=${params} />${!isOther && why.data?.state === task.state && html`<${Reason} why=${why.data} />`}`

@@ -89,8 +89,8 @@ function useSuggestion(job, params, filters, listed) {
   };
 }
 
-/** @param {Pick<Route, "params"> & { job: Job, nodes: GraphNode[], pace: Pace }} props */
-export function Tasks({ job, nodes, params, pace }) {
+/** @param {Pick<Route, "params"> & { job: Job, nodes: GraphNode[], pace: Pace, canChange: boolean }} props */
+export function Tasks({ job, nodes, params, pace, canChange }) {
   const states = Object.fromEntries([
     ["", "Any state"],
     ...TASK_STATES.map((state) => [state, `${state} (${number(job.tasks[state])})`]),
@@ -123,6 +123,6 @@ export function Tasks({ job, nodes, params, pace }) {
       }
       <${Pager} noun="tasks" offset=${offset} size=${SHOWN} total=${live.total} />
     <//>
-    ${chosen !== undefined && html`<${TaskPanel} key=${chosen} job=${job.id} index=${chosen} params=${params} pace=${pace} />`}
+    ${chosen !== undefined && html`<${TaskPanel} key=${chosen} job=${job.id} index=${chosen} params=${params} pace=${pace} canChange=${canChange} />`}
   </div>`;
 }

@@ -92,7 +92,7 @@ impl Supervisor {
         self.received = received;
     }
 
-    fn task_of(&mut self, attempt: AttemptId) -> Option<&mut Task> {
+    pub(super) fn task_of(&mut self, attempt: AttemptId) -> Option<&mut Task> {
         self.tasks.values_mut().find(|task| task.attempt == attempt)
     }
 
@@ -114,6 +114,7 @@ impl Supervisor {
             Order::Control(attempt, Desired::Run(mode)) => self.control(attempt, mode),
             Order::Control(attempt, Desired::End(Signal::Stop)) => self.cancel(attempt),
             Order::Control(attempt, Desired::End(Signal::Preempt)) => self.preempt(attempt),
+            Order::Nudge(attempt, nudge) => self.nudge(attempt, nudge),
             Order::Feed(attempt, feed) => {
                 let Some(stdin) = self.task_of(attempt).and_then(|task| task.feed.as_mut()) else { return };
                 stdin.offer(&feed);

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use apollo_shared::model::ids::AttemptId;
 use apollo_shared::stored::record::Ending;
+use apollo_shared::wire::client::running::{Nudge, Reach};
 use rustc_hash::FxHashMap;
 use rustix::process::{Signal, getsid, kill_process, kill_process_group};
 
@@ -19,6 +20,18 @@ use crate::runner::reaper::tree::{self, Family};
 const GRACE: Duration = Duration::from_secs(3);
 /// SIGSTOP is sent in several rounds, to catch processes that were forked during an earlier round.
 const FREEZING_ROUNDS: usize = 3;
+
+impl Task {
+    fn signal(&self, signal: i32, reach: Reach, orphans: &mut Orphans) {
+        let Some(signal) = Signal::from_named_raw(signal) else { return };
+        let chosen = match reach {
+            Reach::Shell => self.roots(&mut Orphans::default()),
+            Reach::Steps => tree::in_steps(self.roots(orphans)),
+            Reach::All => return tree::signal_trees(self.roots(orphans), &[signal]),
+        };
+        chosen.into_iter().for_each(|pid| _ = kill_process(pid, signal));
+    }
+}
 
 impl Supervisor {
     fn stop(&mut self, chosen: impl Fn(&Task) -> bool, why: Ending) {
@@ -145,12 +158,24 @@ impl Supervisor {
         let mut orphans = self.orphans();
         for task in self.tasks.values_mut().filter(|task| is_due(task)) {
             let Some(warning) = task.warning.take() else { continue };
-            let Some(signal) = Signal::from_named_raw(warning.signal) else { continue };
-            let warned = match warning.is_for_shell {
-                true => task.roots(&mut Orphans::default()),
-                false => tree::in_steps(task.roots(&mut orphans)),
-            };
-            warned.into_iter().for_each(|pid| _ = kill_process(pid, signal));
+            task.signal(warning.signal, if warning.is_for_shell { Reach::Shell } else { Reach::Steps }, &mut orphans);
+        }
+    }
+
+    pub(super) fn nudge(&mut self, attempt: AttemptId, nudge: Nudge) {
+        let mut orphans = self.orphans();
+        let Some(task) = self.task_of(attempt).filter(|task| task.phase == Phase::Running) else { return };
+        match nudge {
+            Nudge::Signal(signal, reach) => task.signal(signal, reach, &mut orphans),
+            Nudge::Requeue => self.stop(|task| task.attempt == attempt, Ending::Requeued),
+            Nudge::Timeout(timeout) => {
+                let progress = task.paused.map_or_else(uptime, |pause| pause.since) - task.started - task.paused_for;
+                let left = timeout.map(|timeout| Duration::from(timeout - progress));
+                match &mut task.paused {
+                    Some(pause) => pause.left = left,
+                    None => task.deadline = left.and_then(|left| Instant::now().checked_add(left)),
+                }
+            }
         }
     }
 

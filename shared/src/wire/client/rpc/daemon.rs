@@ -12,6 +12,7 @@ use super::{
     Refusal, Reply, ReplyTo, SoleCopies, Streaming, requests,
 };
 use crate::model::files::{Blob, BlobKind, Digest, Pin};
+use crate::model::ids::AttemptId;
 use crate::model::ids::{FileId, HostId, JobId, JobKey, TaskId};
 use crate::model::time::Micros;
 use crate::stored::record::{HostRecord, JobRecord, PoolId};
@@ -20,6 +21,7 @@ use crate::wire::client::checkup::Checkup;
 use crate::wire::client::directory::{Challenge, DirectoryMatch, VisibilityQuery};
 use crate::wire::client::overview::{HostQuery, Overview};
 use crate::wire::client::pools::{Backlog, PoolStatus};
+use crate::wire::client::running::{Nudge, RunningAttempt};
 use crate::wire::client::streams::{LogFile, LogPiece, LogRequest, LogWanted, StdinProgress, StdinWrite};
 use crate::wire::client::why::Why;
 use crate::wire::forecast::{Forecast, Outline, Timetable};
@@ -67,6 +69,10 @@ requests! {
     SetEnvironment { job: JobKey, variables: Vec<(String, OsString)> } -> ();
     CancelJob { job: JobId } -> JobRecord;
     RetryJob { job: JobId } -> JobRecord;
+    /// Does something to an attempt that runs on `host`. False if it does not run there.
+    NudgeAttempt { host: HostId, attempt: AttemptId, nudge: Nudge } -> bool;
+    /// What runs on each of `hosts`, or `None` for one that does not answer.
+    ListRunning { hosts: Vec<HostId> } -> Vec<Option<Vec<RunningAttempt>>>;
     /// What a task waits for. `None` if it does not wait, or if the job has no manager on that host.
     ExplainTask { manager: HostId, job: JobId, task: TaskId } -> Option<Why>;
     /// Whether a job that the receiver manages has files which only `host` has. `None` if it has no manager there.
@@ -139,6 +145,10 @@ requests! {
     ProbeLedger {} -> LedgerStatus;
     /// An image of the ledger. With `may_forward`, a host that does not lead gets it from the leader.
     Backup { may_forward: bool } => DataStream;
+}
+
+impl ListRunning {
+    pub const MOST_HOSTS: usize = 256;
 }
 
 impl From<LedgerRequest> for Request {

@@ -9,7 +9,7 @@ use apollo_shared::stored::record::{JobRecord, JobState, Readiness, TaskRecord, 
 use apollo_shared::wire::client::overview::{JobCursor, JobQuery};
 use apollo_shared::wire::client::rpc::SearchJobs;
 
-use super::{Client, Records, plan_of};
+use crate::client::{Client, Records, plan_of};
 use crate::output::json::{Replica, ReplicaState, Service};
 
 const PAGE: usize = 1_000;

@@ -13,8 +13,8 @@ use apollo_shared::stored::record::{JobRecord, JobState};
 use apollo_shared::stored::spec::Builtin;
 use walkdir::WalkDir;
 
-use super::submit::{inputs, job_file_digest};
-use super::{Client, Records, Site, Watch, outputs_of, plan_of, submission_of};
+use crate::client::submit::{inputs, job_file_digest};
+use crate::client::{Client, Records, Site, Watch, outputs_of, plan_of, submission_of};
 use crate::output::usage;
 
 /// Fails if the job file or an input has changed. A retry runs the job as it was submitted, which is not what someone

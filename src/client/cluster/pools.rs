@@ -6,7 +6,7 @@ use apollo_shared::model::time::Micros;
 use apollo_shared::stored::record::HostRecord;
 use apollo_shared::wire::client::rpc::{GetPoolStatus, GetRoster};
 
-use super::Client;
+use crate::client::Client;
 use crate::output::json::{self, Cpus, Millis};
 
 /// Asks the ledger, so it shows a pool that has only just been added.
