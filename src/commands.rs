@@ -15,7 +15,7 @@ use self::inspect::{accuracy, dashboard, jobs, logs, tasks, trace, why};
 use self::work::{control, get, plan, run, shell, simulate, submit};
 use crate::client::{Client, Site, local};
 use crate::output::{status, usage};
-use crate::{python, slurm};
+use crate::{launch, python, slurm};
 
 pub async fn dispatch(cli: Cli) -> Result<u8> {
     let home_path = || cli.home.clone().map_or_else(local::default_home, Ok);
@@ -43,6 +43,7 @@ pub async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Apply(args) => return work::apply::apply(&site()?, args, json).await,
         Command::Wait { job } => return run::wait(&mut client().await?, job, json).await,
         Command::Shell(args) => return shell::shell(client().await?, &args).await,
+        Command::Spread { count, argv } => return launch::spread(count, argv),
         Command::Doctor(args) => return doctor::doctor(&home_path()?, cluster, &args, json).await,
         Command::Agent => python::serve(site()).await,
         Command::Init { file } => setup::init(&file, json),

@@ -6,6 +6,7 @@
 mod client;
 mod commands;
 mod http;
+mod launch;
 mod output;
 mod python;
 mod slurm;
@@ -13,7 +14,7 @@ mod slurm;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use apollo_process_node::runner::reaper;
+use apollo_process_node::runner::{reaper, tools};
 use clap::Parser;
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 
@@ -35,10 +36,24 @@ fn main() -> ExitCode {
     // SAFETY: no other thread exists yet that might read the option.
     unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_arena_purge_immediate_size, LARGE_BLOCK) };
     if let Some(shim) = slurm::invoked() {
-        return run(async { Ok(slurm::run(shim).await) });
+        return run(async { Ok(slurm::run(shim, 1).await) });
     }
-    if std::env::args_os().nth(1).is_some_and(|first| first == reaper::SUBCOMMAND) {
-        return reaper::run().map_or_else(|error| report(&error.into()), |()| status::DONE).into();
+    match std::env::args_os()
+        .nth(1)
+        .and_then(|first| first.into_string().ok())
+        .filter(|it| it.starts_with("__"))
+        .as_deref()
+    {
+        Some(reaper::SUBCOMMAND) => {
+            return reaper::run().map_or_else(|error| report(&error.into()), |()| status::DONE).into();
+        }
+        Some(tools::SRUN) => return run(async { Ok(slurm::run("srun", 2).await) }),
+        Some(hidden) => {
+            if let Some(status) = launch::helper(hidden, std::env::args_os().skip(2).collect()) {
+                return status.into();
+            }
+        }
+        None => {}
     }
     match Cli::try_parse() {
         Ok(cli) => run(dispatch(cli)),

@@ -3,6 +3,7 @@
 mod columns;
 mod compile;
 mod format;
+mod interactive;
 mod queue;
 pub mod real;
 mod rows;
@@ -28,11 +29,22 @@ use apollo_shared::model::program::{Variables, is_exportable};
 use apollo_shared::wire::client::rpc::Refusal;
 
 use crate::client::{Client, Site, local};
+use crate::launch::complain;
 use crate::output::{self, status, usage};
 
 const CLUSTER: &str = "apollo";
-const SHIMS: [&str; 9] =
-    ["sbatch", "squeue", "scancel", "srun", "sacct", "sacctmgr", "scontrol", "sinfo", "apollo-snakemake-status"];
+const SHIMS: [&str; 10] = [
+    "sbatch",
+    "squeue",
+    "scancel",
+    "srun",
+    "salloc",
+    "sacct",
+    "sacctmgr",
+    "scontrol",
+    "sinfo",
+    "apollo-snakemake-status",
+];
 
 /// The shim that this process is, going by the name under which it was started.
 pub fn invoked() -> Option<&'static str> {
@@ -41,13 +53,16 @@ pub fn invoked() -> Option<&'static str> {
 }
 
 /// Runs one of the [`SHIMS`], and returns its exit status. As in Slurm, every error of the shim's own is status 1.
-pub async fn run(shim: &str) -> u8 {
+/// Its arguments follow the first `skipped` words of the command line.
+pub async fn run(shim: &str, skipped: usize) -> u8 {
     // Workflow engines parse stderr as well as stdout, so news of waits is left out.
     output::hush();
-    let words: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let words: Vec<OsString> = std::env::args_os().skip(skipped).collect();
     let outcome = match shim {
         "sbatch" => sbatch::sbatch(words).await,
-        "srun" => srun::srun(words),
+        "srun" if srun::is_in_job() => srun::srun(words),
+        "srun" => interactive::srun(words).await,
+        "salloc" => interactive::salloc(words).await,
         "squeue" => squeue::squeue().await.map(|()| status::DONE),
         "scancel" => scancel::scancel().await.map(|()| status::DONE),
         "sacct" => sacct::sacct().await.map(|()| status::DONE),
@@ -63,10 +78,6 @@ pub async fn run(shim: &str) -> u8 {
         complain(shim, &error);
         status::FAILED
     })
-}
-
-fn complain(shim: &str, error: &anyhow::Error) {
-    output::note(format_args!("{shim}: error: {}", output::safe(&format!("{error:#}"))));
 }
 
 /// Parses the flags of a command that clap reads. It ends the process after printing help, or at a mistake.

@@ -9,3 +9,4 @@ mod processes;
 mod resume;
 mod services;
 mod stdin;
+mod terminal;

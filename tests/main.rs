@@ -4,6 +4,7 @@ mod cluster;
 mod commands;
 mod faults;
 mod files;
+mod gangs;
 mod harness;
 mod http;
 mod jobs;

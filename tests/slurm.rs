@@ -9,6 +9,7 @@ mod steps;
 use std::path::Path;
 use std::process::Command;
 
+pub use self::steps::MPI_SUM;
 use crate::harness::{Host, Ran, run, wait_until};
 
 /// A command that finds the shims on its `PATH`.
@@ -23,26 +24,26 @@ fn with_shims(host: &Host, program: &str) -> Command {
 }
 
 #[track_caller]
-fn sh(host: &Host, line: &str) -> Ran {
+pub fn sh(host: &Host, line: &str) -> Ran {
     run(with_shims(host, "bash").args(["-c", line]))
 }
 
 /// Gives the job's id.
 #[track_caller]
-fn sbatch(host: &Host, words: &str) -> String {
+pub fn sbatch(host: &Host, words: &str) -> String {
     sh(host, &format!("sbatch --parsable {words}")).exits(0).stdout.trim().into()
 }
 
 /// Runs `script` in bash as a job with these options, and gives its output.
 #[track_caller]
-fn output_of(host: &Host, options: &str, script: &str) -> String {
+pub fn output_of(host: &Host, options: &str, script: &str) -> String {
     host.write("script", format!("#!/bin/bash\n{script}\n"));
     let ran = sh(host, &format!("sbatch --quiet --wait -o out {options} script; status=$?; cat out; exit $status"));
     ran.exits(0).stdout
 }
 
 #[track_caller]
-fn wait_for_queue(host: &Host, flags: &str, expected: &[&str]) {
+pub fn wait_for_queue(host: &Host, flags: &str, expected: &[&str]) {
     let listed = || sh(host, &format!("squeue -h -o '%i %t' -t all {flags}")).exits(0).stdout;
     wait_until(&format!("the queue is {expected:?}"), || listed().lines().eq(expected.iter().copied()));
 }
@@ -117,14 +118,14 @@ fn what_cannot_be_done_is_refused_and_leaves_no_job() {
     let mut host = Host::new();
     host.up(&["--name=a", "--cpus=2", "--label=partition=short"]);
     let cases = [
-        ("sbatch --nodes=2 --wrap true", "--nodes"),
+        ("sbatch --nodes=2 --wrap true", "2 hosts"),
         ("sbatch --deadline=noon --wrap true", "--deadline cannot be honoured"),
         ("sbatch -c 64 --wrap true", "no host"),
         ("sbatch -p long --wrap true", "they have short"),
         ("sbatch -d afterok:99 --wrap true", "99"),
         ("sbatch missing.sh", "missing.sh"),
         ("sbatch < /dev/null", "empty"),
-        ("srun true", "only within a job"),
+        ("salloc --no-shell", "--no-shell"),
         ("squeue -o %y", "no field %y"),
         ("squeue -j 99", "Invalid job id"),
         ("scancel", "No job identification"),

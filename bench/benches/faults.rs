@@ -21,15 +21,19 @@ struct Args {
     /// Break a check on purpose, to see the checkers fail
     #[arg(long)]
     sabotage: Option<Sabotage>,
+    /// 200 jobs on 36 hosts, with gangs of 2 to 32
+    #[arg(long)]
+    crowded: bool,
 }
 
 fn main() -> Result<()> {
     let Some(args) = apollo_bench::flags::<Args>() else { return Ok(()) };
+    let run = if args.crowded { faults::run_crowded } else { faults::run };
     if let Some(seed) = args.trace {
-        return faults::run(seed, args.sabotage, Some(&mut |line| println!("{line}"))).map(drop);
+        return run(seed, args.sabotage, Some(&mut |line| println!("{line}"))).map(drop);
     }
     let seeds = Vec::from_iter((args.from..).take(args.seeds as usize));
-    let outcomes = on_all_cores(&seeds, |&seed| Ok(faults::run(seed, args.sabotage, None)))?;
+    let outcomes = on_all_cores(&seeds, |&seed| Ok(run(seed, args.sabotage, None)))?;
     let failures: Vec<_> = outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).collect();
     failures.iter().take(MOST_SHOWN).for_each(|failure| println!("{:.600}", format!("{failure:#}")));
     println!("Simulated: {:?}", outcomes.iter().flatten().fold(Tally::default(), |sum, &tally| sum + tally));

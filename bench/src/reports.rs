@@ -21,5 +21,5 @@ pub fn made_up(sequence: u64, running: u32, rng: &mut Rng) -> Report {
         load.used.regular += need;
     }
     let (matrix, spare) = (WaitMatrix::new(CAPACITY, &timeline), Spare { timeline: timeline.clone(), claim: None });
-    Report { sequence: (BOOT, sequence), matrix, timeline, doubt: Micros::ZERO, claim: None, spare, load }
+    Report { sequence: (BOOT, sequence), matrix, timeline, doubt: Micros::ZERO, claim: None, spare, hold: None, load }
 }

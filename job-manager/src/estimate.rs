@@ -103,7 +103,7 @@ impl StepModel {
             shortest: if step.takes_calls { Micros(1) } else { SHORTEST },
             known,
             is_service: step.service.is_some(),
-            cpus: step.cpus,
+            cpus: MilliCpus(step.cpus.0.saturating_mul(step.host_count())),
             size: plan.step_size(id),
             unplaced: plan.step_size(id),
             ..Self::default()

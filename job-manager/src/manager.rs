@@ -176,6 +176,7 @@ impl Manager {
             self.recovery.adopt(cx, job);
             job.cancel_tasks(cx.now);
             job.tend_services(cx);
+            job.tend_gangs(cx);
             if job.growth.is_replacing() {
                 let are_others_quiet = self.recovery.halt_unrecorded(cx, job);
                 job.halt_voided(cx.now, are_others_quiet);
@@ -267,14 +268,16 @@ impl Manager {
             ToManager::Offer(offer) => self.interests.on_offer(from, offer),
             ToManager::Classed(attempt, class) => job.tasks.on_classed(now, attempt, class),
             ToManager::Frozen(attempt, is_frozen) => job.tasks.on_frozen(now, attempt, is_frozen),
-            ToManager::Unfetched { attempt, failure } => self.dispatcher.on_unfetched(cx, job, attempt, failure),
+            ToManager::Unfetched { attempt, failure } => self.dispatcher.on_unfetched(cx, job, from, attempt, failure),
             ToManager::Holding { attempts, lease_generation, is_last } => {
                 self.recovery.on_holding(cx, job, from, attempts, is_last.then_some(lease_generation))
             }
             ToManager::Split { run, attempt, task } => job.on_split(now, from, run, attempt, task),
             ToManager::Lending(attempt, is_lending) => job.tasks.on_lending(attempt, is_lending),
             ToManager::Request(attempt, request) => job.on_request(from, attempt, *request),
+            ToManager::Probed(attempt, probed) if job.on_agent(attempt, probed.address) => {}
             ToManager::Probed(attempt, probed) => job.on_probed(now, attempt, probed),
+            ToManager::Outlook(attempt, outlook) => job.gangs.on_outlook(now, attempt, outlook),
             ToManager::Lapsed => self.recovery.inquire(from),
             ToManager::Checkpointed(attempt, checkpoint) => self.recovery.on_checkpoint(now, job, attempt, checkpoint),
             ToManager::Kept { serial, failure } if Checkpoints::has_ordered(serial) => {
@@ -322,6 +325,7 @@ impl Manager {
     /// The messages on their way to or from the host will not arrive. Its attempts may still be running.
     pub fn on_reset(&mut self, now: Moment, host: HostId) {
         self.job.take_back_unsent(now, |_, attempt| attempt.host == host);
+        self.job.reset_gangs(now, host);
         self.interests.on_reset(host);
         self.job.checkpoints.on_reset(host);
         self.recovery.on_reset(host, self.job.out.hosts_used.contains(&host));
@@ -359,6 +363,7 @@ impl Manager {
         self.has_backlog()
             || self.interests.has_offers()
             || !self.job.checkpoints.is_empty()
+            || !self.job.gangs.is_empty()
             || self.job.tasks.plan().can_grow()
     }
 
@@ -418,7 +423,9 @@ impl Manager {
 
     /// Whether the manager should act when some host has room for this class that nobody has claimed.
     pub fn wants_room(&self, class: Class) -> bool {
+        let gangs = &self.job.gangs;
         self.interests.hosts(class).next().is_some()
+            || (class == Class::Regular && (gangs.is_looking || gangs.waiting().is_some()))
     }
 
     pub fn job_rank(&self, now: Moment, class: Class, view: &dyn ClusterView) -> JobRank {
@@ -433,6 +440,7 @@ impl Manager {
             .chain(self.job.viewers.first_few())
             .copied()
             .chain(self.job.tasks.attempts().values().map(|attempt| attempt.host))
+            .chain(self.job.gangs.hosts())
             .chain(self.recovery.hosts())
     }
 
@@ -471,6 +479,8 @@ impl Manager {
         for (id, Attempt { ready, host, .. }) in tasks.attempts() {
             ensure!(!self.is_ending(), "the job is ending while attempt {id} is live");
             ensure!(out.hosts_used.contains(host), "the host of attempt {id} would not hear of the job's end");
+            let is_gang = tasks.plan().step(ready.step).is_gang();
+            ensure!(is_gang == self.job.gangs.get(*id).is_some(), "attempt {id} and its gang have parted");
             let position = ready.task.0 - tasks.plan().layout(ready.step).tasks.start;
             let is_bound = id.epoch == out.epoch && needs_watermark(tasks.plan().step(ready.step));
             ensure!(!is_bound || self.watermarks.covers(ready.step, position), "attempt {id} is above the watermark");

@@ -238,8 +238,14 @@ impl Daemon {
             let node = told.clone();
             async move { node.tell(Input::Measured(measurement)).await }
         };
-        let (processes, reaper) =
-            ProcessRunner::new(&record, &home, reaper, store.clone(), options.gpus.is_some(), on_measured);
+        let (processes, reaper) = ProcessRunner::new(
+            (&record, membership.token.clone()),
+            &home,
+            reaper,
+            store.clone(),
+            options.gpus.is_some(),
+            on_measured,
+        );
         let (collector, room_requests) = mpsc::channel(gc::MOST_ROOM_REQUESTS);
         let transfers = Arc::new(Transfers::new(record.id, store.clone(), peers.clone(), collector));
         let builtins = Arc::new(BuiltinRunner {

@@ -6,6 +6,8 @@
 mod checkpoint;
 pub mod command;
 pub mod environment;
+pub mod gang;
+mod mpi;
 mod options;
 pub(crate) mod process;
 pub mod reaper;
@@ -13,6 +15,7 @@ pub(crate) mod sandbox;
 pub mod shell;
 pub mod software;
 pub mod toolchain;
+pub mod tools;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;

@@ -9,7 +9,7 @@ use apollo_shared::model::sharing::JobRank;
 use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::model::timeline::{BUSY, Timeline};
 use apollo_shared::tuning::Tuning;
-use apollo_shared::wire::peer::report::{Load, Report, Spare};
+use apollo_shared::wire::peer::report::{Load, Report, Spare, WaitingHold};
 
 /// The least time between broadcasts. Managers with work on a host get a report with every reply, so need no more.
 pub(crate) const LEAST_GAP: Micros = Micros::from_millis(100);
@@ -23,6 +23,7 @@ pub struct QueueState {
     pub doubt: Micros,
     pub claim: Option<JobRank>,
     pub spare: Spare,
+    pub hold: Option<WaitingHold>,
     /// Free capacity is on offer to a job, and will most likely be taken within a round trip, so it is not worth a
     /// broadcast.
     pub is_offering: bool,
@@ -43,14 +44,15 @@ impl Broadcast {
     }
 
     pub fn report(&mut self, now: Moment, outlook: QueueState) -> Arc<Report> {
-        let QueueState { mut timeline, mut doubt, claim, mut spare, is_offering, load } = outlook;
+        let QueueState { mut timeline, mut doubt, claim, mut spare, hold, is_offering, load } = outlook;
         spare.timeline = spare.timeline.shortened(SPARE_LEVELS);
+        let hold = hold.map(|hold| Box::new(WaitingHold { timeline: hold.timeline.shortened(SPARE_LEVELS), ..hold }));
         if !self.tuning.matrix {
             (timeline, doubt) = (timeline.flattened(), BUSY);
         }
         self.sequence.1 += 1;
         let (matrix, timeline) = (WaitMatrix::new(self.capacity, &timeline), timeline.shortened(REPORTED_LEVELS));
-        let report = Arc::new(Report { sequence: self.sequence, matrix, timeline, doubt, claim, spare, load });
+        let report = Arc::new(Report { sequence: self.sequence, matrix, timeline, doubt, claim, spare, hold, load });
         if !is_offering {
             self.has_news = self.sent.as_ref().is_none_or(|(sent, at)| is_news(&report, sent, now - *at));
         }
@@ -82,7 +84,8 @@ pub(crate) fn is_news(report: &Report, sent: &Report, age: Micros) -> bool {
             used.regular.cpus,
             report.timeline.free_now().named,
             report.spare.timeline.has_room_within(Micros::ZERO),
-            [report.claim, report.spare.claim].map(|claim| claim.map(|claim| (claim.job, claim.overdue))),
+            [report.claim, report.spare.claim, report.hold.as_ref().map(|hold| hold.job_rank)]
+                .map(|claim| claim.map(|claim| (claim.job, claim.overdue))),
             managers,
             blame.is_some(),
             lease_generation,

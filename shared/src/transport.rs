@@ -3,6 +3,7 @@
 mod channel;
 mod endpoint;
 mod frames;
+mod tcp;
 mod token;
 
 pub use channel::{
@@ -10,6 +11,7 @@ pub use channel::{
 };
 pub use endpoint::{DATAGRAM_BUDGET, DialError, Endpoint, is_other_version, is_tls_alert};
 pub use frames::Frames;
+pub use tcp::{SecureStream, Tcp};
 pub use token::Token;
 
 /// A random number from the operating system, for ids that must differ between hosts and between runs.

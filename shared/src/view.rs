@@ -85,6 +85,9 @@ pub trait ClusterView {
     /// How many tasks of this kind the hosts that are up could run at once.
     fn slots(&self, needs: Needs) -> u64;
 
+    /// Up to `count` hosts that could run the task, whether they are in view or not.
+    fn fitting(&self, needs: Needs, count: usize) -> Vec<HostId>;
+
     /// What the task would take of the host, if that is up, takes work, and has all that it needs.
     fn fit(&self, id: HostId, needs: Needs) -> Option<Resources>;
 

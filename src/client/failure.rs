@@ -35,7 +35,7 @@ pub async fn failure(
     let Some((last, ending)) = record.deciding().and_then(|last| Some((last, last.ending.as_ref()?))) else {
         return Ok(format!("Task {task} failed: {}", safe(record.cause.as_deref().unwrap_or("it never started"))));
     };
-    let host = safe(&client.host_name(last.host).await?);
+    let host = safe(&client.host_name(last.ended_on()).await?);
     let step = &plan.sized_step(record.task);
     let cause = safe(&record.cause.clone().unwrap_or_else(|| cause(ending, last.usage, step)));
     let attempt = if record.attempts.len() > 1 {

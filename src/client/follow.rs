@@ -1,5 +1,6 @@
 //! Follows a job until it ends: draws its progress, and prints its tasks' output and failures.
 
+pub mod attached;
 pub mod stdin;
 mod streamed;
 mod whole;
@@ -45,12 +46,14 @@ pub struct Follower {
     reported: HashSet<(TaskId, Option<usize>)>,
     /// The latest record of the job's task, if it has just one.
     only_task: Option<TaskRecord>,
+    /// A command's own exit status is no news.
+    pub is_terse: bool,
 }
 
 impl Follower {
     pub fn new(plan: Arc<Plan>, output: Output, bar: ProgressBar) -> Self {
         let (whole, streamed, reported, only_task) = Default::default();
-        Self { plan, output, bar, whole, streamed, reported, only_task }
+        Self { plan, output, bar, whole, streamed, reported, only_task, is_terse: false }
     }
 
     pub fn set_style(&mut self, style: Style) {
@@ -128,6 +131,7 @@ impl Follower {
 
     async fn tell_failure(&mut self, client: &mut Client, job: JobId, record: &TaskRecord) -> Result<()> {
         if record.state == TaskState::Failed
+            && !(self.is_terse && matches!(self.last_ending(), Some(Ending::Exited(_))))
             && self.reported.len() < failure::MOST_FAILURES
             && self.reported.insert((record.task, Some(record.attempts.len())))
         {

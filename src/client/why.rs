@@ -46,10 +46,12 @@ async fn waiting(
     let step = &*plan.sized_step(record.task);
     let amount = step.needs(record.mem_tier).amount;
     let lacks_room = matches!(why.obstacle, Obstacle::Room(_));
-    let could_use_hosts = lacks_room || matches!(why.obstacle, Obstacle::NoHost | Obstacle::Time(_));
+    let could_use_hosts =
+        lacks_room || matches!(why.obstacle, Obstacle::NoHost | Obstacle::TooFewHosts(_) | Obstacle::Time(_));
     let pools = if could_use_hosts { super::pools::list_as_heard(client).await? } else { Vec::new() };
     let (start_in, fetched) = match why.obstacle {
         Obstacle::Queue { start_in, fetched, .. } => (Some(start_in), fetched),
+        Obstacle::Gang { start_in, .. } => (Some(start_in), None),
         _ => (None, None),
     };
     let (name, mut reason) = match why.obstacle {
@@ -107,6 +109,21 @@ async fn waiting(
             };
             (WaitsFor::Host, format!("It waits for a host: those that fit it leave before it would be done.{takes}"))
         }
+        Obstacle::TooFewHosts(fitting) => (
+            WaitsFor::Host,
+            format!("It needs {} hosts, and only {fitting} of those that are up would do.", step.hosts),
+        ),
+        Obstacle::Gang { last, .. } => {
+            let last = client.host_name(last).await?;
+            (
+                WaitsFor::Room,
+                format!("It holds its place on {} hosts, and waits until {last} has {amount} too.", step.hosts),
+            )
+        }
+        Obstacle::Room(_) if step.hosts > 1 => (
+            WaitsFor::Room,
+            format!("It waits for {amount} on each of {} hosts, behind other tasks that need several.", step.hosts),
+        ),
         Obstacle::Room(0) => (WaitsFor::Room, format!("It waits for {amount}, and is next in its job.")),
         Obstacle::Room(ahead) => (WaitsFor::Room, format!("It waits for {amount}, behind {ahead} more of its job.")),
         Obstacle::Queue { host, fetched: Some([done, all]), .. } => {

@@ -78,6 +78,15 @@ pub enum Command {
     },
     /// Open a shell in a copy of a task's sandbox, with its variables and its script
     Shell(ShellArgs),
+    /// Inside a task: run a command on each of its hosts, with APOLLO_RANK and APOLLO_SIZE
+    Spread {
+        /// How many copies in all, shared out evenly [default: one on each host]
+        #[arg(short = 'n', value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65_536))]
+        count: Option<u32>,
+        /// A command and its arguments, run with no shell
+        #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+        argv: Vec<std::ffi::OsString>,
+    },
     /// Cancel jobs
     Cancel {
         /// Job ids, or `last`

@@ -42,6 +42,8 @@ const EARLIEST_WARNING: Micros = Micros::from_secs(30);
 #[derive(Default)]
 pub struct Submitter {
     pub user: String,
+    pub uid: u32,
+    pub gid: u32,
     pub host: String,
     pub dir: String,
     pub environment: Vec<(String, OsString)>,
@@ -50,6 +52,7 @@ pub struct Submitter {
     pub limits: Vec<(u32, u64)>,
 }
 
+#[derive(Clone)]
 pub struct Script {
     /// The job's name, unless an option gives another.
     pub name: String,
@@ -127,9 +130,9 @@ impl Settings {
         self.after.jobs(|_| true)
     }
 
-    /// Whether [`Self::compile`] has to know the hosts' labels.
-    pub fn needs_labels(&self) -> bool {
-        !self.partitions.is_empty() || self.gpu_kind.is_some()
+    /// Whether the job's spec depends on the hosts' labels or sizes.
+    pub fn needs_hosts(&self) -> bool {
+        !self.partitions.is_empty() || self.gpu_kind.is_some() || !self.other_sizes().is_empty()
     }
 
     /// Makes the job's spec. `values_of` gives the values that hosts have for a label.
@@ -145,10 +148,29 @@ impl Settings {
         let name: String = self.name.as_ref().unwrap_or(&script.name).chars().take(LONGEST_NAME).collect();
         let dir: PathBuf = Path::new(&submitter.dir).join(self.dir.as_deref().unwrap_or("")).components().collect();
         let dir = dir.to_string_lossy().into_owned();
-        let cpus = self.tasks().checked_mul(self.cpus_per_task.unwrap_or(1)).filter(|&cpus| cpus <= values::MOST_CPUS);
+        let nodes = self.nodes();
+        if nodes > Step::MOST_HOSTS {
+            return Err(format!("the job needs {nodes} hosts, and the limit is {}", Step::MOST_HOSTS));
+        }
+        if self.nodes.is_some_and(|(_, most)| most < nodes) {
+            return Err(format!(
+                "--nodes allows fewer than the {nodes} hosts that --nodelist or --ntasks-per-node needs"
+            ));
+        }
+        if !self.hosts.is_empty() && self.hosts.len() != nodes as usize {
+            return Err(format!(
+                "--nodelist must name all of the job's {nodes} hosts, and it names {}",
+                self.hosts.len()
+            ));
+        }
+        let cpus = self
+            .tasks()
+            .div_ceil(nodes)
+            .checked_mul(self.cpus_per_task.unwrap_or(1))
+            .filter(|&cpus| cpus <= values::MOST_CPUS);
         let cpus =
             cpus.ok_or_else(|| format!("--ntasks × --cpus-per-task is over the limit of {}", values::MOST_CPUS))?;
-        let gpus = self.gpus(self.tasks());
+        let gpus = self.gpus();
         if self.cpus_per_gpu.is_some() && (gpus == 0 || self.cpus_per_task.is_some()) {
             return Err("--cpus-per-gpu goes with a number of GPUs, and not with --cpus-per-task".into());
         }
@@ -166,7 +188,8 @@ impl Settings {
             gpus: apollo_shared::model::named::Units::whole(gpus),
             resources: self.resources.clone(),
             // No host has all of its memory to spare for an opportunistic task.
-            class: (self.is_once || takes_all_mem || self.is_exclusive).then_some(Class::Regular),
+            class: (self.is_once || nodes > 1 || takes_all_mem || self.is_exclusive).then_some(Class::Regular),
+            hosts: if nodes > 1 { nodes } else { 0 },
             timeout: self.time,
             max_parallel: self.array.as_ref().and_then(|array| array.most_at_once),
             once: self.is_once,
@@ -185,11 +208,12 @@ impl Settings {
         fn words(list: &[String]) -> Vec<&str> {
             list.iter().map(String::as_str).collect()
         }
-        if let Some(host) = self.host.as_ref().filter(|host| self.excluded.contains(host)) {
+        if let Some(host) = self.hosts.iter().find(|host| self.excluded.contains(host)) {
             return Err(format!("--nodelist names {host}, and --exclude does too"));
         }
         let others = (!self.excluded.is_empty()).then(|| labels::condition(&words(&self.excluded), true));
-        step.on.extend(self.host.clone().or(others).map(|hosts| ("name".into(), hosts)));
+        let named = (!self.hosts.is_empty()).then(|| labels::condition(&words(&self.hosts), false));
+        step.on.extend(named.or(others).map(|hosts| ("name".into(), hosts)));
         step.on.extend(self.features.iter().map(|any| labels::featuring(&words(any))));
 
         let annotations = Annotations {
@@ -200,6 +224,7 @@ impl Settings {
             },
             dir: dir.clone(),
             is_array: self.array.is_some(),
+            hosts: nodes,
             cpus: step.cpus,
             mem: mem.or(takes_all_mem.then_some(Bytes::ZERO)),
             time_limit: self.time,
@@ -226,8 +251,18 @@ impl Settings {
         let is_propagated =
             |(limit, _): &(u32, u64)| self.propagated.as_ref().is_none_or(|chosen| chosen.contains(limit));
         let limits = submitter.limits.iter().copied().filter(is_propagated).collect();
-        let (arguments, umask) = (script.arguments, submitter.umask);
-        let launch = LaunchOptions { annotations, name: name.clone(), arguments, streams, warning, umask, limits };
+        let (arguments, umask, ranks) = (script.arguments, submitter.umask, self.tasks());
+        let launch = LaunchOptions {
+            annotations,
+            name: name.clone(),
+            arguments,
+            streams,
+            warning,
+            umask,
+            limits,
+            ranks,
+            is_attached: false,
+        };
         let axis = |values| Axis { name: slurm_names::INDEX.into(), values, ..Axis::default() };
         let spec = JobSpec {
             priority: self.priority,

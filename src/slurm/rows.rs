@@ -2,6 +2,7 @@
 
 use anyhow::{Error, Result, bail};
 use apollo_shared::model::time::{Micros, Moment};
+use apollo_shared::stored::launch::slurm_names::host_list;
 use apollo_shared::stored::record::{AttemptRecord, Ending, JobRecord, TaskRecord};
 
 use super::queue::{Partitions, Selection, State, entries, is_array, resolve, visit_members};
@@ -19,6 +20,8 @@ pub(super) struct Row<'a> {
     pub state: State,
     /// The attempt that counts, with the name of its host.
     pub attempt: Option<(&'a AttemptRecord, String)>,
+    /// The names of its other hosts.
+    pub others: Vec<String>,
     pub restarts: usize,
     /// When it should start and end.
     pub forecast: [Option<Moment>; 2],
@@ -37,13 +40,27 @@ impl<'a> Row<'a> {
             Some(attempt) => Some((attempt, client.host_name(attempt.host).await?)),
             None => None,
         };
+        let mut others = Vec::new();
+        for follower in attempt.iter().flat_map(|(attempt, _)| &attempt.followers) {
+            others.push(client.host_name(follower.host).await?);
+        }
         let index = index.map(|index| index.to_string());
         let id = match job.annotations.as_ref().zip(task) {
             Some((annotations, task)) => annotations.id_of(job.id, task.task, index.as_deref()),
             None => job.id.to_string(),
         };
         let restarts = task.map_or(0, |task| task.attempts.len().saturating_sub(1));
-        Ok(Self { job, id, index, partition: partitions.of(job, task), state, attempt, restarts, forecast: [None; 2] })
+        Ok(Self {
+            job,
+            id,
+            index,
+            partition: partitions.of(job, task),
+            state,
+            attempt,
+            others,
+            restarts,
+            forecast: [None; 2],
+        })
     }
 
     /// Such as `12` or `12_3`.
@@ -60,7 +77,8 @@ impl<'a> Row<'a> {
     }
 
     pub fn start(&self) -> Option<Moment> {
-        self.attempt.as_ref().map(|(attempt, _)| attempt.started).or(self.forecast[0])
+        let begin = Some(self.job.hold.not_before).filter(|&begin| self.state == State::Pending && begin > now());
+        self.attempt.as_ref().map(|(attempt, _)| attempt.started).or(self.forecast[0]).or(begin)
     }
 
     pub fn end(&self) -> Option<Moment> {
@@ -79,9 +97,18 @@ impl<'a> Row<'a> {
         self.attempt.as_ref().map(|(_, host)| host.clone())
     }
 
+    pub fn hosts(&self) -> Option<String> {
+        self.attempt.as_ref().map(|(_, first)| host_list([first].into_iter().chain(&self.others).map(String::as_str)))
+    }
+
+    pub fn nodes(&self) -> u32 {
+        self.job.annotations.as_ref().map_or(1, |annotations| annotations.hosts)
+    }
+
+    /// On all its hosts together.
     pub fn cpus(&self) -> Option<u32> {
         let given = self.attempt.as_ref().and_then(|(attempt, _)| attempt.info.cpus);
-        Some(given.or(self.job.annotations.as_ref().map(|it| it.cpus))?.0.div_ceil(1_000))
+        Some(given.or(self.job.annotations.as_ref().map(|it| it.cpus))?.0.div_ceil(1_000).saturating_mul(self.nodes()))
     }
 
     /// The exit status and the signal, as `3:0` or `0:9`.

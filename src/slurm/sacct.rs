@@ -100,6 +100,10 @@ impl Line<'_> {
         self.row.attempt.as_ref().and(self.row.cpus()).unwrap_or(0)
     }
 
+    fn nodes(&self) -> u32 {
+        if self.is_script { 1 } else { self.row.nodes() }
+    }
+
     fn size(&self, size: Bytes, usual: &str) -> String {
         let unit = self.units.unwrap_or(usual).to_uppercase();
         let amount = size.0 as f64 / 1_024f64.powi("KMGT".find(&unit).unwrap_or(0) as i32 + 1);
@@ -117,7 +121,7 @@ impl Line<'_> {
 
     fn resources(&self, cpus: u32) -> String {
         let mem = self.mem().map_or(String::new(), |mem| format!("mem={mem},"));
-        if cpus == 0 { String::new() } else { format!("cpu={cpus},{mem}node=1") }
+        if cpus == 0 { String::new() } else { format!("cpu={cpus},{mem}node={}", self.nodes()) }
     }
 
     /// A job that Slurm stops has the signal only in the line of its script.
@@ -144,7 +148,7 @@ type Field = (Kind, fn(&Line) -> String);
 const FIELDS: [Field; 38] = [
     (("Account", 10), |line| line.row.job.group.clone()),
     (("AllocCPUS", 10), |line| line.cpus().to_string()),
-    (("AllocNodes", 10), |line| line.cpus().min(1).to_string()),
+    (("AllocNodes", 10), |line| (line.cpus().min(1) * line.row.nodes()).to_string()),
     (("AllocTRES", 10), |line| line.resources(line.cpus())),
     (("AveRSS", 10), |line| line.peak()),
     (("Cluster", 10), |_| CLUSTER.into()),
@@ -161,8 +165,10 @@ const FIELDS: [Field; 38] = [
     (("JobName", 10), |line| if line.is_script { "batch".into() } else { line.row.job.name.clone() }),
     (("MaxRSS", 10), |line| line.peak()),
     (("NCPUS", 10), |line| line.row.cpus().unwrap_or(0).to_string()),
-    (("NNodes", 8), |_| "1".into()),
-    (("NodeList", 15), |line| line.row.host().unwrap_or("None assigned".into())),
+    (("NNodes", 8), |line| line.nodes().to_string()),
+    (("NodeList", 15), |line| {
+        if line.is_script { line.row.host() } else { line.row.hosts() }.unwrap_or("None assigned".into())
+    }),
     (("NTasks", 8), |line| if line.is_script { "1".into() } else { String::new() }),
     (("Partition", 10), |line| line.of_job(line.row.partition)),
     (("QOS", 10), |line| line.of_job(Some("normal"))),
@@ -171,7 +177,7 @@ const FIELDS: [Field; 38] = [
     }),
     (("ReqCPUS", 8), |line| line.row.job.annotations.as_ref().map_or(String::new(), |it| it.cpus.to_string())),
     (("ReqMem", 10), |line| line.of_job(line.mem())),
-    (("ReqNodes", 8), |_| "1".into()),
+    (("ReqNodes", 8), |line| line.nodes().to_string()),
     (("ReqTRES", 10), |line| line.of_job(line.row.cpus().map(|cpus| line.resources(cpus)))),
     (("Restarts", 8), |line| line.of_job(Some(line.row.restarts.to_string()))),
     (("Start", 19), |line| date(line.row.start())),

@@ -15,6 +15,7 @@ use apollo_job_manager::plan::Plan;
 use apollo_process_node::runner::environment::own_environment;
 use apollo_shared::model::ids::JobKey;
 use apollo_shared::stored::record::{Ending, JobRecord, JobState};
+use apollo_shared::stored::spec::{JobSpec, Step};
 use apollo_shared::transport::random_u64;
 
 use super::compile::options::{self, Given, Key, Tool};
@@ -36,33 +37,11 @@ pub(super) async fn sbatch(words: Vec<OsString>) -> Result<u8> {
     }
     let (script, submitter) = (script(&options, &rest)?, submitter()?);
     let mut settings = Settings::gather(&script, &submitter, &options).map_err(Error::msg)?;
-
     let site = site()?;
     let mut client = connect(&site).await?;
-    for member in settings.awaited_members() {
-        let number = async |client: &mut Client| number_of(client, member.array, member.index).await;
-        let number = patiently(&site, &mut client, number).await.context("--dependency")?;
-        settings.await_member(member, number).map_err(Error::msg).context("--dependency")?;
-    }
-    let hosts = if settings.needs_labels() { patiently(&site, &mut client, roster).await? } else { Vec::new() };
-    let values_of = |key: &str| {
-        let present = hosts.iter().filter(|host| !host.is_forgotten).filter_map(|host| host.profile.label(key));
-        present.map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
-    };
-    let mut spec = settings.compile(script, &submitter, values_of).map_err(Error::msg)?;
-    if let Some(text) = &settings.begin {
-        spec.hold.not_before =
-            super::times::moment(text, output::clock::now(), true).map_err(Error::msg).context("--begin")?;
-    }
+    let spec = compile(&site, &mut client, &mut settings, script, &submitter).await?;
     let plan = Plan::new(Arc::new(spec)).map_err(|_| anyhow!("the array is over the limit of 10,000,000 members"))?;
-
-    // Every try has the same key, so no number of tries makes a second job.
-    let key = JobKey(random_u64()?);
-    let submit_once = async |client: &mut Client| {
-        let request = submit::stage(client, &plan, key, settings.after(), false, &mut drop).await?;
-        if settings.is_test { Ok(None) } else { submit::commit(client, &request).await.map(Some) }
-    };
-    let Some(job) = patiently(&site, &mut client, submit_once).await.map_err(without_flag)? else {
+    let Some(job) = submit(&site, &mut client, &settings, &plan).await? else {
         output::note("sbatch: the job would be accepted");
         return Ok(status::DONE);
     };
@@ -72,6 +51,62 @@ pub(super) async fn sbatch(words: Vec<OsString>) -> Result<u8> {
         output::print(format_args!("Submitted batch job {}", job.id))?;
     }
     if settings.waits { wait(&mut client, job, &plan).await } else { Ok(status::DONE) }
+}
+
+/// Makes the job's spec, with what only the cluster can tell.
+pub(super) async fn compile(
+    site: &Site,
+    client: &mut Client,
+    settings: &mut Settings,
+    script: Script,
+    submitter: &Submitter,
+) -> Result<JobSpec> {
+    for member in settings.awaited_members() {
+        let number = async |client: &mut Client| number_of(client, member.array, member.index).await;
+        let number = patiently(site, client, number).await.context("--dependency")?;
+        settings.await_member(member, number).map_err(Error::msg).context("--dependency")?;
+    }
+    let hosts = if settings.needs_hosts() { patiently(site, client, roster).await? } else { Vec::new() };
+    let values_of = |key: &str| {
+        let present = hosts.iter().filter(|host| !host.is_forgotten).filter_map(|host| host.profile.label(key));
+        present.map(String::from).collect::<BTreeSet<_>>().into_iter().collect()
+    };
+    let mut spec = settings.compile(script.clone(), submitter, values_of).map_err(Error::msg)?;
+    let fits = |step: &Step| {
+        let fitting = hosts.iter().filter(|host| host.takes_work() && host.profile.fit(step.first_needs()).is_some());
+        fitting.count() >= step.host_count() as usize
+    };
+    // Tasks that no one host has room for go on the fewest hosts that have.
+    let is_too_large = !fits(&spec.steps[0]);
+    for nodes in settings.other_sizes().take_while(|&nodes| is_too_large && nodes as usize <= hosts.len()) {
+        settings.set_size(nodes);
+        let wider = settings.compile(script.clone(), submitter, values_of).map_err(Error::msg)?;
+        if fits(&wider.steps[0]) {
+            spec = wider;
+            break;
+        }
+    }
+    if let Some(text) = &settings.begin {
+        spec.hold.not_before =
+            super::times::moment(text, output::clock::now(), true).map_err(Error::msg).context("--begin")?;
+    }
+    Ok(spec)
+}
+
+/// `None` if the job was only to be tested.
+pub(super) async fn submit(
+    site: &Site,
+    client: &mut Client,
+    settings: &Settings,
+    plan: &Plan,
+) -> Result<Option<JobRecord>> {
+    // Every try has the same key, so no number of tries makes a second job.
+    let key = JobKey(random_u64()?);
+    let submit_once = async |client: &mut Client| {
+        let request = submit::stage(client, plan, key, settings.after(), false, &mut drop).await?;
+        if settings.is_test { Ok(None) } else { submit::commit(client, &request).await.map(Some) }
+    };
+    patiently(site, client, submit_once).await.map_err(without_flag)
 }
 
 /// Leaves out the advice to pass a flag that only `apollo` has.
@@ -112,10 +147,12 @@ fn script(options: &[Given], rest: &[OsString]) -> Result<Script> {
     Ok(Script { name, text: read.map_err(Error::msg)?, arguments })
 }
 
-fn submitter() -> Result<Submitter> {
+pub(super) fn submitter() -> Result<Submitter> {
     let dir = std::env::current_dir().context("cannot tell the working directory")?;
     Ok(Submitter {
         user: user_name(),
+        uid: rustix::process::getuid().as_raw(),
+        gid: rustix::process::getgid().as_raw(),
         host: machine_name(),
         dir: dir.to_str().context("the path of the working directory is not UTF-8")?.into(),
         environment: own_environment().collect(),

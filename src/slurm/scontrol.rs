@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, bail, ensure};
 use apollo_shared::model::ids::JobId;
 use apollo_shared::model::time::{Micros, Moment};
+use apollo_shared::stored::launch::slurm_names::host_list;
 use apollo_shared::stored::launch::{expand, slurm_names};
 use apollo_shared::stored::record::{JobRecord, JobState, Update};
 use apollo_shared::stored::spec::JobSpec;
@@ -196,7 +197,7 @@ async fn show(words: &[String], oneliner: bool) -> Result<()> {
         let list =
             which.map(String::from).or(std::env::var("SLURM_JOB_NODELIST").ok()).context("host list is empty")?;
         let names = Vec::from_iter(values::hosts(&list).map_err(Error::msg)?.iter().map(|name| safe(name)));
-        return print(names.join(if is("hostnames") { "\n" } else { "," }));
+        return print(if is("hostnames") { names.join("\n") } else { host_list(names.iter().map(String::as_str)) });
     } else if !["jobs", "jobid", "nodes", "partitions", "config"].into_iter().any(is) {
         bail!("`{what}` cannot be shown: there are job, node, partition, config, hostnames and hostlist");
     }
@@ -261,7 +262,7 @@ fn of_partition(name: &str, nodes: &[Node]) -> Vec<String> {
         format!("PartitionName={name}"),
         format!("AllocNodes=ALL Default={}", if name == WHOLE_CLUSTER { "YES" } else { "NO" }),
         "DefaultTime=NONE MaxTime=UNLIMITED".into(),
-        format!("Nodes={}", Vec::from_iter(own.iter().map(|node| node.name())).join(",")),
+        format!("Nodes={}", host_list(own.iter().map(|node| node.name()))),
         format!("State=UP TotalCPUs={} TotalNodes={}", own.iter().map(|node| node.cpus()).sum::<u32>(), own.len()),
     ]
 }
@@ -321,10 +322,10 @@ fn of_job(row: &Row, spec: &JobSpec) -> Vec<String> {
         ),
         format!("StartTime={} EndTime={}", date(row.start()), date(row.end())),
         format!("Partition={}", row.partition.unwrap_or(WHOLE_CLUSTER)),
-        format!("NodeList={}", row.host().unwrap_or("(null)".into())),
+        format!("NodeList={}", row.hosts().unwrap_or("(null)".into())),
     ];
     lines.extend(row.host().map(|host| format!("BatchHost={host}")));
-    lines.extend(row.cpus().map(|cpus| format!("NumNodes=1 NumCPUs={cpus}")));
+    lines.extend(row.cpus().map(|cpus| format!("NumNodes={} NumCPUs={cpus}", row.nodes())));
     lines.extend([format!("MinMemoryNode={mem}"), format!("WorkDir={}", spec.dir)]);
     if let Some(options) = &spec.launch {
         let value_of = |letter| match letter {

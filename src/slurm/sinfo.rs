@@ -6,6 +6,7 @@ use anyhow::{Error, Result, bail};
 use apollo_shared::model::named::GPUS;
 use apollo_shared::model::resources::Resources;
 use apollo_shared::stored::launch::PARTITION;
+use apollo_shared::stored::launch::slurm_names::host_list;
 use apollo_shared::wire::client::rpc::{HostStatus, ListHosts};
 use clap::{ArgAction, Parser};
 
@@ -174,7 +175,7 @@ const FIELDS: [Field; 20] = [
     (('C', "CPUsState", "CPUS(A/I/O/T)"), |line| {
         line.split(|node| (node.used_cpus(), node.cpus())).map(|count| count.to_string()).join("/")
     }),
-    (('N', "NodeList", "NODELIST"), |line| Vec::from_iter(line.nodes.iter().map(|node| node.name())).join(",")),
+    (('N', "NodeList", "NODELIST"), |line| host_list(line.nodes.iter().map(|node| node.name()))),
     (('n', "NodeHost", "HOSTNAMES"), |line| line.nodes[0].name().into()),
     (('o', "NodeAddr", "NODE_ADDR"), |line| line.nodes[0].0.host.profile.address.ip().to_string()),
     (('t', "StateCompact", "STATE"), |line| line.nodes[0].state()[0].into()),
@@ -192,7 +193,7 @@ pub(super) async fn sinfo() -> Result<()> {
     let nodes = Node::all(&mut connect(&site()?).await?).await?;
     let widest = |texts: &mut dyn Iterator<Item = &str>, least: usize| texts.map(str::len).fold(least, usize::max);
     let (partition, node) =
-        (widest(&mut nodes.iter().flat_map(Node::partitions), 9), widest(&mut nodes.iter().map(Node::name), 8));
+        (widest(&mut nodes.iter().flat_map(Node::partitions), 9), widest(&mut nodes.iter().map(Node::name), 9));
     let usual = match (flags.by_node, flags.summarize) {
         (true, _) => format!("%{node}N %.6D %.{partition}P %6t"),
         (false, true) => format!("%{partition}P %.5a %.10l %.16F %N"),

@@ -1,10 +1,11 @@
 //! `squeue`, and the status command for Snakemake.
 
+use std::cmp::Ordering;
 use std::ffi::OsString;
 use std::io::{BufWriter, Write};
 use std::ops::RangeInclusive;
 
-use anyhow::{Error, Result, bail};
+use anyhow::{Context, Error, Result, bail};
 use apollo_shared::model::ids::TaskId;
 use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::stored::record::{JobRecord, TaskRecord};
@@ -15,7 +16,7 @@ use super::Clusters;
 use super::format::{Format, Names};
 use super::queue::{Filter, Partitions, Selection, State, entries, is_array, resolve, visit_members};
 use super::rows::Row;
-use super::times::{brief, date};
+use super::times::{brief, date, in_words};
 use super::{complain, connect, flags, refuse_variables, site};
 use crate::client::local::user_name;
 use crate::client::{Client, forecast, plan_of, records_of};
@@ -50,12 +51,15 @@ const FIELDS: [Field; 26] = [
     (('S', "StartTime", "START_TIME"), |row| row.start().map(date)),
     (('e', "EndTime", "END_TIME"), |row| row.end().map(date)),
     (('Y', "SchedNodes", "SCHEDNODES"), |_| Some("(null)".into())),
-    (('D', "NumNodes", "NODES"), |row| row.job.annotations.as_ref().map(|_| "1".into())),
+    (('D', "NumNodes", "NODES"), |row| row.job.annotations.as_ref().map(|_| row.nodes().to_string())),
     (('C', "NumCPUs", "CPUS"), |row| row.job.annotations.as_ref().and(row.cpus()).map(|cpus| cpus.to_string())),
-    (('m', "MinMemory", "MIN_MEMORY"), |row| Some(format!("{}M", row.job.annotations.as_ref()?.mem?.0 >> 20))),
-    (('N', "NodeList", "NODELIST"), |row| Some(row.host().unwrap_or_default())),
+    (('m', "MinMemory", "MIN_MEMORY"), |row| {
+        let mib = row.job.annotations.as_ref()?.mem?.0 >> 20;
+        Some(if mib > 0 && mib.is_multiple_of(1_024) { format!("{}G", mib >> 10) } else { format!("{mib}M") })
+    }),
+    (('N', "NodeList", "NODELIST"), |row| Some(row.hosts().unwrap_or_default())),
     (('r', "Reason", "REASON"), |row| Some(row.reason().into())),
-    (('R', "ReasonList", "NODELIST(REASON)"), |row| Some(row.host().unwrap_or_else(|| format!("({})", row.reason())))),
+    (('R', "ReasonList", "NODELIST(REASON)"), |row| Some(row.hosts().unwrap_or_else(|| format!("({})", row.reason())))),
     (('Z', "WorkDir", "WORK_DIR"), |row| Some(row.job.annotations.as_ref()?.dir.clone())),
     (('B', "BatchHost", "EXEC_HOST"), |row| row.host()),
     (('q', "QOS", "QOS"), |_| Some("normal".into())),
@@ -82,6 +86,9 @@ struct Flags {
     by_name: Option<String>,
     #[command(flatten)]
     clusters: Clusters,
+    /// Order by these fields' letters, such as t,-S [default: i]
+    #[arg(short = 'S', long, env = "SQUEUE_SORT", allow_hyphen_values = true)]
+    sort: Option<String>,
     /// Also show time limits
     #[arg(short, long)]
     long: bool,
@@ -125,6 +132,8 @@ pub(super) async fn squeue() -> Result<()> {
     };
     let (format, user) = (format.map_err(Error::msg)?, user_name());
 
+    let order = flags.sort.as_deref().map_or(Ok(Vec::new()), order)?;
+
     let mut client = connect(&site()?).await?;
     let chosen = resolve(&mut client, chosen).await?;
     let since =
@@ -148,8 +157,22 @@ pub(super) async fn squeue() -> Result<()> {
 
     let mut out = BufWriter::new(output::stdout());
     if !flags.noheader {
+        if flags.long {
+            writeln!(out, "{}", in_words(now()))?;
+        }
         writeln!(out, "{}", format.header())?;
     }
+    let mut unsorted = Vec::new();
+    let mut show = |row: &Row| match order.is_empty() {
+        true => writeln!(out, "{}", line(&format, row)),
+        false => {
+            unsorted.push((
+                Vec::from_iter(order.iter().map(|&(field, _)| FIELDS[field].1(row).map(sort_key))),
+                line(&format, row),
+            ));
+            Ok(())
+        }
+    };
     for (job, task) in entries.iter().filter(|(job, _)| flags.filter.admits(job, &user)) {
         let is_wanted = |index, state, task: Option<&TaskRecord>| {
             states.contains(&state)
@@ -161,7 +184,7 @@ pub(super) async fn squeue() -> Result<()> {
             if is_wanted(None, state, task.as_ref()) {
                 let row = Row::new(&mut client, &partitions, job, None, state, task.as_ref()).await?;
                 let row = Row { forecast: times_of(job), ..row };
-                writeln!(out, "{}", line(&format, &row))?;
+                show(&row)?;
             }
             continue;
         }
@@ -179,7 +202,7 @@ pub(super) async fn squeue() -> Result<()> {
                 (state, _) => {
                     let row = Row::new(client, &partitions, job, Some(index), state, Some(task)).await?;
                     let row = Row { forecast: [start_of(timetable.as_ref(), Some(task.task)), None], ..row };
-                    writeln!(out, "{}", line(&format, &row))?;
+                    show(&row)?;
                 }
             }
             Ok(())
@@ -189,10 +212,41 @@ pub(super) async fn squeue() -> Result<()> {
             let folded = Row::new(&mut client, &partitions, job, None, State::Pending, None).await?;
             let forecast = [start_of(timetable.as_ref(), first_pending), times_of(job)[1]];
             let folded = Row { index: Some(in_brackets(&pending)), forecast, ..folded };
-            writeln!(out, "{}", line(&format, &folded))?;
+            show(&folded)?;
         }
     }
+    unsorted.sort_by(|a, b| {
+        let each =
+            a.0.iter()
+                .zip(&b.0)
+                .zip(&order)
+                .map(|((a, b), &(_, is_falling))| if is_falling { b.cmp(a) } else { a.cmp(b) });
+        each.fold(Ordering::Equal, Ordering::then)
+    });
+    unsorted.iter().try_for_each(|(_, line)| writeln!(out, "{line}"))?;
     Ok(out.flush()?)
+}
+
+/// Reads `--sort`. Gives each field's position, and whether its largest value comes first.
+fn order(letters: &str) -> Result<Vec<(usize, bool)>> {
+    let key = |item: &str| {
+        // All jobs have the same priority, as far as Slurm's commands show.
+        let letter = item.trim_start_matches(['+', '-']).replace(['p', 'Q'], "q");
+        let field = FIELDS.iter().position(|field| letter.chars().eq([field.0.0]));
+        Ok((field.with_context(|| format!("--sort: there is no field `{item}`"))?, item.starts_with('-')))
+    };
+    letters.split(',').map(key).collect()
+}
+
+/// Orders counts, sizes in MiB or GiB and spans of time by their size, and other texts by their letters.
+fn sort_key(text: String) -> (usize, Vec<u64>, String) {
+    let (digits, factor) = text.strip_suffix('G').map_or((text.trim_end_matches('M'), 1), |digits| (digits, 1_024));
+    let numbers =
+        digits.split(['-', ':', '_']).map(|part| part.parse::<u64>().map(|number| number.saturating_mul(factor)));
+    match numbers.collect::<Result<Vec<_>, _>>() {
+        Ok(numbers) => (if text.contains('_') { 1 } else { numbers.len() }, numbers, text),
+        Err(_) => (usize::MAX, Vec::new(), text),
+    }
 }
 
 fn times_of_job(forecast: Option<&Forecast>) -> [Option<Moment>; 2] {

@@ -44,6 +44,11 @@ pub(super) fn date(at: Moment) -> String {
     timestamp(at).to_zoned_datetime(TimeZone::system()).strftime("%Y-%m-%dT%H:%M:%S").to_string()
 }
 
+/// As `Fri Jan 01 08:00:00 2027`.
+pub(super) fn in_words(at: Moment) -> String {
+    timestamp(at).to_zoned_datetime(TimeZone::system()).strftime("%a %b %d %H:%M:%S %Y").to_string()
+}
+
 /// Reads a moment. With `is_ahead`, a time of day that has passed is tomorrow's.
 pub(super) fn moment(text: &str, now: Moment, is_ahead: bool) -> Result<Moment, String> {
     read(&text.to_ascii_lowercase(), now, is_ahead)

@@ -25,11 +25,6 @@ fn starts(host: &Host, count: usize) -> Vec<(String, usize, bool)> {
     host.lines("began").iter().map(parse).collect()
 }
 
-fn stored_files(host: &Host) -> usize {
-    let jobs = std::fs::read_dir(host.home.join("store")).unwrap().flatten();
-    jobs.flat_map(|job| std::fs::read_dir(job.path())).flatten().count()
-}
-
 #[test]
 fn a_retry_finds_what_a_failed_attempt_saved_and_each_task_has_its_own() {
     let host = Host::alone(2);
@@ -45,7 +40,7 @@ fn a_retry_finds_what_a_failed_attempt_saved_and_each_task_has_its_own() {
     }
     let linked = r#"C=$APOLLO_CHECKPOINT; cat $C/latest || { echo 5 > $C/step5; ln -s $C/step5 $C/latest; exit 1; }"#;
     assert_eq!(host.ok(&["run", "--checkpoint", "--retries=1", "-c", linked]), "5\n");
-    wait_until("no checkpoint is left", || stored_files(&host) == 0);
+    wait_until("no checkpoint is left", || host.stored_files() == 0);
     host.apollo(&["run", "-c", "echo $APOLLO_CHECKPOINT"]).exits(1).says("unbound variable");
 }
 
@@ -66,7 +61,7 @@ fn a_task_goes_on_from_its_checkpoint_after_its_host_is_lost_and_after_the_next_
         );
         copies.len() >= 3
     });
-    assert!(hosts.iter().all(|host| stored_files(host) <= 3), "old checkpoints pile up");
+    assert!(hosts.iter().all(|host| host.stored_files() <= 3), "old checkpoints pile up");
     named(&mut hosts, &first).crash();
     let (second, resumed, was_warned) = starts(&submitter, 2).remove(1);
     assert!(second != first && resumed > 0 && !was_warned, "{second} {resumed}");

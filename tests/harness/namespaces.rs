@@ -41,7 +41,7 @@ pub fn isolated_hosts<const N: usize>() -> Option<([Host; N], Vec<Holder>)> {
         let (root, work) = (host.dir.parent().unwrap().display(), host.dir.display());
         let setup = format!(
             "hostname node{number}; mount -t tmpfs private '{root}'; mkdir '{work}'
-            echo 127.0.1.1 node{number} > '{root}/hosts'; mount --bind '{root}/hosts' /etc/hosts
+            printf '127.0.0.1 localhost\\n127.0.1.1 node{number}\\n' > '{root}/hosts'; mount --bind '{root}/hosts' /etc/hosts
             ip link add eth0 type veth peer name port{number} netns {hub}
             nsenter -t {hub} -n ip link set port{number} master switch up
             ip addr add 10.77.0.{number}/24 dev eth0; ip link set eth0 up; ip link set lo up"

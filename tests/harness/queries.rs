@@ -88,6 +88,11 @@ impl Host {
         leaders.remove(0)
     }
 
+    pub fn stored_files(&self) -> usize {
+        let jobs = std::fs::read_dir(self.home.join("store")).unwrap().flatten();
+        jobs.flat_map(|job| std::fs::read_dir(job.path())).flatten().count()
+    }
+
     /// How many results this host's store holds.
     pub fn stored_results(&self) -> usize {
         let files = walkdir::WalkDir::new(self.home.join("store")).into_iter().flatten();

@@ -51,11 +51,17 @@ class Host:
 
 
 @contextlib.contextmanager
-def cluster(binary, names, cpus):
+def cluster(binary, names, cpus, more_flags=lambda name: []):
     with tempfile.TemporaryDirectory() as root, contextlib.ExitStack() as stack:
         hosts = [Host(binary, Path(root).resolve(), name) for name in names]
         for host in hosts:
-            flags = [f"--name={host.name}", f"--cpus={cpus}", "--listen=127.0.0.1:0", "--http=off"]
+            flags = [
+                f"--name={host.name}",
+                f"--cpus={cpus}",
+                "--listen=127.0.0.1:0",
+                "--http=off",
+                *more_flags(host.name),
+            ]
             if host is hosts[0]:
                 host.up(*flags)
             else:

@@ -4,37 +4,15 @@ The arguments are a binary, and a folder in which Slurm's packages are unpacked.
 network, mount, UTS and PID namespaces, so that Slurm touches nothing of the machine and ends with it.
 """
 
-import os
 import shutil
-import socket
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from hosts import cluster, wait_until
+from real_slurm import shell, start_slurm
 
 BINARY, UNPACKED = (Path(path).resolve() for path in sys.argv[1:])
-
-CONFIGURATION = """
-ClusterName=test
-SlurmctldHost=node(127.0.0.1)
-SlurmUser=root
-StateSaveLocation=/run/slurm/state
-SlurmdSpoolDir=/run/slurm/spool
-SlurmctldLogFile=/run/slurm/controller.log
-SlurmdLogFile=/run/slurm/node.log
-MailProg=/bin/true
-MpiDefault=none
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
-SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU_Memory
-SlurmdParameters=config_overrides
-MinJobAge=3600
-NodeName=node NodeAddr=127.0.0.1 CPUs=6 RealMemory=4000
-PartitionName=all Nodes=node Default=YES MaxTime=10
-"""
 
 JOB = """
 axes.i.range = "1-100"
@@ -50,27 +28,6 @@ in.made = "made/{i}"
 out.square = "squares/{i}"
 run = 'sleep $((4 + i % 5)); n=$(cat "$made"); echo $((n * n)) > "$square"'
 """
-
-
-def shell(script):
-    return subprocess.run(["sh", "-ec", script], check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-def start_slurm():
-    assert os.getpid() == 1, "run this through tests/slow/run"
-    socket.sethostname("node")
-    os.environ["PATH"] += ":/usr/sbin:/sbin"
-    os.environ["SLURM_CONF"] = "/run/slurm/slurm.conf"
-    # Slurm resolves no address on a machine that has only loopback, so this one gets another that leads nowhere.
-    shell(f"""ip link set lo up; ip link add nowhere type bridge; ip addr add 192.0.2.1/24 dev nowhere; ip link set nowhere up
-        mount -t overlay overlay -o 'lowerdir={UNPACKED}/usr:/usr' /usr
-        for dir in /run /sys/fs/cgroup; do mount -t tmpfs -o mode=755 none $dir; done
-        mkdir /run/slurm /run/munge; echo 127.0.0.1 localhost node > /run/hosts; mount --bind /run/hosts /etc/hosts""")
-    Path("/run/slurm/slurm.conf").write_text(CONFIGURATION)
-    Path("/run/slurm/cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    shell("""cd /run/munge; mungekey --keyfile=key
-        munged --force --key-file=$PWD/key --log-file=$PWD/log --seed-file=$PWD/seed; slurmctld; slurmd""")
-    wait_until("Slurm's node is idle", lambda: shell("sinfo --noheader --format=%T || true").strip() == "idle")
 
 
 def states():
@@ -117,7 +74,7 @@ def unusable_binary(login, binary):
     print(login.run("pool", "list"), end="")
 
 
-start_slurm()
+start_slurm(UNPACKED, ["node"], cpus=6, time_limit=10)
 with tempfile.TemporaryDirectory() as folder:
     copy = Path(shutil.copy(BINARY, Path(folder) / "apollo"))
     with cluster(copy, ["login"], 0.5) as (login,):

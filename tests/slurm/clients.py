@@ -2,12 +2,13 @@
 
     python clients.py APOLLO NAME...
 
-It starts a daemon of its own, in the working directory. Run it in a network namespace that has only loopback.
+It starts a daemon of its own, in a temporary directory. Run it in a new network namespace, since they listen on every address.
 """
 
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -153,8 +154,9 @@ def dask():
     wait_until("its worker has ended", lambda: states()[-1] in ("CA", "CD"))
 
 
-def main():
-    apollo, here = sys.argv[1], os.getcwd()
+def main(apollo, here):
+    os.chdir(here)
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     tools = [f"{here}/bin", os.path.dirname(sys.executable), os.environ["PATH"]]
     os.environ.update(APOLLO_HOME=f"{here}/home", HOME=here, PATH=os.pathsep.join(tools))
     subprocess.run([apollo, "shims", "bin"], check=True)
@@ -170,4 +172,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        main(os.path.abspath(sys.argv[1]), folder)

@@ -164,3 +164,24 @@ fn squeue_lists_pending_jobs_by_when_they_should_start() {
     assert_eq!(Vec::from_iter(rows.iter().map(|row| &row[0])), [&high, &low, &never]);
     assert!(rows[0][5] < rows[1][5] && rows[0][5].len() == "2030-01-01T00:00:00".len(), "{rows:?}");
 }
+
+/// `tests/slow/run slurm-clients` has four more.
+#[test]
+fn submitit_and_snakemakes_slurm_plugin_run_fail_and_cancel() {
+    let python = r#""$(dirname "$(command -v snakemake)")/python""#;
+    let apart = "PATH=$PATH:/usr/sbin:/sbin unshare --map-root-user --net";
+    let host = Host::new();
+    if sh(&host, &format!("{apart} {python} -c 'import submitit, snakemake_executor_plugin_slurm'")).code != 0 {
+        return skip("this test needs Snakemake with its slurm plugin and submitit, and user namespaces").unwrap_or(());
+    }
+    host.write("clients.py", include_str!("clients.py"));
+    let clients = ["submitit", "snakemake"].map(|client| {
+        (
+            client,
+            begin(host.program("sh").args(["-c", &format!("{apart} {python} clients.py '{}' {client}", host.binary)])),
+        )
+    });
+    for (client, running) in clients {
+        assert!(finish(running).exits(0).stdout.contains(&format!("{client} works")));
+    }
+}

@@ -95,7 +95,7 @@ fn a_step_runs_only_on_its_jobs_host_and_refuses_what_it_cannot_honour() {
 }
 
 /// With an argument, rank 1 ends with that status before the others are done.
-const SUM: &str = r#"#include <mpi.h>
+pub const MPI_SUM: &str = r#"#include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 int main(int argc, char **argv) {
@@ -113,7 +113,7 @@ int main(int argc, char **argv) {
 #[test]
 fn mpich_programs_run_under_mpiexec_and_under_srun() {
     let mut host = Host::new();
-    host.write("sum.c", SUM);
+    host.write("sum.c", MPI_SUM);
     // MPICH listens on every address, so it gets a network with only loopback.
     let holder =
         Holder::new(&["unshare", "--map-root-user", "--net", "--uts"], "ip link set lo up; hostname localhost");

@@ -37,8 +37,18 @@ fn record(job: &JobRecord, task: u32, has_ended: bool) -> TaskRecord {
     let timing = Timing { wait: Micros(300), runtime: Micros::from_secs(12), ..Timing::default() };
     let (id, host) = (AttemptId { job: job.id, epoch: job.epoch, serial: task.into() }, HostId(10_000 + task % 10_000));
     let (info, actual, usage, placement) = Default::default();
-    let mut attempt =
-        AttemptRecord { id, host, started: now(), info, actual, ending: None, frozen_since: None, usage, placement };
+    let mut attempt = AttemptRecord {
+        id,
+        host,
+        started: now(),
+        info,
+        actual,
+        ending: None,
+        frozen_since: None,
+        usage,
+        placement,
+        followers: Vec::new(),
+    };
     attempt.info.predicted = timing;
     attempt.placement.runners_up = [Some(Candidate { host, timing, is_avoided: false }); 2];
     if has_ended {

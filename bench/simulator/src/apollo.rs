@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use apollo_job_manager::manager::Assignment;
 use apollo_process_node::ledger::leader::controller::Controller;
 use apollo_process_node::ledger::leader::forecaster::Forecaster;
@@ -40,6 +40,7 @@ const SYNC: Micros = Micros::from_millis(1);
 /// How long a killed task takes to give back its memory.
 const KILLING: Micros = Micros::from_millis(20);
 const GETTING_READY: Micros = Micros::from_millis(100);
+const AGENT_START: Micros = Micros::from_millis(10);
 /// The gap between measurements of running tasks, as in a real reaper.
 const MEASURING: Micros = Micros::from_millis(500);
 
@@ -282,12 +283,26 @@ impl<'a> Cluster<'a> {
                 let class = dispatch.info.class;
                 self.has_opportunists |= class == Class::Opportunistic;
                 let run = Run { job: dispatch.work.key.index(), task: dispatch.task, host, need: dispatch.need };
-                self.processes[host]
-                    .insert(dispatch.attempt, self.world.start(run, class, Happened::Exited(host, dispatch)));
+                let (attempt, exited) = (dispatch.attempt, Happened::Exited(host, dispatch.clone()));
+                let is_follower = dispatch.work.is_follower();
+                let process =
+                    if is_follower { self.world.follow(run, exited) } else { self.world.start(run, class, exited) };
+                self.processes[host].insert(attempt, process);
+                if let Some(gang) = dispatch.work.gang.as_ref().filter(|_| !is_follower) {
+                    let runs = |&position: &usize| {
+                        self.processes.iter().any(|own| own.contains_key(&attempt.follower(position)))
+                    };
+                    let missing = (0..gang.size as usize - 1).find(|position| !runs(position));
+                    self.world.check(missing.map_or(Ok(()), |_| Err(anyhow!("{run} started without all of its gang"))));
+                }
             }
             Effect::Probe(attempt) => {
                 let probed = Probed { address: (Ipv4Addr::LOCALHOST, host as u16).into(), is_ready: true };
-                self.world.at(now + GETTING_READY, Happened::Input(host, Input::Probed(attempt, probed)));
+                let is_follower = self.processes[host].get(&attempt).is_some_and(|&it| self.world.is_follower(it));
+                self.world.at(
+                    now + if is_follower { AGENT_START } else { GETTING_READY },
+                    Happened::Input(host, Input::Probed(attempt, probed)),
+                );
             }
             Effect::Stop(attempt) => self.stop(host, attempt, Ending::Cancelled, Micros::ZERO),
             Effect::Preempt(attempt) => self.stop(host, attempt, Ending::Preempted, KILLING),

@@ -8,6 +8,7 @@
 mod checks;
 mod events;
 mod executor;
+mod gangs;
 mod growth;
 mod ledger;
 mod machine;
@@ -84,6 +85,13 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>, trace: Option<&mut dyn FnMut(S
     let mut rng = Rng::with_seed(seed);
     let script = Script::of_seed(seed, &mut rng)?;
     run_script(&script, rng, sabotage, trace).with_context(|| format!("seed {seed}"))
+}
+
+/// As [`run`], with 200 managers and gangs of up to 32 hosts. A seed takes far longer.
+pub fn run_crowded(seed: u64, sabotage: Option<Sabotage>, trace: Option<&mut dyn FnMut(String)>) -> Result<Tally> {
+    let mut rng = Rng::with_seed(seed);
+    let script = Script::crowded(seed, &mut rng)?;
+    run_script(&script, rng, sabotage, trace).with_context(|| format!("crowded seed {seed}"))
 }
 
 /// `rng` decides all that the script leaves open, such as how long each message takes.
@@ -210,7 +218,7 @@ impl Cluster<'_> {
             Fault::Pause(host) => self.machines[host].pause(),
             Fault::Resume(host) => self.resume(host)?,
             Fault::Split { side, is_one_way } => {
-                let is_inside = |place: usize| side >> place & 1 == 1;
+                let is_inside = |place: usize| side >> (place % 32) & 1 == 1;
                 let is_cut = |from, to| is_inside(from) != is_inside(to) && (is_inside(from) || !is_one_way);
                 self.cuts.extend(pairs().filter(|&(from, to)| is_cut(from, to)));
             }

@@ -105,7 +105,8 @@ impl Job {
     }
 
     pub fn task_work(&self, task: TaskId) -> Micros {
-        self.plan.step(self.plan.step_of(task)).cpus.work(self.runtime(&self.plan, task))
+        let step = self.plan.step(self.plan.step_of(task));
+        step.cpus.work(self.runtime(&self.plan, task)) * step.host_count().into()
     }
 
     /// The work of all the job's tasks, in CPU seconds.

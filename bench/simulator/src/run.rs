@@ -20,6 +20,8 @@ pub fn simulate(setup: &Setup, jobs: &[Job], events: Option<&mut dyn Write>) -> 
     let has = |test: fn(&JobSpec) -> bool| jobs.iter().any(|job| test(job.plan.spec()));
     ensure!(!has(JobSpec::has_only_services), "a job of services alone never ends; add a step that uses them");
     ensure!(setup.policy == Policy::Apollo || !has(JobSpec::has_services), "only the policy `apollo` runs services");
+    let has_gangs = has(|spec| spec.steps.iter().any(|step| step.hosts > 1));
+    ensure!(setup.policy == Policy::Apollo || !has_gangs, "only the policy `apollo` runs tasks on several hosts");
     check_fit(setup, jobs)?;
     let events = events.map(|events| events as &mut dyn Write);
     match setup.policy {

@@ -91,6 +91,7 @@ pub(crate) fn check_fit(setup: &Setup, jobs: &[Job]) -> Result<()> {
             capacity.covers(need),
             "step `{name}` needs {need}, but a host has {capacity}; raise --cpus, --mem or --gpus"
         );
+        ensure!(step.hosts <= setup.hosts, "step `{name}` needs {} hosts; raise --hosts", step.hosts);
     }
     Ok(())
 }

@@ -203,7 +203,7 @@ impl<'a, E> World<'a, E> {
         self.fault = self.fault.take().or(written.err().map(|error| anyhow!("cannot write the events: {error}")));
     }
 
-    fn check(&mut self, checked: Result<()>) {
+    pub fn check(&mut self, checked: Result<()>) {
         if let Err(fault) = checked {
             self.fault.get_or_insert(fault.context(format!("a check failed at {:.6} s", self.now().0 as f64 / 1e6)));
         }
@@ -326,6 +326,21 @@ impl<'a, E> World<'a, E> {
         Process(id)
     }
 
+    /// Starts a gang's follower, which runs until it is stopped.
+    pub fn follow(&mut self, run: Run, never: E) -> Process {
+        let checked = self.checks.on_classed(run, Class::Opportunistic, Class::Regular);
+        self.check(checked);
+        self.note(format_args!("follow {run}"));
+        let (id, mut state) = (self.new_id(), ProcessState::new(self.now(), run, Class::Regular, FOREVER, None));
+        state.is_follower = true;
+        self.processes.insert(id, (state, never));
+        Process(id)
+    }
+
+    pub fn is_follower(&self, process: Process) -> bool {
+        self.processes.get(&process.0).is_some_and(|(state, _)| state.is_follower)
+    }
+
     pub fn control(&mut self, process: Process, class: Class, is_frozen: bool) {
         let Some((state, _)) = self.processes.get_mut(&process.0) else { return };
         state.advance(self.clock.now, !is_frozen);
@@ -360,7 +375,7 @@ impl<'a, E> World<'a, E> {
     fn end_process(&mut self, id: u64, is_complete: bool) -> Option<E> {
         let (mut state, exited) = self.processes.remove(&id)?;
         state.advance(self.now(), false);
-        let (run, is_wasted) = (state.run, !is_complete && !self.is_over());
+        let (run, is_wasted) = (state.run, !is_complete && !self.is_over() && !state.is_follower);
         self.outcome.segments.extend(
             state.segments.iter().filter(|_| self.horizon.is_some()).map(|&segment| Segment { is_wasted, ..segment }),
         );
@@ -373,7 +388,7 @@ impl<'a, E> World<'a, E> {
             for file in self.jobs[run.job].outputs(run.task) {
                 self.files[run.job].entry(file).or_default().push(Replica { host: run.host, flow: None });
             }
-        } else {
+        } else if !state.is_follower {
             self.work_done += held / self.setup.slowness(run.host);
         }
         Some(exited)

@@ -43,6 +43,8 @@ pub(super) struct Kind {
     pub slots: u32,
     /// No host has room for two.
     pub is_most_of_host: bool,
+    /// With more than 1, a task is a gang, and the cohorts count its members.
+    pub hosts: u32,
 }
 
 impl Kind {
@@ -215,7 +217,14 @@ impl Model {
         let slots = self.places[first..].iter().fold(0u32, |sum, place| sum.saturating_add(place.slots));
         let (declared, class) = (requirements.needs().amount, requirements.class);
         let is_most_of_host = self.places[first..].iter().all(|place| place.slots <= self.bins[place.bin].hosts);
-        self.kinds.push(Kind { declared, class, places: first..self.places.len(), slots, is_most_of_host });
+        self.kinds.push(Kind {
+            declared,
+            class,
+            places: first..self.places.len(),
+            slots,
+            is_most_of_host,
+            hosts: requirements.hosts,
+        });
     }
 
     fn add_group(&mut self, facts: &Facts, name: &str) -> usize {

@@ -48,6 +48,8 @@ pub struct Situation<'a> {
 pub struct OnHost {
     pub task: TaskId,
     pub host: HostId,
+    /// The other hosts of its gang.
+    pub followers: Vec<HostId>,
     pub input: Bytes,
     pub age: Micros,
     pub start_in: Micros,
@@ -223,7 +225,7 @@ impl<'a> Builder<'a> {
             id,
             rank: self.graph.rank(id),
             counted_work: estimator.counted_work(id),
-            max_parallel: step.max_parallel.unwrap_or(u32::MAX),
+            max_parallel: step.max_parallel.unwrap_or(u32::MAX).saturating_mul(step.host_count()),
             // Until an axis is listed, nobody knows how many tasks it brings.
             basis: step.builtin.is_none().then_some(basis).or(step.lists().map(|_| Basis::Guess)),
             doubt: estimator.expectation(id, input).doubt as f32,
@@ -273,9 +275,10 @@ impl<'a> Builder<'a> {
         };
         let position = self.outline.slices.len() as u32;
         self.outline.slices.push(slice);
-        for &OnHost { host, input, age, start_in, is_frozen, is_regular, .. } in self.on_hosts(&tasks) {
+        for &OnHost { host, ref followers, input, age, start_in, is_frozen, is_regular, .. } in self.on_hosts(&tasks) {
             let runtime = self.runtime(id, Some(input));
-            self.outline.placed.push(Placed { slice: position, host, runtime, age, start_in, is_frozen, is_regular });
+            let placed = |&host| Placed { slice: position, host, runtime, age, start_in, is_frozen, is_regular };
+            self.outline.placed.extend([&host].into_iter().chain(followers).map(placed));
         }
         position
     }
@@ -297,6 +300,7 @@ impl<'a> Builder<'a> {
             on: step.on.clone(),
             takes_all: step.takes_all,
             class: step.class,
+            hosts: step.host_count(),
         };
         *self.requirements.entry(requirements).or_insert_with_key(|requirements| {
             self.outline.requirements.push(requirements.clone());

@@ -36,6 +36,10 @@ impl Tier {
     pub fn needs(self, step: &Step) -> Needs<'_> {
         self.size.apply(step.needs(self.mem_tier))
     }
+
+    pub fn total(self, step: &Step) -> Resources {
+        self.needs(step).amount.times(step.host_count().into())
+    }
 }
 
 /// How badly a task has suffered from preemption.
@@ -62,9 +66,9 @@ pub struct Ready {
 }
 
 impl Ready {
-    /// The resources that the task's step declares for it.
+    /// The resources that the task's step declares for it, on all its hosts together.
     pub fn need(self, plan: &Plan) -> Resources {
-        self.shape.tier.needs(plan.step(self.step)).amount
+        self.shape.tier.total(plan.step(self.step))
     }
 }
 
@@ -104,7 +108,7 @@ impl ReadyQueue {
     pub fn new(plan: &Plan, ranks: impl Iterator<Item = Micros>) -> Self {
         let mut shapes = BTreeMap::new();
         let steps = plan.steps().zip(ranks).map(|((_, step), rank)| {
-            let (next, hosts) = (shapes.len(), (&step.on, step.needs_directory(), step.service.is_some()));
+            let (next, hosts) = (shapes.len(), (&step.on, step.needs_directory(), step.service.is_some(), step.hosts));
             let kind =
                 *shapes.entry((step.cpus, &step.mem, step.gpus, &step.resources, step.class, hosts)).or_insert(next);
             StepQueue::new(step, kind, rank)

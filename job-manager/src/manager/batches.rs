@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use apollo_shared::model::ids::HostId;
+use apollo_shared::model::ids::{AttemptId, HostId};
 use apollo_shared::model::resources::Bytes;
 use apollo_shared::model::time::{Moment, Timing};
 use apollo_shared::stored::record::{Batch, Corrections, DispatchInfo, JobEnd, JobRecord, Lack, Progress, TaskRecord};
@@ -102,7 +102,7 @@ impl Recorder {
 
 /// Sends what had to wait until the ledger had the batch.
 pub fn acknowledge(cx: &mut Context, job: &mut ManagedJob, batch: &Batch) {
-    let ManagedJob { tasks, files, checkpoints, out, .. } = job;
+    let ManagedJob { tasks, files, checkpoints, out, gangs, .. } = job;
     for (host, pins) in files.release_inputs(tasks, &batch.tasks) {
         pins.chunks(100_000).for_each(|pins| out.send(cx, host, ToHost::Unpin(pins.to_vec())));
     }
@@ -115,8 +115,10 @@ pub fn acknowledge(cx: &mut Context, job: &mut ManagedJob, batch: &Batch) {
     for record in &batch.tasks {
         checkpoints.on_recorded(cx, out, record);
         let ended = record.attempts.iter().filter(|past| past.ending.is_some());
-        for past in ended.filter(|past| tasks.journal.receipts_owed.remove(&past.id)) {
-            receipts.entry(past.host).or_default().push(past.id);
+        let attempts =
+            ended.flat_map(|past| (past.id.serial..).map(|serial| AttemptId { serial, ..past.id }).zip(past.hosts()));
+        for (id, host) in attempts.filter(|(id, _)| tasks.journal.receipts_owed.remove(id)) {
+            receipts.entry(host).or_default().push(id);
         }
         for past in record.attempts.iter().filter(|past| past.ending.is_none()) {
             let lease_generation = past.info.lease_generation;
@@ -126,14 +128,14 @@ pub fn acknowledge(cx: &mut Context, job: &mut ManagedJob, batch: &Batch) {
                 out.send(cx, past.host, ToHost::Renew(past.id, lease_generation));
             }
         }
-        if let Some(intent) = record.intent
-            && let Some(dispatch) = tasks.on_intent_recorded(intent.attempt)
-        {
-            out.send_dispatch(cx, intent.host, dispatch);
+        if let Some(intent) = &record.intent {
+            gangs.on_intent_recorded(intent.attempt);
+            tasks.on_intent_recorded(intent.attempt).into_iter().for_each(|it| out.send_dispatch(cx, intent.host, it));
         }
     }
     receipts.into_iter().for_each(|(host, attempts)| out.send(cx, host, ToHost::Recorded(attempts)));
     tasks.resume();
+    batch.tasks.iter().flat_map(|record| &record.attempts).for_each(|past| job.on_gang_recorded(past));
     job.growth.on_recorded(batch);
     job.finish_held(cx.now);
 }

@@ -156,7 +156,7 @@ impl Corrector {
         let may_duplicate = tasks.graph().own_counts().total > 1 && is_within_budget(tasks);
         for (&id, attempt) in tasks.attempts() {
             let (task, step) = (attempt.ready.task, tasks.plan().step(attempt.ready.step));
-            if attempt.sibling.is_some() || tasks.phase(task) == Phase::AwaitingIntent {
+            if attempt.sibling.is_some() || step.is_gang() || tasks.phase(task) == Phase::AwaitingIntent {
                 continue;
             }
             if let (Some(frozen), Some(started)) = (attempt.frozen_since, attempt.started)

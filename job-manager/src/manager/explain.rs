@@ -6,6 +6,7 @@ use apollo_shared::model::ids::TaskId;
 use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::Micros;
 use apollo_shared::model::timeline::BUSY;
+use apollo_shared::stored::spec::Whole;
 use apollo_shared::wire::client::pools::Backlog;
 use apollo_shared::wire::client::why::{Obstacle, Why};
 
@@ -39,8 +40,12 @@ pub fn explain_task(
     match (tasks.phase(task), tasks.parked.awaited_by(task)) {
         (phase, _) if phase == Phase::Running || phase.has_ended() => None,
         (Phase::AwaitingIntent | Phase::Queued, _) => {
-            let attempt = tasks.attempts().values().rfind(|attempt| attempt.ready.task == task)?;
+            let (&id, attempt) = tasks.attempts().iter().rfind(|(_, attempt)| attempt.ready.task == task)?;
             let start_in = attempt.expected_start() - cx.now;
+            if let Some(gang) = job.gangs.get(id).filter(|_| tasks.step_of(task).hosts > 1) {
+                let last = gang.waits(cx.now).and_then(|waits| waits.into_iter().max_by_key(|&(_, wait)| wait));
+                return Some(why(Obstacle::Gang { last: last.map_or(attempt.host, |(host, _)| host), start_in }));
+            }
             Some(why(Obstacle::Queue { host: attempt.host, start_in, fetched: attempt.fetched }))
         }
         (Phase::Placing, _) => {
@@ -74,6 +79,20 @@ pub fn backlog(cx: &mut Context, job: &mut ManagedJob, quota: &Quota, dispatcher
         let want = dispatcher.want(cx.now, job, &plan, ready, Micros::ZERO);
         let job_rank = quota.job_rank(cx.now, job, class, cx.view);
         let best = Pass::new(cx, class, job_rank, &offers, POOL).consider(&want, &mut rng).map(|found| found.best);
+        if want.step.is_gang() {
+            let (size, present) = (want.step.hosts, cx.view.fitting(want.needs, want.step.hosts as usize).len() as u32);
+            // Each member takes a host of its own.
+            return Some(Backlog {
+                amount: want.needs.amount,
+                named: want.needs.named.to_vec(),
+                on: want.needs.on.clone(),
+                takes_all: Whole { cpus: true, ..want.needs.takes_all },
+                count: if present < size { size - present } else { count.saturating_mul(size) },
+                time_needed: want.time_needed,
+                wait: best.filter(|best| best.is_able && present == size).map(|best| best.timing.wait),
+                ..Backlog::default()
+            });
+        }
         want.step.builtin.is_none().then(|| Backlog {
             amount: want.needs.amount,
             named: want.needs.named.to_vec(),
@@ -119,6 +138,12 @@ fn in_queue(cx: &mut Context, job: &mut ManagedJob, quota: &Quota, dispatcher: &
         let runtime = Some(want.time_needed.least).filter(|&least| least > Micros::ZERO);
         return why(if has_host { Obstacle::Time(runtime) } else { Obstacle::NoHost });
     };
+    let size = want.step.host_count() as usize;
+    let fitting =
+        if size > 1 { cx.view.fitting(job.viewers.needs(want.step, ready.shape.tier), size).len() } else { 1 };
+    if fitting < size {
+        return why(Obstacle::TooFewHosts(fitting as u32));
+    }
     let (own, others) = tasks.graph().ahead_of(ready.task);
     match class {
         _ if job.awaits_service(cx, ready.step) => why(Obstacle::Service),

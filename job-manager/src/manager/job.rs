@@ -1,6 +1,7 @@
 //! The state that every decision of a manager works on, and what the end of an attempt does to it.
 
 mod directory;
+mod gangs;
 mod health;
 mod pace;
 mod replicas;
@@ -21,6 +22,7 @@ use apollo_shared::stored::spec::Step;
 use apollo_shared::wire::peer::message::{Absent, Exit, ToHost};
 
 use self::directory::Viewers;
+pub use self::gangs::{Gang, Gangs};
 use self::health::Health;
 use self::pace::Pacer;
 use self::replicas::Services;
@@ -49,6 +51,7 @@ pub struct ManagedJob {
     pub checkpoints: Checkpoints,
     pub viewers: Viewers,
     pub health: Health,
+    pub gangs: Gangs,
     pub out: Outgoing,
     /// The hosts that may come back with an attempt that was given up, and are then to be asked for it.
     pub hosts_to_ask: Vec<HostId>,
@@ -70,6 +73,7 @@ impl ManagedJob {
             viewers: Viewers::new(cx.now, graph.plan().spec().visibility.as_ref()),
             tasks: TaskTable::new(graph, record.progress.corrections, cx.skew),
             health: Health::default(),
+            gangs: Gangs::default(),
             out: Outgoing::new(record.id, record.epoch),
             hosts_to_ask: Vec::new(),
             pacer: Pacer::default(),
@@ -79,6 +83,7 @@ impl ManagedJob {
 
     /// Removes an attempt that never started. Gives its task to place again, unless that has another attempt.
     pub fn withdraw(&mut self, now: Moment, id: AttemptId) -> Option<Ready> {
+        self.release_gang(now, id).then_some(())?;
         let Attempt { ready, host, sibling, .. } = self.tasks.withdraw(now, id)?;
         self.files.catalog.on_not_fetched(ready.task, host);
         sibling.is_none().then_some(ready)
@@ -102,6 +107,7 @@ impl ManagedJob {
         let Some(&attempt) = self.tasks.attempts().get(&id) else { return };
         let task = attempt.ready.task;
         let is_suspect = self.tasks.step_of(task).once || (ending == Ending::Lost && attempt.due_to_start() <= now);
+        let is_suspect = self.gangs.may_have_run(id).unwrap_or(is_suspect);
         let was_sent = self.tasks.phase(task) != Phase::AwaitingIntent;
         let unseen = (may_have_started && is_suspect && was_sent).then(Timing::default);
         self.out.defer(attempt.host, ToHost::Supersede(id));
@@ -154,9 +160,10 @@ impl ManagedJob {
         if !self.admit_values(now, id, &mut exit) {
             return self.growth.held.push((id, actual, exit));
         }
-        if let Some(checkpoint) = exit.checkpoint {
+        if let Some(checkpoint) = exit.checkpoint.take() {
             self.checkpoints.on_saved(now, &mut self.tasks, id, checkpoint, false);
         }
+        let Some((actual, mut exit, at_fault)) = self.conclude_gang(now, id, (actual, exit)) else { return };
         let Some(attempt) = self.tasks.remove_attempt(id) else { return };
         let Ready { task, step, .. } = attempt.ready;
         if exit.ending.is_success() && exit.outputs.len() != self.tasks.plan().output_count(task) {
@@ -177,7 +184,8 @@ impl ManagedJob {
         }
         let is_host_error = matches!(exit.ending, Ending::Broken(_)) && exit.absent.is_empty();
         if (is_own || is_host_error) && !matches!(exit.ending, Ending::OutOfMemory(Some(_))) {
-            for (host, is_blamed) in self.health.on_ended(now, step, attempt.host, exit.ending.is_success()) {
+            let host = at_fault.unwrap_or(attempt.host);
+            for (host, is_blamed) in self.health.on_ended(now, step, host, exit.ending.is_success()) {
                 self.out.defer(host, ToHost::Blame(is_blamed));
             }
         }

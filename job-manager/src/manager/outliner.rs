@@ -33,9 +33,10 @@ fn size_and_copies(catalog: &Catalog, file: FileId) -> Option<(Bytes, usize)> {
 }
 
 fn situation<'a>(cx: &Context, job: &ManagedJob) -> Situation<'a> {
-    let on_host = |attempt: &Attempt| OnHost {
+    let on_host = |id, attempt: &Attempt| OnHost {
         task: attempt.ready.task,
         host: attempt.host,
+        followers: job.gangs.get(id).map(|gang| gang.hosts().skip(1).collect()).unwrap_or_default(),
         input: attempt.input,
         age: attempt.work_by(cx.now),
         start_in: attempt.started.map_or((attempt.expected_start() - cx.now).max(SHORTEST), |_| Micros::ZERO),
@@ -52,7 +53,7 @@ fn situation<'a>(cx: &Context, job: &ManagedJob) -> Situation<'a> {
         sources: job.replicator.input_holders.clone(),
         viewers: job.viewers.if_not_all(),
         file: &|_| None,
-        on_hosts: attempts.map(|(_, attempt)| on_host(attempt)).collect(),
+        on_hosts: attempts.map(|(&id, attempt)| on_host(id, attempt)).collect(),
         turnaround: None,
     }
 }

@@ -5,6 +5,7 @@
 
 mod contention;
 mod dispatch;
+mod gathering;
 mod interest;
 mod matching;
 mod preflight;
@@ -22,6 +23,7 @@ use apollo_shared::stored::record::Lack;
 use apollo_shared::tuning::Locality as Policy;
 
 pub use self::dispatch::Dispatcher;
+use self::gathering::Gathered;
 pub use self::interest::{Interests, Offers};
 use self::interest::{MOST_INTERESTS, interest_limit};
 use self::matching::MatchGroup;
@@ -61,6 +63,8 @@ pub struct Unmet {
 #[derive(Default)]
 struct Decided<'a> {
     send: Vec<(Want<'a>, Decision)>,
+    gangs: Vec<(Want<'a>, Gathered)>,
+    gangs_rest_until: Option<Moment>,
     /// The tasks that go back to the ready queue.
     held: Vec<Ready>,
     /// The wait that the first held task expects.
@@ -99,6 +103,8 @@ impl Round<'_> {
     /// Makes one pass over the backlog for each class, and dispatches what those choose.
     pub fn place(mut self, cx: &mut Context, offers: &ByClass<Offers>) -> Unmet {
         let mut unmet = Unmet::default();
+        self.job.gangs.is_looking &= cx.now < self.job.gangs.rests_until;
+        self.review_waiting_gang(cx);
         for class in Class::BOTH {
             if !self.quota.may_use(class) || !self.job.tasks.has_backlog() {
                 continue;
@@ -120,6 +126,17 @@ impl Round<'_> {
                     job.out.wake_by(cx.now);
                 }
             }
+            for (want, gathered) in &decided.gangs {
+                let (job, task) = (&mut *self.job, want.ready.task);
+                if job.tasks.reopenings() == reopenings || job.files.are_inputs_at_hand(cx, &job.tasks, task) {
+                    self.dispatcher.dispatch_gang(cx, job, self.quota, want, gathered);
+                } else {
+                    gathered.choices.iter().for_each(|choice| job.files.catalog.on_not_fetched(task, choice.host));
+                    job.tasks.put_back(want.ready);
+                    job.out.wake_by(cx.now);
+                }
+            }
+            self.job.gangs.rests_until = decided.gangs_rest_until.unwrap_or(self.job.gangs.rests_until);
             unmet.unplaced.extend(decided.unplaced);
             (unmet.wanted[class], unmet.lack) = (decided.wanted, unmet.lack.or(decided.lack));
         }
@@ -132,7 +149,8 @@ impl Round<'_> {
         let (horizon, mut rng) = (cx.view.cpus_up().time_for(job_rank.work), cx.rng.fork());
         cx.view.refresh();
         let mut pass = Pass::new(cx, class, job_rank, offers, pool_size);
-        let mut decided = Decided::default();
+        let (mut decided, standing) =
+            (Decided::default(), (job_rank, self.job.tasks.graph().overdue_at(cx.view.cpus_up())));
         while decided.held.len() < MOST_HELD
             && let Some(ready) = self.take(cx, &decided.blocked)
         {
@@ -140,6 +158,10 @@ impl Round<'_> {
                 continue;
             }
             let first = self.dispatcher.want(cx.now, self.job, plan, ready, horizon);
+            if first.step.is_gang() {
+                self.gather(cx, &mut pass, (first, standing), &mut rng, &mut decided);
+                continue;
+            }
             let is_matched = cx.tuning.regret && cx.tuning.locality == Policy::Weighed;
             let stake = if is_matched { pass.fetch_time(&first) } else { Micros::ZERO };
             let mut group = self.group(cx, plan, first, stake, horizon, &decided.blocked);

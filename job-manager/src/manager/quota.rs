@@ -115,9 +115,10 @@ impl Quota {
     /// How many of a step's tasks could run at once, given the hosts and the tokens.
     pub fn slots(&self, job: &ManagedJob, step: &Step, view: &dyn ClusterView) -> u64 {
         let token_limit = self.token_limit.filter(|_| step.class == Some(Class::Regular));
-        let allowed =
-            token_limit.map(|token_limit| token_limit.tokens.most(spent(&job.tasks)).slots(step.first_needs().amount));
-        view.slots(job.viewers.needs(step, Tier::default())).min(allowed.unwrap_or(u64::MAX))
+        let allowed = token_limit
+            .map(|token_limit| token_limit.tokens.most(spent(&job.tasks)).slots(Tier::default().total(step)));
+        (view.slots(job.viewers.needs(step, Tier::default())) / u64::from(step.host_count()))
+            .min(allowed.unwrap_or(u64::MAX))
     }
 
     /// The job's share in `class`, if it had `more` in it.
@@ -212,8 +213,8 @@ impl Quota {
             self.token_limit.is_some() && self.cramped_since.is_some_and(|since| now - since > CRAMPED_AFTER);
         for (shape, (step, count)) in shapes {
             let step = plan.step(step);
-            let (need, count) =
-                (shape.tier.needs(step).amount, count.min(view.slots(job.viewers.needs(step, shape.tier))));
+            let slots = view.slots(job.viewers.needs(step, shape.tier)) / u64::from(step.host_count());
+            let (need, count) = (shape.tier.total(step), count.min(slots));
             wanted_in_all += need.times(count);
             wants_loan |= count > 0 && shape.tier.starvation == Starvation::Severe;
             if count > 0 && required_class(step, shape.tier) != Some(Class::Opportunistic) {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use apollo_shared::model::ids::{AttemptId, Epoch, HostId, LeaseGeneration, TaskId};
 use apollo_shared::model::time::{Micros, Moment, Timing};
-use apollo_shared::stored::record::{Checkpoint, Ending, HostRecord, JobRecord, Presence};
+use apollo_shared::stored::record::{Checkpoint, Ending, HostRecord, JobRecord, Presence, Usage};
 use apollo_shared::view::ClusterView;
 use apollo_shared::wire::peer::message::{Exit, Held, ToHost};
 use rustc_hash::FxHashSet;
@@ -85,6 +85,25 @@ fn ending_on(view: &dyn ClusterView, attempt: &Attempt) -> Ending {
             && matches!(host.presence, Presence::Leaving | Presence::Left)
     });
     if has_left { Ending::Evicted } else { Ending::Lost }
+}
+
+/// The followers that may be running on the chosen hosts, each as if it were its gang's whole attempt.
+fn followers(job: &ManagedJob, chosen: impl Fn(HostId) -> bool) -> Vec<(AttemptId, Attempt)> {
+    let running = job.gangs.running_followers().filter(|(.., member)| chosen(member.record.host));
+    let found = running.filter_map(|(id, leader, member)| {
+        let mut attempt = *job.tasks.attempts().get(&leader)?;
+        (attempt.host, attempt.absent_since) = (member.record.host, member.absent_since);
+        attempt.info.lease_generation = member.record.lease_generation;
+        // Once the leader has ended, nothing is gained by waiting.
+        attempt.started.take_if(|_| job.gangs.has_lost_its_leader(leader));
+        Some((id, attempt))
+    });
+    found.collect()
+}
+
+fn give_up_follower(now: Moment, job: &mut ManagedJob, id: AttemptId, follower: &Attempt, ending: Ending) {
+    job.out.defer(follower.host, ToHost::Supersede(id));
+    job.on_follower_ended(now, id, ending, Usage::default());
 }
 
 /// How the task's record says that the attempt has ended. The outer `None` is for an attempt that it does not have.
@@ -224,6 +243,18 @@ impl Recovery {
                 job.give_up(cx.now, id, ending, true);
             }
         }
+        for (id, follower) in followers(job, |_| true) {
+            let since = patience::absent_since(cx, &job.tasks, &follower);
+            job.gangs.member_mut(id).into_iter().for_each(|member| member.absent_since = since);
+            match since.map(|since| patience::deadline(cx, &job.tasks, &follower, since)) {
+                Some(deadline) if cx.now < deadline => {
+                    let next = self.absent.map_or(cx.now + REVIEW_GAP, |(_, at)| at);
+                    self.absent = Some((follower.host, next.min(deadline)));
+                }
+                Some(_) => give_up_follower(cx.now, job, id, &follower, ending_on(cx.view, &follower)),
+                None => {}
+            }
+        }
     }
 
     /// Gives up the attempts of hosts that are gone, and asks the hosts that are back. `last_serial` is that of the newest
@@ -287,16 +318,32 @@ impl Recovery {
             let ending = if has_forgotten { ending_on(cx.view, &attempt) } else { Ending::Evicted };
             job.give_up(cx.now, id, ending, has_forgotten);
         }
+        for (id, follower) in followers(job, |other| other == host) {
+            if (id.epoch < job.out.epoch || id.serial <= sent_after) && !ids.contains(&id) {
+                let has_forgotten = lease_generation != Some(follower.info.lease_generation);
+                let ending = if has_forgotten { ending_on(cx.view, &follower) } else { Ending::Evicted };
+                give_up_follower(cx.now, job, id, &follower, ending);
+            }
+        }
         for held in listed {
             let (started, was_running) = (cx.now - held.age, held.exit.is_none());
             let (id, own) = (held.attempt, held.info.lease_generation);
             self.on_listed(cx, job, Listed { host, held, started, was_running });
-            if let Some(new) = lease_generation.filter(|&new| new > own && !has_outlived(cx.view, host, new))
-                && job.tasks.attempts().get(&id).is_some_and(|it| job.tasks.step_of(it.ready.task).is_exclusive())
-            {
-                job.tasks.renew(cx.now, id, new);
+            match lease_generation.filter(|&new| new > own && !has_outlived(cx.view, host, new)) {
+                Some(new) if job.gangs.is_follower(id) => job.renew_follower(cx.now, id, new),
+                Some(new)
+                    if job
+                        .tasks
+                        .attempts()
+                        .get(&id)
+                        .is_some_and(|it| job.tasks.step_of(it.ready.task).is_exclusive()) =>
+                {
+                    job.tasks.renew(cx.now, id, new)
+                }
+                _ => {}
             }
         }
+        job.gangs.repeat_halts(host);
         job.tasks.repeat_stop();
         job.tasks.repeat_halts();
         job.tasks.parked.look_now();
@@ -304,15 +351,25 @@ impl Recovery {
 
     fn on_listed(&mut self, cx: &Context, job: &mut ManagedJob, listed: Listed) {
         let Held { attempt: id, task, .. } = listed.held;
+        if job.gangs.is_follower(id) {
+            if let Some(exit) = listed.held.exit {
+                job.on_follower_ended(cx.now, id, exit.ending, exit.usage);
+            }
+            return;
+        }
+        let is_gang = job.tasks.plan().contains(task) && job.tasks.step_of(task).is_gang();
         if let Some(attempt) = job.tasks.attempts().get(&id) {
             // An earlier manager that never heard of the attempt's start may have run the task again without recording it.
-            let is_in_doubt = attempt.started.is_none() && id.epoch < job.out.epoch && !job.tasks.step_of(task).once;
+            let is_in_doubt =
+                attempt.started.is_none() && id.epoch < job.out.epoch && !job.tasks.step_of(task).once && !is_gang;
             return match is_in_doubt && listed.was_running && listed.is_outlived(cx.view, job) {
                 true => job.give_up(cx.now, id, Ending::Evicted, false),
                 false => self.catch_up(cx.now, job, listed),
             };
         }
+        // A gang of which the ledger knows nothing was never launched.
         let is_wanted = job.tasks.plan().contains(task)
+            && !is_gang
             && !job.out.superseded.contains(&id)
             && match recorded_ending(job, task, id) {
                 Some(ending) => ending == Some(Ending::Lost) && job.may_revive(task) && listed.is_worth_reviving(),
@@ -370,6 +427,10 @@ impl Recovery {
         actual: Timing,
         exit: Box<Exit>,
     ) {
+        if job.gangs.is_follower(id) {
+            job.on_absent(now, &exit.absent);
+            return job.on_follower_ended(now, id, exit.ending, exit.usage);
+        }
         if job.tasks.attempts().contains_key(&id) {
             job.tasks.journal.receipts_owed.insert(id);
             return job.finish(now, id, actual, *exit, !self.doubted.is_empty());

@@ -297,10 +297,14 @@ impl TaskTable {
     /// Keeps the dispatch of a new attempt back until the ledger has recorded the intent to send it.
     pub fn await_intent(&mut self, now: Moment, host: HostId, dispatch: Arc<Dispatch>) {
         self.set_phase(now, dispatch.task, Phase::AwaitingIntent);
-        self.journal.edit(now, dispatch.task).intent =
-            Some(Intent { attempt: dispatch.attempt, host, info: dispatch.info });
+        let Dispatch { task, attempt, info, .. } = *dispatch;
+        self.intend(now, task, Intent { attempt, host, info, followers: Vec::new() });
+        self.unsent.insert(attempt, dispatch);
+    }
+
+    pub fn intend(&mut self, now: Moment, task: TaskId, intent: Intent) {
+        self.journal.edit(now, task).intent = Some(intent);
         self.journal.hurry(now);
-        self.unsent.insert(dispatch.attempt, dispatch);
     }
 
     /// Gives the dispatch to send, unless the attempt has been withdrawn meanwhile.
@@ -308,11 +312,10 @@ impl TaskTable {
         self.unsent.remove(&id).inspect(|dispatch| _ = self.graph.set_phase(dispatch.task, Phase::Queued))
     }
 
-    fn clear_intent(&mut self, now: Moment, task: TaskId, id: AttemptId) {
-        if self.record(task).and_then(|record| record.intent).is_some_and(|intent| intent.attempt == id) {
-            self.unsent.remove(&id);
-            self.journal.edit(now, task).intent = None;
-        }
+    fn clear_intent(&mut self, now: Moment, task: TaskId, id: AttemptId) -> Option<Intent> {
+        self.record(task)?.intent.as_ref().filter(|intent| intent.attempt == id)?;
+        self.unsent.remove(&id);
+        self.journal.edit(now, task).intent.take()
     }
 
     /// `actual` has the wait and the transfer. Nothing happens if the attempt has started already.
@@ -322,7 +325,7 @@ impl TaskTable {
         let Attempt { ready: Ready { task, step, .. }, host, info, sibling, placement, .. } = *attempt;
         self.turns.on_started(step, task);
         self.corrections.duplicated += u64::from(sibling.is_some_and(|sibling| sibling < id));
-        self.clear_intent(now, task, id);
+        let followers = self.clear_intent(now, task, id).map(|intent| intent.followers).unwrap_or_default();
         self.set_phase(now, task, Phase::Running);
         let (bounced, recalled) = self.given_back.remove(&task).unwrap_or_default();
         self.journal.edit(now, task).attempts.push(AttemptRecord {
@@ -335,6 +338,7 @@ impl TaskTable {
             frozen_since: None,
             placement: Placement { bounced, recalled, ..placement },
             usage: Usage::default(),
+            followers,
         });
     }
 

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use apollo_shared::model::files::{Blob, Contents, Pin};
 use apollo_shared::model::ids::{FileId, JobKey, StepId, TaskId};
 use apollo_shared::stored::spec::{Input, Output, Pattern, Source, Step};
-use apollo_shared::wire::peer::message::{InputFile, OutputFile, Variable, Work};
+use apollo_shared::wire::peer::message::{GangPlace, InputFile, OutputFile, Variable, Work};
 use rustc_hash::{FxHashSet, FxHasher};
 
 use super::{Plan, Point, Space, path};
@@ -187,6 +187,8 @@ impl Plan {
             keeps_undeclared: step.outputs.first().is_some_and(Output::is_undeclared),
             umask: self.spec.umask.filter(|_| step.is_sandboxed()),
             has_stdin: self.spec.has_stdin && step.builtin.is_none(),
+            has_terminal: self.spec.has_terminal && step.builtin.is_none(),
+            gang: step.is_gang().then(|| Box::new(GangPlace { size: step.hosts, ..GangPlace::default() })),
             has_checkpoint: step.checkpoint,
             software: self.software_file(task).and_then(&find).map(Box::new),
             is_exclusive: step.is_exclusive(),

@@ -103,6 +103,9 @@ impl Driver {
             Effect::Probe(attempt) => {
                 let host = host.clone();
                 tokio::spawn(async move {
+                    if let Some(probed) = host.processes.agent_of(attempt).await {
+                        host.node.tell(Input::Probed(attempt, probed)).await;
+                    }
                     while let Some(probed) = host.processes.next_probed(attempt).await {
                         host.node.tell(Input::Probed(attempt, probed)).await;
                     }

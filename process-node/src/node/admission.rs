@@ -1,5 +1,7 @@
 //! What is decided of a job before it is submitted: whether any host could run it, and which host should manage it.
 
+use std::collections::BTreeSet;
+
 use apollo_shared::model::ids::{HostId, JobId, JobKey};
 use apollo_shared::model::named::{GPUS, Units};
 use apollo_shared::model::time::{Micros, Moment};
@@ -25,7 +27,9 @@ impl Node {
             let needs = step.first_needs();
             hosts().any(|host| host.fit(needs).is_some()) || pools().any(|pool| pool.may_fit(needs))
         };
-        let Some(step) = spec.steps.iter().find(|step| !fits(step)) else { return Ok(()) };
+        let Some(step) = spec.steps.iter().find(|step| !fits(step)) else {
+            return spec.steps.iter().filter(|step| step.hosts > 1).try_for_each(|step| self.admit_gang(step, latest));
+        };
         let need = step.first_needs().amount;
         let stock = |host: &HostProfile, name: &str| {
             host.stocks.iter().find(|stock| stock.name == name).map(|stock| stock.amount).unwrap_or_default()
@@ -79,6 +83,21 @@ impl Node {
         ))
     }
 
+    fn admit_gang(&self, step: &Step, latest: &[HostRecord]) -> Result<(), String> {
+        let (needs, arrivals) = (step.first_needs(), latest.iter().filter(|host| host.takes_work()));
+        let fitting = self.view.records_working().chain(arrivals).filter(|host| host.profile.fit(needs).is_some());
+        let count = BTreeSet::from_iter(fitting.map(|host| host.id)).len();
+        let mut pools = self.view.pools().chain(latest.iter().flat_map(|host| &host.pools));
+        if count >= step.hosts as usize || pools.any(|pool| pool.may_fit(needs)) {
+            return Ok(());
+        }
+        Err(format!(
+            "step `{}` needs {} hosts with {} each, and only {count} of those that are up would do. Ask for less, or pass \
+             --wait-for-hosts to queue it anyway",
+            step.name, step.hosts, needs.amount
+        ))
+    }
+
     /// The hosts to ask whether they see a job's directory: this one, and all others that take work. Of a large
     /// cluster only a few are asked, enough to have some that fit each step which needs the directory.
     pub fn hosts_for(&self, spec: &JobSpec) -> Vec<HostRecord> {
@@ -88,7 +107,9 @@ impl Node {
             for step in spec.steps.iter().filter(|step| step.needs_directory()) {
                 let fits = |host: &&HostRecord| host.id != here && host.profile.fit(step.first_needs()).is_some();
                 if chosen.len() < MOST_ASKED && !chosen.iter().any(fits) {
-                    chosen.extend(view.records_working().filter(fits).take(ASKED_FOR_A_STEP));
+                    chosen.extend(
+                        view.records_working().filter(fits).take(ASKED_FOR_A_STEP.max(2 * step.hosts as usize)),
+                    );
                 }
             }
         } else {

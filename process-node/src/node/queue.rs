@@ -6,6 +6,8 @@ mod calls;
 mod claims;
 mod devices;
 mod fetching;
+mod gangs;
+mod hold;
 mod invariants;
 mod lane;
 mod ownership;
@@ -164,7 +166,9 @@ impl Queue {
             ToHost::Blame(false) => self.reputation.on_forgiven(sender.job),
             ToHost::Stop => {
                 self.give_back(now, |other| other == sender, out);
-                let stopping = self.running.iter().filter(|(_, running)| running.task.sender == sender);
+                // A follower stays until its leader has ended, which may need it to save its work.
+                let is_stopped = |task: &Waiting| task.sender == sender && !task.dispatch.work.is_follower();
+                let stopping = self.running.iter().filter(|(_, running)| is_stopped(&running.task));
                 out.effects.extend(stopping.map(|(&attempt, _)| Effect::Stop(attempt)));
             }
             ToHost::Halt(attempt) => {
@@ -188,6 +192,7 @@ impl Queue {
                     out.effects.push(Effect::Timeout(attempt, timeout));
                 }
             }
+            ToHost::Gang(attempt, order) => self.on_gang_order(now, attempt, order),
             ToHost::Reply(attempt, reply) => out.effects.push(Effect::Reply(attempt, reply)),
             ToHost::Unpin(pins) => out.effects.push(Effect::Unpin(pins)),
             ToHost::Keep(keep) => out.effects.push(Effect::Keep(sender, keep)),
@@ -202,7 +207,8 @@ impl Queue {
     fn on_dispatch(&mut self, now: Moment, sender: Sender, dispatch: Arc<Dispatch>, out: &mut Output) {
         let takes_tasks = self.takes_tasks();
         let (job_rank, lane) = (dispatch.job_rank, &mut self.lanes[dispatch.info.class]);
-        let out_of_turn = lane.claims.offered_to() != Some(sender.job)
+        let out_of_turn = dispatch.work.gang.is_none()
+            && lane.claims.offered_to() != Some(sender.job)
             && lane.claims.front().is_some_and(|front| front.job != sender.job && front < job_rank);
         // Software may have yet to be installed, though its archive is here.
         let all_here =
@@ -215,7 +221,9 @@ impl Queue {
         if task.class == Class::Regular && cpus > MilliCpus::whole(1) && cpus + cpus >= self.capacity.cpus {
             self.wide_until = now + WIDE_MEMORY + task.dispatch.runtime.mean;
         }
-        lane.rerank(sender, job_rank);
+        if task.hold.is_none() {
+            lane.rerank(sender, job_rank);
+        }
         lane.waiting.push(task);
     }
 
@@ -324,10 +332,10 @@ impl Queue {
         });
         let held = (self.held != Resources::NONE).then_some((self.held, SHORTEST));
         let forecast = Timeline::draining(self.capacity, running.chain(held));
-        let Played { timeline, claim, fetching, incoming } = self.play(now, Class::Regular, forecast, out);
+        let Played { timeline, claim, fetching, incoming, hold } = self.play(now, Class::Regular, forecast, out);
         let spare = self.settle_spare(now, incoming, timeline.first_change().unwrap_or(Micros::MAX), out);
         let is_offering = self.lanes.regular.claims.offered_to().is_some();
-        QueueState { timeline, doubt, claim, spare, is_offering, load: self.load(now, fetching) }
+        QueueState { timeline, doubt, claim, spare, hold, is_offering, load: self.load(now, fetching) }
     }
 
     fn load(&self, now: Moment, fetching: Micros) -> Load {

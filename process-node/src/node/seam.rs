@@ -124,7 +124,7 @@ pub enum Effect {
     Timeout(AttemptId, Option<Micros>),
     /// Store the attempt's checkpoint directory, once that has changed.
     Checkpoint(AttemptId),
-    /// Probe whether this replica is ready, for as long as it runs.
+    /// Probe whether this replica is ready, for as long as it runs. For a follower, wait until its agent listens.
     Probe(AttemptId),
     /// This exclusive attempt now runs under that lease generation.
     Extend(AttemptId, LeaseGeneration),

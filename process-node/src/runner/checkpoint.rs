@@ -6,7 +6,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -79,7 +79,8 @@ impl CheckpointDir {
         }
     }
 
-    pub fn fill(&mut self, from: Option<&InputFile>, store: &Store) -> io::Result<()> {
+    /// Unless it `is_saved`, it is made read-only, so that no task takes what it writes there for saved.
+    pub fn fill(&mut self, from: Option<&InputFile>, store: &Store, is_saved: bool) -> io::Result<()> {
         let mut tree = Tree::new(self.dir.clone(), std::iter::empty(), USUAL_UMASK);
         tree.make_dir(&self.dir)?;
         if let Some(&InputFile { blob, .. }) = from {
@@ -92,7 +93,16 @@ impl CheckpointDir {
             }
         }
         tree.finish()?;
-        self.stored = Some(list(&self.dir)?);
+        let listing = list(&self.dir)?;
+        if is_saved {
+            self.stored = Some(listing);
+            return Ok(());
+        }
+        for path in
+            listing.iter().map(|(name, _)| self.dir.join(name)).chain([self.dir.clone()]).filter(|it| !it.is_symlink())
+        {
+            fs::set_permissions(&path, fs::Permissions::from_mode(path.metadata()?.mode() & 0o555))?;
+        }
         Ok(())
     }
 
@@ -189,7 +199,7 @@ mod tests {
         let store = Store::open(root.path().join("store"), root.path().into(), None).unwrap();
         let open = |name: &str| CheckpointDir::new(&root.path().join(name), JobKey(1), TaskId(0), false);
         let (mut first, is_done) = (open("first"), AtomicBool::new(false));
-        first.fill(None, &store).unwrap();
+        first.fill(None, &store, true).unwrap();
         assert_eq!(first.save(&store).unwrap(), None);
         let (dir, mut saved) = (first.dir.clone(), Vec::new());
         std::thread::scope(|scope| {
@@ -209,8 +219,12 @@ mod tests {
         });
         for Checkpoint { blob, .. } in saved {
             let mut next = open("next");
-            next.fill(Some(&InputFile { path: String::new(), pin: Pin::default(), blob, holders: Vec::new() }), &store)
-                .unwrap();
+            next.fill(
+                Some(&InputFile { path: String::new(), pin: Pin::default(), blob, holders: Vec::new() }),
+                &store,
+                true,
+            )
+            .unwrap();
             let [a, b] = ["a", "b"].map(|name| {
                 let Ok(text) = fs::read_to_string(next.dir.join(name)) else { return 0 };
                 assert!(text == text[..9].repeat(20_000), "a file is not whole");

@@ -155,7 +155,7 @@ pub(super) fn build(
         class: dispatch.info.class,
         cpus: dispatch.need.cpus,
         mem_limit: work.mem_limit,
-        streams: member.as_ref().map(|member| Box::new(member.streams(dir))),
+        streams: member.as_ref().and_then(|member| member.streams(dir)).map(Box::new),
         warning: work.launch.as_ref().and_then(|options| options.warning),
         grace: work.has_checkpoint.then_some(Work::SAVING_TIME),
         preemption_grace: work.has_checkpoint.then_some(Work::HURRIED_SAVING_TIME),

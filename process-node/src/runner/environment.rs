@@ -27,6 +27,8 @@ pub const STEP_THREADS: &str = "APOLLO_STEP_THREADS";
 /// Lists, with commas, those of [`THREAD_COUNTS`] that the user has set.
 pub(super) const USER_THREADS: &str = "APOLLO_USER_THREADS";
 pub(super) const CHECKPOINT: &str = "APOLLO_CHECKPOINT";
+/// The path of the task's description of its gang.
+pub const GANG: &str = "APOLLO_GANG";
 pub(super) const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
 
 /// This process's variables. Inside a task, those that describe the task's own allocation are left out, since a job
@@ -34,8 +36,10 @@ pub(super) const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
 pub fn own_environment() -> impl Iterator<Item = (String, OsString)> {
     let threads = std::env::var_os(STEP_THREADS).or_else(|| std::env::var_os("APOLLO_CPUS"));
     let users = std::env::var(USER_THREADS).unwrap_or_default();
+    let is_in_gang = std::env::var_os(GANG).is_some();
     let is_given = move |name: &str, value: &OsString| match name {
         DEVICE_ORDER => threads.is_some(),
+        _ if is_in_gang && super::mpi::is_for_mpi(name) => true,
         _ if THREAD_COUNTS.contains(&name) => {
             threads.as_ref() == Some(value) && users.split(',').all(|own| own != name)
         }
@@ -53,7 +57,7 @@ pub(crate) struct Environment {
 }
 
 /// Secrets and settings of the daemon that tasks must not inherit.
-pub(crate) const WITHHELD: [&str; 5] = ["APOLLO_TOKEN", "APOLLO_LOG", CHECKPOINT, STEP_THREADS, USER_THREADS];
+pub(crate) const WITHHELD: [&str; 6] = ["APOLLO_TOKEN", "APOLLO_LOG", CHECKPOINT, GANG, STEP_THREADS, USER_THREADS];
 
 impl Environment {
     /// The environment that has these variables, and of the daemon's own only those that are not exportable.

@@ -38,7 +38,10 @@ impl<'a> Member<'a> {
     }
 
     pub fn variables(&self) -> Vec<(String, OsString)> {
+        let others = self.dispatch.work.gang.iter().flat_map(|gang| &gang.agents).map(|(name, _)| name.as_str());
+        let hosts = slurm_names::host_list([self.host].into_iter().chain(others));
         let named = [
+            (slurm_names::HOSTS, Some(hosts)),
             (slurm_names::OWN_ID, Some(self.id())),
             (slurm_names::HOST, Some(self.host.into())),
             (slurm_names::ARRAY_ID, self.index.map(|_| self.job.clone())),
@@ -59,18 +62,26 @@ impl<'a> Member<'a> {
             set(slurm_names::GPUS, &gpus.ids.join(","));
         }
         // The job may have taken a whole host, or been changed since its submit.
-        slurm_names::CPUS.into_iter().for_each(|name| set(name, &need.cpus.0.div_ceil(1_000).to_string()));
+        let (cpus, hosts) = (need.cpus.0.div_ceil(1_000), work.gang.as_ref().map_or(1, |gang| gang.size));
+        set(slurm_names::CPUS, &cpus.to_string());
+        set(slurm_names::CPUS_PER_HOST, &slurm_names::counts((0..hosts).map(|_| cpus)));
         if options.annotations.mem == Some(Bytes::ZERO) {
             set(slurm_names::MEM_MIB, &(need.mem.0 >> 20).to_string());
         }
     }
 
     /// The files for the standard streams. A later attempt appends to what the first one wrote.
-    pub fn streams(&self, dir: &Path) -> Streams<OsString> {
+    pub fn streams(&self, dir: &Path) -> Option<Streams<OsString>> {
+        (!self.options.is_attached && !self.dispatch.work.is_follower()).then_some(())?;
         let Streams { input, output, error, appends } = &self.options.streams;
         let path = |pattern: &String| dir.join(self.expand(pattern)).into_os_string();
         let (input, output, error) = (input.as_ref().map(path), path(output), error.as_ref().map(path));
-        Streams { input, error: error.filter(|error| *error != output), output, appends: *appends || self.restarts > 0 }
+        Some(Streams {
+            input,
+            error: error.filter(|error| *error != output),
+            output,
+            appends: *appends || self.restarts > 0,
+        })
     }
 
     fn expand(&self, pattern: &str) -> String {

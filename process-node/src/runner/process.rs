@@ -4,6 +4,7 @@ pub(crate) mod adoption;
 mod checkpoints;
 mod connection;
 mod environments;
+mod gangs;
 mod replicas;
 mod software;
 mod stdin;
@@ -20,6 +21,7 @@ use apollo_shared::model::named::{GPUS, NamedResource};
 use apollo_shared::model::resources::Bytes;
 use apollo_shared::stored::record::{Ending, HostProfile, HostRecord, Remains};
 use apollo_shared::stored::reuse::CacheKey;
+use apollo_shared::transport::Token;
 use apollo_shared::wire::lookup;
 use apollo_shared::wire::peer::message::{Dispatch, Exit, InputFile, Work};
 use parking_lot::Mutex;
@@ -72,6 +74,7 @@ struct Active {
     /// It may change before the reaper has heard of the attempt.
     desired: watch::Sender<Desired>,
     is_launched: bool,
+    is_follower: bool,
     checkpoint: Option<SharedDir>,
     software: Option<Arc<Installed>>,
     replica: Option<Box<Replica>>,
@@ -89,6 +92,7 @@ struct Watched {
 pub(crate) struct ProcessRunner {
     here: HostId,
     host: HostProfile,
+    token: Token,
     /// The host was told which GPUs to offer, so a task that was granted none must see none.
     hides_gpus: bool,
     /// The size of each job's logs.
@@ -193,7 +197,7 @@ impl ProcessRunner {
     /// `on_measured` gets each of the reaper's measurements. The handle resolves once the reaper has exited, or has
     /// hung up on a daemon that is restarting.
     pub fn new<F: Future<Output = ()> + Send>(
-        host: &HostRecord,
+        (host, token): (&HostRecord, Token),
         home: &Home,
         Reaper { process, mut events, line, kept }: Reaper,
         store: Arc<Store>,
@@ -206,6 +210,7 @@ impl ProcessRunner {
         let runner = Arc::new(Self {
             here: host.id,
             host: host.profile.clone(),
+            token,
             hides_gpus,
             logged: Mutex::default(),
             newly_logged: Mutex::default(),
@@ -315,11 +320,13 @@ impl ProcessRunner {
     /// From now on the attempt can be signalled and fed.
     fn watch_over(&self, dispatch: &Dispatch, mode: RunMode, is_adopted: bool) -> Watched {
         let ((desired, changes), (ended, end)) = (watch::channel(Desired::Run(mode)), oneshot::channel());
-        let dir = || CheckpointDir::new(&self.stem(dispatch.attempt), dispatch.work.key, dispatch.task, is_adopted);
+        let is_filled = is_adopted && !dispatch.work.is_follower();
+        let dir = || CheckpointDir::new(&self.stem(dispatch.attempt), dispatch.work.key, dispatch.task, is_filled);
         let checkpoint = dispatch.work.has_checkpoint.then(|| Arc::new(Mutex::new(dir())));
         let active = Active {
             desired,
             is_launched: false,
+            is_follower: dispatch.work.is_follower(),
             checkpoint,
             software: None,
             replica: None,
@@ -424,7 +431,8 @@ impl ProcessRunner {
     /// The launch of a command that runs in place and needs no script. That takes no disk work, and so no other thread.
     fn bare_launch(&self, dispatch: &Dispatch, granted: &[NamedResource]) -> Option<Launch> {
         let work = &dispatch.work;
-        let is_bare = !work.has_checkpoint && work.replica.is_none() && !work.program.runs_in_image();
+        let has_tools = work.gang.is_some() || work.has_terminal;
+        let is_bare = !work.has_checkpoint && work.replica.is_none() && !work.program.runs_in_image() && !has_tools;
         let dir = Path::new(work.in_place.as_deref().filter(|_| is_bare)?);
         self.have_dir.lock().get(&work.key)?;
         let software = work.program.software.map_or(Some(None), |id| self.shelf.get(id).map(Some))?;
@@ -473,7 +481,8 @@ impl ProcessRunner {
             }
         };
         if let Some(checkpoint) = self.checkpoint_dir(dispatch.attempt)
-            && let Err(error) = checkpoint.lock().fill(work.checkpoint.as_deref(), &self.store)
+            && let Err(error) =
+                checkpoint.lock().fill(work.checkpoint.as_deref(), &self.store, work.saves_checkpoints())
         {
             finished.exit.absent = self.store.absent_inputs(self.here, work);
             return Err(Ending::Broken(format!("cannot restore the task's checkpoint: {error}")));

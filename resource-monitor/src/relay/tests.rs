@@ -33,7 +33,16 @@ fn report(now: Moment, running: u32) -> Arc<Report> {
     let timeline = Timeline::idle(CAPACITY);
     let (matrix, spare) = (WaitMatrix::new(CAPACITY, &timeline), Spare { timeline: timeline.clone(), claim: None });
     let load = Load { running, ..Load::default() };
-    Arc::new(Report { sequence: (Boot(1), now.0), matrix, timeline, doubt: Micros::ZERO, claim: None, spare, load })
+    Arc::new(Report {
+        sequence: (Boot(1), now.0),
+        matrix,
+        timeline,
+        doubt: Micros::ZERO,
+        claim: None,
+        spare,
+        hold: None,
+        load,
+    })
 }
 
 fn bulletins(relay: &mut Relay, now: Moment) -> Vec<Arc<Bulletin>> {

@@ -137,6 +137,11 @@ impl ClusterView for View {
         self.records_working().filter_map(|host| Some(host.profile.capacity.slots(host.profile.fit(needs)?))).sum()
     }
 
+    fn fitting(&self, needs: Needs, count: usize) -> Vec<HostId> {
+        let fits = |host: &&HostRecord| needs.allows(host.id) && host.profile.fit(needs).is_some();
+        self.records_working().filter(fits).map(|host| host.id).take(count).collect()
+    }
+
     fn fit(&self, id: HostId, needs: Needs) -> Option<Resources> {
         self.host(id)?.fit(needs)
     }

@@ -83,6 +83,7 @@ fn packet() -> Packet {
         offset: 7,
         messages: bodies.map(|body| Message { job: JobId(4), epoch: Epoch(5), body }).into(),
         report: Some(Arc::new(Report {
+            hold: None,
             sequence: (Boot(2), 8),
             matrix,
             spare: Spare { timeline: timeline.clone(), claim: None },

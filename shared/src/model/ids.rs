@@ -124,6 +124,11 @@ impl AttemptId {
         Self { job, epoch: Epoch(0), serial }
     }
 
+    /// The attempt that goes with this one on a gang's further host, counted from 0.
+    pub fn follower(self, position: usize) -> Self {
+        Self { serial: self.serial.saturating_add(1 + position as u64), ..self }
+    }
+
     pub fn is_worker(self) -> bool {
         self.epoch == Epoch(0)
     }

@@ -39,6 +39,10 @@ pub struct LaunchOptions {
     pub umask: Option<u32>,
     /// The submitter's soft resource limits, each with its `RLIMIT_` number. `u64::MAX` is unlimited.
     pub limits: Vec<(u32, u64)>,
+    /// How many processes the script is to start on all its hosts together. Zero if that is not known.
+    pub ranks: u32,
+    /// A command follows the job, so its output goes to its logs and not to `streams`.
+    pub is_attached: bool,
 }
 
 /// What a front end lists about a job. The job's record has a copy, so that a listing need not read the script.
@@ -49,6 +53,8 @@ pub struct Annotations {
     pub partition: String,
     pub dir: String,
     pub is_array: bool,
+    pub hosts: u32,
+    /// This and `mem` are for each host.
     pub cpus: MilliCpus,
     /// The memory that was asked for. Zero means all of the host's.
     pub mem: Option<Bytes>,
@@ -112,6 +118,11 @@ pub fn expand(pattern: &str, value_of: impl Fn(char) -> Option<String>) -> Strin
         rest = if value.is_some() { &tail[1..] } else { after };
     }
     path + rest
+}
+
+/// How many of `ranks` processes go on each of `hosts`: as evenly as can be, and the most on the first.
+pub fn ranks_per_host(ranks: u32, hosts: u32) -> impl Iterator<Item = u32> + Clone {
+    (0..hosts).map(move |host| ranks / hosts + u32::from(host < ranks % hosts))
 }
 
 /// A signal some time before the timeout.

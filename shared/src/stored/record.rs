@@ -13,7 +13,7 @@ pub use self::host::{HostProfile, HostRecord, Isolation, Pool, Presence, Relabel
 pub use self::job::{Corrections, JobRecord, JobState, Lack, PastForecasts, Progress, TaskCounts};
 pub use self::pool::{PoolId, PoolSettings, Temporary};
 pub use self::task::{
-    AttemptRecord, Candidate, Checkpoint, DispatchInfo, Ending, Intent, KeptCheckpoint, Placement, Readiness, Remains,
-    Replica, TaskRecord, TaskState, Usage,
+    AttemptRecord, Candidate, Checkpoint, DispatchInfo, Ending, GangFollower, Intent, KeptCheckpoint, Placement,
+    Readiness, Remains, Replica, TaskRecord, TaskState, Usage,
 };
 pub use self::update::{StepUpdate, Update};

@@ -83,6 +83,8 @@ pub struct JobSpec {
     pub umask: Option<u32>,
     /// The command that submitted the job passes its standard input on to the job's one task.
     pub has_stdin: bool,
+    /// That input comes from a terminal, and the task gets one of its own.
+    pub has_terminal: bool,
     /// The job is that of a Python executor. It starts with no steps, and gains one for each function.
     pub is_executor: bool,
     /// The environments of the steps. Their archives are among `files`, under names that are no paths.
@@ -181,10 +183,23 @@ pub struct Step {
     pub service: Option<Service>,
     /// The names of the services that must be ready before a task starts.
     pub uses: Vec<String>,
+    /// With 1 or more, each task is a *gang*: it has its resources on this many hosts at once.
+    pub hosts: u32,
 }
 
 impl Step {
     pub const MOST_MEM_TIERS: usize = 16;
+    /// As many as a manager has in view.
+    pub const MOST_HOSTS: u32 = 512;
+
+    pub fn is_gang(&self) -> bool {
+        self.hosts > 0
+    }
+
+    /// On how many hosts a task has its resources.
+    pub fn host_count(&self) -> u32 {
+        self.hosts.max(1)
+    }
 
     pub fn mem_at(&self, mem_tier: MemTier) -> Option<Bytes> {
         self.mem.get(mem_tier.index()).or(self.mem.last()).copied()
@@ -212,6 +227,9 @@ impl Step {
         }
         if let Some(estimate) = self.estimate {
             fields.add_number("estimate", estimate.0);
+        }
+        if self.hosts > 1 {
+            fields.add_number("hosts", self.hosts);
         }
         HistoryKey(u64::from_le_bytes(fields.finish()))
     }
@@ -249,7 +267,7 @@ impl Step {
 
     /// Whether two attempts of one task must never run together.
     pub fn is_exclusive(&self) -> bool {
-        self.once || !self.is_sandboxed()
+        self.once || !self.is_sandboxed() || self.is_gang()
     }
 }
 

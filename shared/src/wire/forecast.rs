@@ -80,6 +80,8 @@ pub struct Requirements {
     pub on: Labels,
     pub takes_all: Whole,
     pub class: Option<Class>,
+    /// On how many hosts at once.
+    pub hosts: u32,
 }
 
 impl Requirements {
@@ -139,7 +141,7 @@ pub struct Traffic {
     pub first: Bytes,
 }
 
-/// A task that is on a host.
+/// A task that is on a host, or one member of a gang.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Placed {
     pub slice: u32,

@@ -44,6 +44,7 @@ pub async fn list(client: &mut Client, by: Payer, since: Moment) -> Result<Vec<U
                     }
                     let (counted, sum) = (runtime.min(end - since), all.entry(name.clone()).or_default());
                     let (hours, part) = (counted.secs_f64() / 3_600.0, counted.0 as f64 / runtime.0.max(1) as f64);
+                    let hours = hours * f64::from(step.host_count());
                     sum.jobs += u64::from(!std::mem::replace(&mut has_any, true));
                     sum.attempts += 1;
                     sum.cpu_hours += hours * attempt.info.cpus.unwrap_or(step.cpus).as_f64();

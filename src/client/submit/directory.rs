@@ -35,12 +35,14 @@ pub async fn settle(client: &mut Client, spec: &mut JobSpec, warn: Warn<'_>) -> 
     };
     let visibility = Visibility { seen_by: ids(&|sight| sight == DirectoryMatch::Same), hidden_from: ids(&is_hidden) };
 
+    let has_gangs = spec.steps.iter().any(|step| step.hosts > 1);
     let (mut left_out, mut sandboxed) = (BTreeSet::new(), Vec::new());
     for step in spec.steps.iter_mut().filter(|step| step.needs_directory()) {
         let fitting: Vec<_> = hosts.iter().filter(|(host, _)| fits(host, step)).collect();
         // With no fitting host yet, one that joins may see the directory if a present one does.
         let deciding = if fitting.is_empty() { hosts.iter().collect() } else { fitting.clone() };
-        if !deciding.iter().all(|(_, sight)| is_hidden(*sight)) {
+        let seeing = deciding.iter().filter(|(_, sight)| !is_hidden(*sight)).count();
+        if seeing > 0 && (seeing >= step.hosts as usize || deciding.len() < step.hosts as usize) {
             left_out.extend(fitting.iter().filter(|(_, sight)| is_hidden(*sight)).map(|(host, _)| &host.profile.name));
         } else if spec.launch.is_some() {
             // A batch script cannot run in a sandbox. It takes the hosts' own directories, as it would under Slurm.
@@ -61,8 +63,9 @@ pub async fn settle(client: &mut Client, spec: &mut JobSpec, warn: Warn<'_>) -> 
     }
     if !sandboxed.is_empty() {
         let (steps, verb) = if sandboxed.len() == 1 { ("step", "runs") } else { ("steps", "run") };
+        let who = if !has_gangs { "No host that could run it sees" } else { "Too few hosts see" };
         warn(format!(
-            "No host that could run it sees {dir}, so {steps} {} {verb} in a sandbox, which has none of the files here. \
+            "{who} {dir}, so {steps} {} {verb} in a sandbox, which has none of the files here. \
              Send those that it reads with -i, or `in`. What it writes comes back.",
             name_some(sandboxed)
         ));

@@ -32,14 +32,18 @@ pub async fn limit(client: &mut Client, spec: &JobSpec, warn: Warn<'_>) -> Resul
 
 /// Refuses a step that must be regular and could need more than `limit`, since it would wait for ever.
 pub fn admit(spec: &JobSpec, limit: Resources) -> Result<()> {
-    let most = |step: &Step| step.needs(MemTier(u8::MAX)).amount;
+    let most = |step: &Step| step.needs(MemTier(u8::MAX)).amount.times(step.host_count().into());
     match spec.steps.iter().find(|step| step.class == Some(Class::Regular) && !limit.covers(most(step))) {
         None => Ok(()),
         Some(step) => Err(usage(format!(
             "step `{}` must be regular{}, and needs {}{}, but on the present hosts group `{}` may use only {} for that. See \
  `apollo group list`, or pass --wait-for-hosts to queue it anyway",
             step.name,
-            if step.once { " since it has `once`" } else { "" },
+            match step.once {
+                true => " since it has `once`",
+                false if step.hosts > 1 => " since it has several hosts",
+                false => "",
+            },
             if step.mem.len() > 1 { "up to " } else { "" },
             most(step),
             spec.group(),

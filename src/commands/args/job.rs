@@ -21,6 +21,9 @@ pub struct RunArgs {
     /// Start each line of output with its task's values and a tab
     #[arg(long, requires = "each", conflicts_with = "quiet")]
     pub tag: bool,
+    /// Connect the command to this terminal, as in `run --pty -- bash`; it is never started twice
+    #[arg(long, conflicts_with_all = ["each", "file", "retries"])]
+    pub pty: bool,
 }
 
 #[derive(Args)]
@@ -189,6 +192,9 @@ pub struct StepArgs {
     /// GPUs for each task, or a part of one
     #[arg(long, value_name = "N")]
     pub gpus: Option<String>,
+    /// Give each task its CPUs, memory and GPUs on this many hosts at once; `spread`, `mpirun` and `srun` reach them
+    #[arg(long, value_name = "N")]
+    pub hosts: Option<u32>,
     /// How much each task takes of something that hosts offer with `up --resource`
     #[arg(long, visible_alias = "resources", value_name = "K=N", value_parser = pair)]
     pub resource: Vec<(String, String)>,

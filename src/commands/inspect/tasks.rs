@@ -64,7 +64,10 @@ pub async fn tasks(client: &mut Client, job: JobRef, filter: Option<TaskState>, 
             let learnt = || Some(last.info.reserved_mem).filter(|mem| mem.0 > 0).map(|mem| format!("~{mem}"));
             let mem = step.mem_at(last.info.mem_tier).map(|mem| mem.to_string()).or_else(learnt).unwrap_or("-".into());
             row.extend([
-                safe(&client.host_name(last.host).await?),
+                match last.followers.len() {
+                    0 => safe(&client.host_name(last.host).await?),
+                    more => format!("{} +{more}", safe(&client.host_name(last.host).await?)),
+                },
                 record.attempts.len().to_string(),
                 both(actual.wait, predicted.wait),
                 both(actual.transfer, predicted.transfer),

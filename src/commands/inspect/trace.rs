@@ -69,7 +69,7 @@ pub async fn trace(client: &mut Client, job: JobRef) -> Result<()> {
         // Viewers assume that thread numbers are unique across processes, and differ from every process's number.
         let next = u64::from(last_host) + 1 + threads.len() as u64;
         let thread = *threads.entry((attempt.host, row)).or_insert(next);
-        let mut args = serde_json::to_value(Attempt::new(attempt, host, step, present(&job)))?;
+        let mut args = serde_json::to_value(Attempt::new(attempt, client, step, present(&job)).await?)?;
         args["attempt"] = u32::into(*number);
         let event = json!({
             "ph": "X",

@@ -31,7 +31,7 @@ pub async fn apply(site: &Site, args: ApplyArgs, json: bool) -> Result<u8> {
     let is_named = has_flag || file.file_stem().is_none_or(|stem| *stem != *plan.spec().name);
     let mut client = Client::connect(site).await?;
     let running = find_running(&mut client, &plan, is_named).await?;
-    let (request, _) = prepare(&mut client, &plan, &args, false).await?;
+    let (request, _) = prepare(&mut client, &plan, &args, (false, false)).await?;
     let (job, added) = match running {
         Some(job) => change(&mut client, job, request).await?,
         None => {

@@ -240,6 +240,7 @@ fn as_job_file(args: &JobArgs) -> Result<Table, String> {
         ("estimate", flags.estimate.clone().map(Value::from)),
         ("timeout", flags.timeout.clone().map(Value::from)),
         ("setup", flags.setup.clone().map(Value::from)),
+        ("hosts", flags.hosts.map(Value::from)),
         ("retries", flags.retries.map(Value::from)),
         ("max_parallel", flags.max_parallel.map(Value::from)),
     ];

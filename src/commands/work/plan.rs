@@ -124,6 +124,7 @@ pub async fn plan(site: Option<Site>, PlanArgs { after, commands, job: args }: &
                 "name": step.name,
                 "tasks": plan.step_size(id),
                 "open_axes": plan.open_axes(id),
+                "hosts": step.host_count(),
                 "cpus": Cpus(step.cpus),
                 "mem_bytes": step.mem.first().map(|mem| mem.0),
                 "gpus": step.gpus.as_f64(),
@@ -170,7 +171,8 @@ pub async fn plan(site: Option<Site>, PlanArgs { after, commands, job: args }: &
                 (0, false) => "?".into(),
                 (known, false) => format!("{known} + ?"),
             },
-            shown(Quantity::Cpus, step.cpus.to_string()),
+            shown(Quantity::Cpus, step.cpus.to_string())
+                + &if step.hosts > 1 { format!(" × {} hosts", step.hosts) } else { String::new() },
             shown(Quantity::Mem, mem.unwrap_or("-".into())),
             shown(Quantity::Gpus, if step.gpus.0 > 0 { step.gpus.to_string() } else { String::new() }),
             runtime(id).map_or("-".into(), |runtime| runtime.to_string()),

@@ -2,31 +2,37 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
-use apollo_job_manager::plan::Plan;
-use apollo_shared::model::ids::JobId;
-use apollo_shared::stored::record::{Ending, JobRecord, JobState};
-use apollo_shared::wire::client::rpc::CancelJob;
+use apollo_shared::stored::record::JobState;
 
 use super::flags;
 use super::submit::prepare;
 use crate::client::deliver::{self, note_fetched};
+use crate::client::follow::attached::{cancel, cancel_on_interrupt, command_status, feed};
 use crate::client::follow::stdin::Stdin;
 use crate::client::follow::{Follower, Output, Style};
 use crate::client::{Client, Interrupts, JobRef, Site, failure, plan_of, submit};
 use crate::commands::args::RunArgs;
+use crate::launch::terminal;
 use crate::output::{self, ProgressBar, describe, json, status};
 
-pub async fn run(site: &Site, args: RunArgs, json: bool) -> Result<u8> {
+pub async fn run(site: &Site, mut args: RunArgs, json: bool) -> Result<u8> {
+    if args.pty {
+        rustix::stdio::dup2_stdin(terminal::capture()?)?;
+        // Another attempt would be given all the keys again.
+        args.submit.job.step.once = true;
+        if args.submit.job.step.env.iter().all(|(name, _)| name != "TERM") {
+            args.submit.job.step.env.extend(std::env::var("TERM").ok().map(|kind| ("TERM".into(), kind)));
+        }
+    }
     let Some(plan) = flags::compile(&args.submit.job, !args.submit.after.is_empty())? else {
         return flags::no_work(json).map(|()| status::DONE);
     };
     let mut client = Client::connect(site).await?;
     let is_one_command = args.submit.job.file.is_none() && args.submit.job.step.each.is_empty();
     let stdin = is_one_command.then(Stdin::open).flatten();
-    let (request, plan) = prepare(&mut client, &plan, &args.submit, stdin.is_some()).await?;
+    let (request, plan) = prepare(&mut client, &plan, &args.submit, (stdin.is_some(), args.pty)).await?;
     // Interrupts are caught before the job exists, so that Ctrl-C cannot leave it running unseen.
     let interrupts = Interrupts::catch()?;
     let job = submit::commit(&mut client, &request).await?;
@@ -44,6 +50,7 @@ pub async fn run(site: &Site, args: RunArgs, json: bool) -> Result<u8> {
     let plan = Arc::new(plan);
     let mut follower = Follower::new(plan.clone(), output, ProgressBar::new(!args.quiet, output == Output::Streamed));
     let tags = args.submit.job.step.each.iter().filter(|_| args.tag).map(|(name, _)| name.clone());
+    follower.is_terse = args.pty;
     follower.set_style(Style { keeps_order: args.keep_order, tags: tags.collect() });
     let finish = async {
         let feeding = feed(site, stdin, job.clone(), &plan);
@@ -52,6 +59,7 @@ pub async fn run(site: &Site, args: RunArgs, json: bool) -> Result<u8> {
             Err(error) if output::is_unwritten(&error) => return Err(error),
             printed => printed,
         };
+        terminal::restore();
         let is_reused = job.progress.tasks.reused > 0 && !args.quiet;
         if is_chatty
             || is_reused
@@ -114,40 +122,4 @@ pub async fn wait(client: &mut Client, job: JobRef, json: bool) -> Result<u8> {
 
 fn job_status(state: JobState) -> u8 {
     if state == JobState::Succeeded { status::DONE } else { status::FAILED }
-}
-
-fn command_status(ending: Option<&Ending>) -> u8 {
-    if ending == Some(&Ending::TimedOut) {
-        return status::TIMED_OUT;
-    }
-    ending.and_then(describe::exit_code).filter(|&code| code != 0).map_or(status::OWN_FAILURE, |code| code as u8)
-}
-
-/// Passes stdin on to the job's task. If that fails the job is cancelled, since the task would wait for its input in vain.
-async fn feed(site: &Site, stdin: Option<Stdin>, job: JobRecord, plan: &Arc<Plan>) -> Result<()> {
-    let (Some(stdin), id) = (stdin, job.id) else { return Ok(()) };
-    let fed = stdin.serve(site, job, plan.clone()).await;
-    if fed.is_err() {
-        cancel(site, id).await?;
-    }
-    fed
-}
-
-async fn cancel(site: &Site, job: JobId) -> Result<()> {
-    Client::another(site, Duration::ZERO).await?.call(CancelJob { job }).await?;
-    Ok(())
-}
-
-async fn cancel_on_interrupt(site: Site, job: JobId, mut interrupts: Interrupts) {
-    interrupts.next().await;
-    output::note(format_args!("\nCancelling job {job}. Ctrl-C again stops waiting for its tasks to end."));
-    let cancelling = async {
-        if let Err(error) = cancel(&site, job).await {
-            let advice = format!("job {job} may still be running; stop it later with `apollo cancel {job}`");
-            std::process::exit(output::report(&error.context(advice)).into());
-        }
-    };
-    tokio::join!(cancelling, interrupts.next());
-    output::note(format_args!("`apollo logs {job}` has any output that was not shown."));
-    std::process::exit(status::FAILED.into());
 }

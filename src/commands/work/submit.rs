@@ -22,7 +22,7 @@ use crate::output::forecast::{later_start, time_until};
 pub async fn submit(site: &Site, args: &SubmitArgs, json: bool) -> Result<()> {
     let Some(plan) = flags::compile(&args.job, !args.after.is_empty())? else { return flags::no_work(json) };
     let mut client = Client::connect(site).await?;
-    let (request, _) = prepare(&mut client, &plan, args, false).await?;
+    let (request, _) = prepare(&mut client, &plan, args, (false, false)).await?;
     let job = commit(&mut client, &request).await?;
     let printed =
         if json { output::print_json(&forecast::shown_new(&mut client, &job).await?) } else { output::print(job.id) };
@@ -49,16 +49,16 @@ async fn tell_forecast(client: &mut Client, job: &JobRecord) {
     }
 }
 
-/// Stages the job with what `run` and `submit` add to it: the job file's hash, the umask, and whether it has stdin.
+/// Stages the job with what `run` and `submit` add to it: the job file's hash, the umask, and whether it has stdin and a terminal.
 pub async fn prepare(
     client: &mut Client,
     plan: &Plan,
     args: &SubmitArgs,
-    has_stdin: bool,
+    (has_stdin, has_terminal): (bool, bool),
 ) -> Result<(SubmitJob, Plan)> {
     let after = args.after.iter().map(|&job| client.resolve(job)).collect::<Result<_>>()?;
     let (key, job_file) = (JobKey(random_u64()?), args.job.file.as_deref().and_then(job_file_digest));
-    let spec = JobSpec { job_file, has_stdin, umask: Some(own_umask()), ..JobSpec::clone(plan.spec()) };
+    let spec = JobSpec { job_file, has_stdin, has_terminal, umask: Some(own_umask()), ..JobSpec::clone(plan.spec()) };
     let staged =
         stage_spec(client, (plan, spec), key, after, args.wait_for_hosts, &mut |text| output::note(text)).await?;
     lend_environment(client, key).await?;

@@ -36,7 +36,7 @@ impl Task {
     pub async fn new(hosts: &mut impl HostNames, job: &JobRecord, plan: &Plan, record: &TaskRecord) -> Result<Self> {
         let (step, mut attempts, mut holders) = (&plan.sized_step(record.task), Vec::new(), Vec::new());
         for attempt in &record.attempts {
-            attempts.push(Attempt::new(attempt, hosts.name_of(attempt.host).await?, step, present(job)));
+            attempts.push(Attempt::new(attempt, hosts, step, present(job)).await?);
         }
         for &host in &record.holders {
             holders.push(hosts.name_of(host).await?);
@@ -83,6 +83,8 @@ impl TaskState {
 #[derive(Serialize, ToSchema)]
 pub struct Attempt {
     host: String,
+    /// All its hosts, of which `host` is the first. `cpus`, `mem_bytes` and `gpus` are for each.
+    hosts: Vec<String>,
     /// The one that it has now, or ended with.
     class: Class,
     upgraded: bool,
@@ -112,10 +114,15 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub fn new(attempt: &AttemptRecord, host: String, step: &Step, now: Moment) -> Self {
+    pub async fn new(attempt: &AttemptRecord, names: &mut impl HostNames, step: &Step, now: Moment) -> Result<Self> {
+        let mut hosts = Vec::new();
+        for host in attempt.hosts() {
+            hosts.push(names.name_of(host).await?);
+        }
         let (ending, info, usage) = (attempt.ending.as_ref(), attempt.info, attempt.usage);
-        Self {
-            host,
+        Ok(Self {
+            host: hosts[0].clone(),
+            hosts,
             class: info.class.into(),
             upgraded: info.is_upgraded,
             outcome: ending.map(Outcome::from),
@@ -138,7 +145,7 @@ impl Attempt {
             stderr_bytes: ending.map(|_| usage.logged[1].0),
             frozen: attempt.frozen_since.is_some(),
             frozen_ms: Millis(usage.frozen + attempt.frozen_since.map_or(Micros::ZERO, |since| now - since)),
-        }
+        })
     }
 }
 

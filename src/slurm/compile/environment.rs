@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use apollo_shared::model::program::{Variables, is_exportable};
-use apollo_shared::stored::launch::Annotations;
+use apollo_shared::stored::launch::{Annotations, ranks_per_host, slurm_names};
 
 use super::settings::Per;
 use super::values::Export;
@@ -17,7 +17,8 @@ const LOGIN: [&str; 6] = ["HOME", "LANG", "LOGNAME", "PATH", "SHELL", "USER"];
 const DESCRIBING: &str = "ARRAY_JOB_ID ARRAY_TASK_COUNT ARRAY_TASK_ID ARRAY_TASK_MAX ARRAY_TASK_MIN ARRAY_TASK_STEP CLUSTER_NAME \
     CPUS_ON_NODE CPUS_PER_GPU CPUS_PER_TASK GPU_BIND GPUS GPUS_ON_NODE GPUS_PER_TASK JOB_CPUS_PER_NODE JOB_GPUS JOB_ID JOB_NAME \
     JOB_NODELIST JOB_NUM_NODES JOB_PARTITION JOB_USER JOBID LOCALID MEM_PER_CPU MEM_PER_GPU MEM_PER_NODE NNODES NODEID \
-    NODELIST NPROCS NTASKS NTASKS_PER_NODE OPEN_MODE PROCID RESTART_COUNT STEP_GPUS STEP_NUM_TASKS SUBMIT_DIR SUBMIT_HOST \
+    NODELIST NPROCS NTASKS NTASKS_PER_NODE OPEN_MODE PROCID RESTART_COUNT STEP_GPUS STEP_NODELIST STEP_NUM_NODES STEP_NUM_TASKS \
+    STEP_TASKS_PER_NODE STEP_ID STEPID GTIDS DISTRIBUTION LAUNCH_NODE_IPADDR JOB_ACCOUNT JOB_QOS JOB_UID JOB_GID SUBMIT_DIR SUBMIT_HOST \
     TASKS_PER_NODE";
 
 /// Whether a variable of a submitter that is itself a batch job is about that job, and so is untrue of a new one.
@@ -55,7 +56,8 @@ pub(super) fn of_job(
 ) -> Vec<(String, String)> {
     let text = |text: &str| Some(text.to_owned());
     let number = |number: Option<u32>| number.map(|number| number.to_string());
-    let (cpus, gpus) = (annotations.cpus.0 / 1_000, Some(settings.gpus(settings.tasks())).filter(|&gpus| gpus > 0));
+    let (cpus, gpus) = (annotations.cpus.0 / 1_000, Some(settings.gpus()).filter(|&gpus| gpus > 0));
+    let nodes = annotations.hosts;
     let indices = settings.array.as_ref().map(|array| &array.indices);
     let stride = indices.and_then(|indices| {
         let at = |position| indices.get(position).parse::<u64>().ok();
@@ -69,14 +71,20 @@ pub(super) fn of_job(
         ("CLUSTER_NAME", text("apollo")),
         ("SUBMIT_DIR", text(&submitter.dir)),
         ("SUBMIT_HOST", text(&submitter.host)),
-        ("JOB_NUM_NODES NNODES", text("1")),
-        ("PROCID LOCALID NODEID", text("0")),
-        ("NTASKS NPROCS", number(settings.given_tasks())),
+        ("JOB_NUM_NODES NNODES", number(Some(nodes))),
+        ("JOB_UID", number(Some(submitter.uid))),
+        ("JOB_GID", number(Some(submitter.gid))),
+        ("JOB_ACCOUNT", text("default")),
+        ("JOB_QOS", text("normal")),
+        ("DISTRIBUTION", settings.distribution.clone()),
+        ("PROCID LOCALID NODEID GTIDS", text("0")),
+        ("NTASKS NPROCS", number(settings.given_tasks(nodes))),
         ("NTASKS_PER_NODE", number(settings.ntasks_per_node)),
-        ("TASKS_PER_NODE", number(Some(settings.tasks()))),
+        ("TASKS_PER_NODE", Some(slurm_names::counts(ranks_per_host(settings.tasks(), nodes)))),
         ("CPUS_PER_TASK", number(settings.cpus_per_task)),
         ("CPUS_ON_NODE JOB_CPUS_PER_NODE", number(Some(cpus))),
-        ("GPUS GPUS_ON_NODE", number(gpus)),
+        ("GPUS", number(gpus.map(|each| each.saturating_mul(nodes)))),
+        ("GPUS_ON_NODE", number(gpus)),
         ("GPUS_PER_TASK", number(settings.gpus_per_task)),
         ("OPEN_MODE", settings.appends.then(|| "a".into())),
         ("CPUS_PER_GPU", number(settings.cpus_per_gpu)),

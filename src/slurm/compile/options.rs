@@ -14,6 +14,7 @@ pub enum Key {
     CpusPerGpu,
     CpusPerTask,
     Dependency,
+    Distribution,
     Error,
     Exact,
     Exclude,
@@ -21,6 +22,7 @@ pub enum Key {
     Export,
     GpuBind,
     Gpus,
+    GpusPerNode,
     GpusPerTask,
     Gres,
     Help,
@@ -46,6 +48,7 @@ pub enum Key {
     Parsable,
     Partition,
     Propagate,
+    Pty,
     Quiet,
     Requeue,
     Signal,
@@ -63,7 +66,6 @@ enum Treatment {
     Refused(&'static str),
 }
 
-const ONE_HOST: Treatment = Refused("a job runs on one host");
 const NO_SUCH: Treatment = Refused("Apollo has nothing like it");
 const BY_LABEL: Treatment =
     Refused("label the hosts with `apollo up --label partition=NAME`, and ask with --partition");
@@ -72,6 +74,7 @@ const BY_LABEL: Treatment =
 const OPTIONS: &[(&str, Treatment)] = &[
     ("array/a=", Honoured(Key::Array)),
     ("begin/b=", Honoured(Key::Begin)),
+    ("distribution/m=", Honoured(Key::Distribution)),
     ("constraint/C=", Honoured(Key::Constraint)),
     ("cpus-per-gpu=", Honoured(Key::CpusPerGpu)),
     ("exclude/x=", Honoured(Key::Exclude)),
@@ -84,7 +87,8 @@ const OPTIONS: &[(&str, Treatment)] = &[
     ("error/e=", Honoured(Key::Error)),
     ("export=", Honoured(Key::Export)),
     ("gpu-bind=", Honoured(Key::GpuBind)),
-    ("gpus/G= gpus-per-node=", Honoured(Key::Gpus)),
+    ("gpus/G=", Honoured(Key::Gpus)),
+    ("gpus-per-node=", Honoured(Key::GpusPerNode)),
     ("gpus-per-task=", Honoured(Key::GpusPerTask)),
     ("gres=", Honoured(Key::Gres)),
     ("help/h usage", Honoured(Key::Help)),
@@ -116,8 +120,8 @@ const OPTIONS: &[(&str, Treatment)] = &[
     ("account/A= qos/q= wckey= comment= mail-type= mail-user= acctg-freq= profile= mcs-label=", Ignored),
     // Which cores a job gets, and hints on where to put it.
     (
-        "hint= threads-per-core= ntasks-per-core= ntasks-per-socket= cores-per-socket= sockets-per-node= distribution/m= \
-         cpu-bind= cpu_bind= mem-bind= gres-flags= cpu-freq= gpu-freq= switches= contiguous prefer= tmp= \
+        "hint= threads-per-core= ntasks-per-core= ntasks-per-socket= cores-per-socket= sockets-per-node= \
+         cpu-bind= cpu_bind= mem-bind= gres-flags= cpu-freq= gpu-freq= switches= spread-job contiguous prefer= tmp= \
          time-min= use-min-nodes delay-boot= power= oversubscribe/s",
         Ignored,
     ),
@@ -133,30 +137,47 @@ const OPTIONS: &[(&str, Treatment)] = &[
     ("ntasks-per-gpu= overcommit/O", Refused("ask with --cpus-per-task")),
     ("gpus-per-socket= tres-per-task= tres-bind=", Refused("ask with --gpus-per-task and --cpus-per-task")),
     ("priority=", Refused("use --nice")),
-    ("mpi= spread-job network= segment=", ONE_HOST),
+    ("mpi=", Refused("give it to srun")),
     ("uid= gid=", Refused("tasks run as the user of their host's daemon")),
     (
-        "container= container-id= runtime= bb= bbf= core-spec/S= thread-spec= reboot export-file= extra-node-info/B= x11? pty?",
+        "container= container-id= runtime= bb= bbf= core-spec/S= thread-spec= reboot export-file= extra-node-info/B= x11? pty? \
+         network= segment=",
         NO_SUCH,
     ),
 ];
 
 /// Where `srun` differs from `sbatch`.
-const STEP_OPTIONS: &[(&str, Treatment)] = &[
-    ("exact exclusive?", Honoured(Key::Exact)),
+const SRUN_OPTIONS: &[(&str, Treatment)] = &[
     ("kill-on-bad-exit/K?", Honoured(Key::KillOnBadExit)),
     ("label/l", Honoured(Key::Label)),
     ("mpi=", Honoured(Key::Mpi)),
+    ("pty", Honoured(Key::Pty)),
+    ("whole preserve-env/E", Ignored),
+    ("array/a= wrap= test-only", Refused("give it to sbatch")),
+    ("wait/W=", Refused("use --kill-on-bad-exit or --time")),
+    ("immediate/I?", NO_SUCH),
+    ("relative/r=", Refused("name the hosts with --nodelist")),
+    ("prolog= epilog= task-prolog= task-epilog= multi-prog", Refused("start a script that does so")),
+];
+
+/// Where `salloc` does.
+const SALLOC_OPTIONS: &[(&str, Treatment)] = &[
+    ("bell no-bell kill-command/K?", Ignored),
+    ("array/a= wrap= test-only input/i= output/o= error/e= open-mode= wait/W no-shell", Refused("use sbatch")),
+    ("immediate/I?", NO_SUCH),
+];
+
+/// Where `srun` within a job differs from one outside.
+const STEP_OPTIONS: &[(&str, Treatment)] = &[
+    ("exact exclusive?", Honoured(Key::Exact)),
     ("overlap", Honoured(Key::Overlap)),
     // A step has these from its job.
     (
-        "job-name/J= mem= mem-per-cpu= mem-per-gpu= nice? no-requeue requeue whole constraint/C= mincpus= parsable partition/p= propagate? \
+        "job-name/J= mem= mem-per-cpu= mem-per-gpu= nice? no-requeue requeue constraint/C= mincpus= parsable partition/p= propagate? \
          quiet/Q signal=",
         Ignored,
     ),
-    ("array/a= begin/b= cpus-per-gpu= dependency/d= exclude/x= hold/H wrap= test-only", Refused("give it to sbatch")),
-    ("wait/W=", Refused("use --kill-on-bad-exit or --time")),
-    ("prolog= epilog= task-prolog= task-epilog= multi-prog", Refused("start a script that does so")),
+    ("begin/b= cpus-per-gpu= dependency/d= hold/H", Refused("give it to sbatch")),
 ];
 
 /// The variables that stand for options of `sbatch`. They win over the script, and lose to the command line.
@@ -168,22 +189,33 @@ pub(super) const SBATCH_VARIABLES: &str = "SBATCH_ARRAY_INX=array SBATCH_BATCH=b
     SBATCH_MEM_PER_GPU=mem-per-gpu SBATCH_MEM_PER_NODE=mem SBATCH_NETWORK=network SBATCH_NO_REQUEUE=no-requeue \
     SBATCH_OPEN_MODE=open-mode SBATCH_OUTPUT=output SBATCH_OVERCOMMIT=overcommit SBATCH_PARTITION=partition \
     SBATCH_REQUEUE=requeue SBATCH_RESERVATION=reservation SBATCH_RUNTIME=runtime SBATCH_SEGMENT_SIZE=segment \
-    SBATCH_SIGNAL=signal SBATCH_SPREAD_JOB=spread-job SBATCH_THREAD_SPEC=thread-spec SBATCH_TIMELIMIT=time \
+    SBATCH_SIGNAL=signal SBATCH_THREAD_SPEC=thread-spec SBATCH_TIMELIMIT=time \
     SBATCH_TRES_BIND=tres-bind SBATCH_TRES_PER_TASK=tres-per-task SBATCH_WAIT=wait";
 /// The variables that stand for options of `srun`, except those by which a job tells its steps how many tasks and GPUs
 /// it has.
-pub(super) const SRUN_VARIABLES: &str = "SRUN_CONTAINER=container SRUN_CPUS_PER_TASK=cpus-per-task SLURM_EPILOG=epilog \
+pub(super) const SRUN_VARIABLES: &str = "SRUN_CONTAINER=container SRUN_CPUS_PER_TASK=cpus-per-task SLURM_DISTRIBUTION=distribution SLURM_EPILOG=epilog \
     SLURM_EXACT=exact SLURM_EXCLUSIVE=exclusive SLURM_EXPORT_ENV=export SRUN_EXPORT_ENV=export SLURM_GPU_BIND=gpu-bind \
     SLURM_GRES=gres SLURM_STEP_GRES=gres SLURM_KILL_BAD_EXIT=kill-on-bad-exit SLURM_LABELIO=label SLURM_MPI_TYPE=mpi \
     SLURM_OPEN_MODE=open-mode SLURM_OVERLAP=overlap SLURM_PROLOG=prolog SLURM_REMOTE_CWD=chdir SLURM_WORKING_DIR=chdir SLURM_STDERRMODE=error \
     SLURM_STDINMODE=input SLURM_STDOUTMODE=output SLURM_TASK_EPILOG=task-epilog SLURM_TASK_PROLOG=task-prolog \
     SLURM_TIMELIMIT=time SLURM_WAIT=wait";
 
+const SALLOC_VARIABLES: &str = "SALLOC_CONSTRAINT=constraint SALLOC_EXCLUSIVE=exclusive SALLOC_GPUS=gpus \
+    SALLOC_GPUS_PER_NODE=gpus-per-node SALLOC_GPUS_PER_TASK=gpus-per-task SALLOC_GRES=gres SALLOC_MEM_PER_CPU=mem-per-cpu \
+    SALLOC_MEM_PER_NODE=mem SALLOC_PARTITION=partition SALLOC_RESERVATION=reservation SALLOC_TIMELIMIT=time";
+/// Those that choose the job of an `srun` outside any. Its step reads the others.
+const ALONE_VARIABLES: &str = "SLURM_CONSTRAINT=constraint SLURM_GPUS=gpus SLURM_GRES=gres SLURM_MEM_PER_CPU=mem-per-cpu \
+    SLURM_MEM_PER_NODE=mem SLURM_NNODES=nodes SLURM_NTASKS=ntasks SLURM_NTASKS_PER_NODE=ntasks-per-node \
+    SLURM_PARTITION=partition SLURM_RESERVATION=reservation SLURM_TIMELIMIT=time SRUN_CPUS_PER_TASK=cpus-per-task";
+
 /// The command whose options are being read.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tool {
     Sbatch,
+    Salloc,
+    /// Within a job, and outside any.
     Srun,
+    SrunAlone,
 }
 
 /// An option that is honoured, as it was given.
@@ -197,6 +229,11 @@ pub struct Given {
 }
 
 impl Given {
+    /// The option as one word, if it was given on a command line.
+    pub fn word(&self) -> String {
+        if self.value.is_empty() { self.shown.clone() } else { format!("{}={}", self.shown, self.value) }
+    }
+
     pub fn refuse(&self, reason: &str) -> String {
         format!("{}: {reason}", self.shown)
     }
@@ -211,9 +248,16 @@ struct Known {
 }
 
 fn known(tool: Tool) -> Vec<Known> {
-    let mut all = if tool == Tool::Srun { Vec::from_iter(listed(STEP_OPTIONS)) } else { Vec::new() };
-    let common = Vec::from_iter(listed(OPTIONS).filter(|option| all.iter().all(|own| own.name != option.name)));
-    all.extend(common);
+    let own: &[_] = match tool {
+        Tool::Sbatch => &[],
+        Tool::Salloc => &[SALLOC_OPTIONS],
+        Tool::Srun => &[STEP_OPTIONS, SRUN_OPTIONS],
+        Tool::SrunAlone => &[SRUN_OPTIONS],
+    };
+    let mut all: Vec<Known> = Vec::new();
+    for option in own.iter().copied().chain([OPTIONS]).flat_map(listed) {
+        all.extend(all.iter().all(|earlier| earlier.name != option.name).then_some(option));
+    }
     all
 }
 
@@ -285,7 +329,15 @@ pub fn parse(
 
 /// The options that variables in the environment stand for. Those of options that are ignored anyway are not read.
 pub fn of_variables(tool: Tool, environment: &[(String, OsString)]) -> Result<Vec<Given>, String> {
-    let (table, mut options) = (if tool == Tool::Srun { SRUN_VARIABLES } else { SBATCH_VARIABLES }, Vec::new());
+    let (mut options, table) = (
+        Vec::new(),
+        match tool {
+            Tool::Sbatch => SBATCH_VARIABLES,
+            Tool::Srun => SRUN_VARIABLES,
+            Tool::Salloc => SALLOC_VARIABLES,
+            Tool::SrunAlone => ALONE_VARIABLES,
+        },
+    );
     for (variable, name) in table.split_ascii_whitespace().filter_map(|pair| pair.split_once('=')) {
         let Some((_, value)) = environment.iter().find(|(other, _)| other == variable) else { continue };
         let (mut word, text) = (OsString::from(format!("--{name}")), value.to_string_lossy());

@@ -23,19 +23,26 @@ pub enum Input {
 #[derive(Debug)]
 pub struct JobStep {
     pub tasks: u32,
+    /// On how many of the job's hosts.
+    pub nodes: u32,
+    /// Its ranks go round the hosts, and do not fill one after another.
+    pub is_cyclic: bool,
     /// With a number, the step has that many for each task and not the whole job's.
     pub cpus_per_task: Option<u32>,
     /// `--exact`: the step waits until no other exact step has its CPUs.
     pub is_exact: bool,
     /// `--overlap`: the step waits for nothing, and keeps no other step from its CPUs or devices.
     pub overlaps: bool,
-    /// How many GPUs the step has to itself. With `None` it has all of the job's, shared with any other step.
-    pub gpus: Option<u32>,
+    /// How many GPUs the step has to itself: on each host, and for each task. With neither, it has all of the job's,
+    /// shared with any other step.
+    gpus: [Option<u32>; 2],
     pub binding: Binding,
     /// How many it wants of each named resource.
     pub resources: Vec<(String, u32)>,
     pub time: Option<Micros>,
-    pub host: Option<String>,
+    /// The hosts that it must have, and must not.
+    pub hosts: Vec<String>,
+    pub excluded: Vec<String>,
     pub dir: Option<String>,
     pub input: Input,
     /// The patterns of the files to write in place of the streams of `srun`. With only an output, errors go there too.
@@ -44,6 +51,8 @@ pub struct JobStep {
     pub appends: bool,
     /// Each line starts with its task's rank.
     pub has_labels: bool,
+    /// Its first task gets a terminal.
+    pub has_terminal: bool,
     /// All that its tasks get from the environment of `srun` and from `--export`. `None` leaves it as it is.
     pub environment: Option<Vec<(String, OsString)>>,
     pub kills_on_bad_exit: bool,
@@ -52,23 +61,36 @@ pub struct JobStep {
 }
 
 impl JobStep {
-    /// Reads the step from the options of `srun` and from its environment, `variables`.
-    pub fn new(command_line: &[Given], variables: &[(String, OsString)]) -> Result<Self, String> {
+    /// Reads the step from the options of `srun` and from its environment, `variables`. The job has so many hosts.
+    pub fn new(command_line: &[Given], variables: &[(String, OsString)], job_nodes: u32) -> Result<Self, String> {
         let all = [options::of_variables(Tool::Srun, variables)?, command_line.to_vec()].concat();
         let last = |key| all.iter().rfind(|given| given.key == key);
         let settings = Settings::of(all.iter())?;
         let variable = |name: &str| variables.iter().find(|(other, _)| other == name)?.1.to_str();
         let number = |name| values::count(variable(name)?).ok();
 
-        let tasks = settings.given_tasks().or(number("SLURM_NTASKS")).or(number("SLURM_NPROCS")).unwrap_or(1);
+        let nodes = settings.given_nodes().unwrap_or(job_nodes.saturating_sub(settings.excluded.len() as u32).max(1));
+        if nodes > job_nodes {
+            return Err(format!("the step asks for {nodes} hosts, and the job has {job_nodes}"));
+        }
+        let tasks = settings.given_tasks(nodes).or(number("SLURM_NTASKS")).or(number("SLURM_NPROCS")).unwrap_or(nodes);
+        let nodes = nodes.min(tasks);
+        let is_cyclic = match settings.distribution.as_deref().filter(|_| nodes > 1) {
+            None | Some("block" | "*") => false,
+            Some("cyclic") => true,
+            Some(other) => {
+                return Err(format!("--distribution: `{other}` cannot be honoured: there are block and cyclic"));
+            }
+        };
         let is_exact = last(Key::Exact).is_some();
         let cpus_per_task = settings.cpus_per_task.or(is_exact.then(|| number("SLURM_CPUS_PER_TASK").unwrap_or(1)));
 
         let has_none = last(Key::Gres).is_some_and(|gres| gres.value.eq_ignore_ascii_case("none"));
-        let total = settings.total_gpus.or(has_none.then_some(0));
+        let total = settings.gpus_per_node(nodes).or(has_none.then_some(0));
         // The job's share for each task does not hold for a step that asks for another number in all.
         let inherited = variable("SLURM_GPUS_PER_TASK").and_then(|text| Some(values::devices(text).ok()?.1));
-        let inherited = inherited.filter(|each| total.is_none_or(|total| each.saturating_mul(tasks) == total));
+        let inherited =
+            inherited.filter(|each| total.is_none_or(|total| each.saturating_mul(tasks.div_ceil(nodes)) == total));
         let per_task = settings.gpus_per_task.or(inherited).filter(|&each| each > 0);
         let binding = match &settings.gpu_bind {
             Some(text) => text.parse()?,
@@ -76,6 +98,7 @@ impl JobStep {
         };
 
         let input = match last(Key::Input).map(|given| (given, given.value.as_str())) {
+            _ if last(Key::Pty).is_some() => Input::Task(0),
             None | Some((_, "all")) => Input::All,
             Some((_, "none")) => Input::None,
             Some((given, text)) if text.contains('%') => {
@@ -102,14 +125,18 @@ impl JobStep {
         };
         Ok(Self {
             tasks,
+            nodes,
+            is_cyclic,
             cpus_per_task,
             is_exact,
             overlaps: last(Key::Overlap).is_some(),
-            gpus: total.max(per_task.map(|each| each.saturating_mul(tasks))),
+            gpus: [total, per_task],
             binding,
             resources: settings.resources.iter().map(|(name, amount)| (name.clone(), amount.as_f64() as u32)).collect(),
             time: settings.time,
-            host: settings.host,
+            hosts: settings.hosts,
+            excluded: settings.excluded,
+            has_terminal: last(Key::Pty).is_some(),
             dir: settings.dir,
             input,
             output: settings.output.filter(|pattern| pattern != "all"),
@@ -120,5 +147,10 @@ impl JobStep {
             kills_on_bad_exit: last(Key::KillOnBadExit).is_some_and(|given| given.value != "0"),
             serves_pmi,
         })
+    }
+
+    /// How many GPUs the step has to itself on a host with so many of its tasks.
+    pub fn gpus(&self, tasks: u32) -> Option<u32> {
+        self.gpus[0].max(self.gpus[1].map(|each| each.saturating_mul(tasks)))
     }
 }

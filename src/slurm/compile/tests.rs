@@ -12,7 +12,7 @@ fn variables(text: &str) -> Vec<(String, OsString)> {
 }
 
 fn job_step(command_line: &str, environment: &str) -> Result<JobStep, String> {
-    JobStep::new(&options::parse(Tool::Srun, command_line.split_whitespace(), None)?.0, &variables(environment))
+    JobStep::new(&options::parse(Tool::Srun, command_line.split_whitespace(), None)?.0, &variables(environment), 1)
 }
 
 fn compile(head: &str, command_line: &str) -> Result<JobSpec, String> {
@@ -106,7 +106,7 @@ fn a_steps_tasks_see_the_gpus_that_its_binding_gives_them() {
     let seen = |command_line: &str| {
         let step = job_step(command_line, "SLURM_NTASKS=4 SLURM_GPUS_PER_TASK=1")?;
         let gpus = ["a", "b", "c", "d"].map(String::from);
-        let of_rank = |rank| Ok(step.binding.choose(rank, &gpus[..step.gpus.unwrap() as usize])?.concat());
+        let of_rank = |rank| Ok(step.binding.choose(rank, &gpus[..step.gpus(step.tasks).unwrap() as usize])?.concat());
         (0..step.tasks).map(of_rank).collect::<Result<Vec<_>, String>>().map(|all| all.join(" "))
     };
     let expected = [
@@ -126,7 +126,7 @@ fn a_steps_tasks_see_the_gpus_that_its_binding_gives_them() {
 #[test]
 fn what_cannot_be_honoured_is_refused_by_name() {
     let cases = [
-        ("--nodes=2", "line 2 of the script: --nodes: a job runs on one host"),
+        ("--nodes=3-2", "line 2 of the script: --nodes: the range 3-2 runs backwards"),
         ("--deadline=noon", "--deadline cannot be honoured"),
         ("-C a|b&c", "`a|b&c` cannot be honoured"),
         ("-C gpu*2", "`gpu*2` cannot be honoured"),
@@ -228,5 +228,13 @@ proptest! {
     fn a_quoted_value_arrives_as_it_was(name in "[ -~é]{1,30}") {
         let spec = compile(&format!("#SBATCH --output {}", shlex::try_quote(&format!("x{name}")).unwrap()), "").unwrap();
         prop_assert_eq!(&spec.launch.unwrap().streams.output[1..], name);
+    }
+}
+
+proptest! {
+    #[test]
+    fn a_list_of_hosts_reads_back_as_it_was(names in vec("(n|gpu-|)(0?[089]|1[01]|0?99|10[01]|)x?", 1..8)) {
+        let names = Vec::from_iter(names.into_iter().filter(|name| !name.is_empty()));
+        prop_assert_eq!(values::hosts(&slurm_names::host_list(names.iter().map(String::as_str))), Ok(names));
     }
 }

@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, PipeWriter, Read, Seek, SeekFrom, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::process::Stdio;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::launch::{complain, in_background};
+use crate::output::status;
 use crate::slurm::compile::Input;
 
 const CHUNK: usize = 64 << 10;
@@ -18,13 +19,15 @@ const LONGEST_SPOOL: u64 = 1 << 30;
 const STALL: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
 
 /// Opens one stdin for each task. If they cannot each read the source by themselves, it also returns a [`Broadcast`] to run.
-pub(super) fn open(input: &Input, tasks: u32) -> Result<(Vec<Stdio>, Option<Broadcast>)> {
+pub(super) fn open(input: &Input, tasks: u32) -> Result<(Vec<OwnedFd>, Option<Broadcast>)> {
     let own = || io::stdin().as_fd().try_clone_to_owned().map(File::from).context("cannot read the standard input");
+    let only = |reader| {
+        let open = |rank| Ok(if Some(rank) == reader { own()? } else { File::open("/dev/null")? }.into());
+        Ok(((0..tasks).map(open).collect::<Result<_>>()?, None))
+    };
     match input {
-        Input::None => Ok(((0..tasks).map(|_| Stdio::null()).collect(), None)),
-        Input::Task(reader) => {
-            Ok(((0..tasks).map(|rank| if rank == *reader { Stdio::inherit() } else { Stdio::null() }).collect(), None))
-        }
+        Input::None => only(None),
+        Input::Task(reader) => only(Some(*reader)),
         Input::All => for_all(own()?, tasks).context("cannot pass on the standard input"),
         Input::File(path) => File::open(path)
             .and_then(|file| for_all(file, tasks))
@@ -32,19 +35,19 @@ pub(super) fn open(input: &Input, tasks: u32) -> Result<(Vec<Stdio>, Option<Broa
     }
 }
 
-fn for_all(mut source: File, tasks: u32) -> io::Result<(Vec<Stdio>, Option<Broadcast>)> {
+fn for_all(mut source: File, tasks: u32) -> io::Result<(Vec<OwnedFd>, Option<Broadcast>)> {
     let meta = source.metadata()?;
     let is_null =
         std::fs::metadata("/dev/null").is_ok_and(|null| (null.mode(), null.rdev()) == (meta.mode(), meta.rdev()));
     if tasks == 1 || is_null {
-        return Ok(((0..tasks).map(|_| source.try_clone().map(Stdio::from)).collect::<io::Result<_>>()?, None));
+        return Ok(((0..tasks).map(|_| source.try_clone().map(OwnedFd::from)).collect::<io::Result<_>>()?, None));
     }
     if meta.is_file() {
         // The first task has the file itself, so a script that reads on from it misses only what that task has read.
         let start = source.stream_position()?;
         let reopen = |_| {
             let mut file = File::open(format!("/proc/self/fd/{}", source.as_raw_fd()))?;
-            file.seek(SeekFrom::Start(start)).map(|_| Stdio::from(file))
+            file.seek(SeekFrom::Start(start)).map(|_| OwnedFd::from(file))
         };
         let others = (1..tasks).map(reopen).collect::<io::Result<Vec<_>>>()?;
         return Ok(([source.into()].into_iter().chain(others).collect(), None));
@@ -76,8 +79,18 @@ pub(super) struct Broadcast {
 }
 
 impl Broadcast {
+    pub fn start(mut self) -> io::Result<()> {
+        in_background(move || {
+            // Tasks must not take a part of their input for the whole.
+            if let Err(error) = self.run() {
+                complain("srun", &anyhow!(error).context("cannot pass on the standard input"));
+                std::process::exit(status::FAILED.into());
+            }
+        })
+    }
+
     /// Returns when every task has been sent all, or has closed its input. After an error the pipes are still open.
-    pub fn run(&mut self) -> io::Result<()> {
+    fn run(&mut self) -> io::Result<()> {
         let mut buffer = vec![0; CHUNK];
         while !self.readers.is_empty() {
             if self.readers.iter().all(|reader| reader.sent == self.spooled) {

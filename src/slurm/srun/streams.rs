@@ -3,15 +3,15 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use apollo_shared::stored::launch::{expand, slurm_names};
 
+use crate::launch::{Process, in_background};
 use crate::slurm::compile::JobStep;
 
 /// A longer line is passed on in pieces, each with a label.
@@ -31,28 +31,24 @@ impl Outputs {
         Self { begun: HashSet::new(), labellers: mpsc::channel() }
     }
 
-    pub fn connect(&mut self, step: &JobStep, rank: u32, command: &mut Command) -> Result<()> {
+    /// `place` is the task's rank, and its host's number in the step and name.
+    pub fn connect(&mut self, step: &JobStep, place: (u32, usize, &str), process: &mut Process) -> Result<()> {
         let patterns = [step.output.as_ref(), step.error.as_ref().or(step.output.as_ref())];
-        for (is_error, pattern) in [false, true].into_iter().zip(patterns) {
-            let mut target: OwnedFd = match pattern {
-                Some(pattern) => self.open(step, rank, pattern)?.into(),
-                None if !step.has_labels => continue,
-                None if is_error => io::stderr().as_fd().try_clone_to_owned()?,
-                None => io::stdout().as_fd().try_clone_to_owned()?,
-            };
-            if step.has_labels {
-                target = self.label(format!("{rank:>0$}: ", (step.tasks - 1).to_string().len()), target.into())?;
+        for (stream, pattern) in process.streams[1..].iter_mut().zip(patterns) {
+            if let Some(pattern) = pattern {
+                *stream = self.open(step, place, pattern)?.into();
+            } else if step.has_terminal && place.0 > 0 {
+                *stream = File::create("/dev/null")?.into();
             }
-            if is_error {
-                command.stderr(target)
-            } else {
-                command.stdout(target)
-            };
+            if step.has_labels {
+                let label = format!("{:>1$}: ", place.0, (step.tasks - 1).to_string().len());
+                *stream = self.label(label, stream.try_clone()?.into())?;
+            }
         }
         Ok(())
     }
 
-    fn open(&mut self, step: &JobStep, rank: u32, pattern: &str) -> Result<File> {
+    fn open(&mut self, step: &JobStep, (rank, node, host): (u32, usize, &str), pattern: &str) -> Result<File> {
         let variable = |name: &str| std::env::var(format!("SLURM_{name}")).ok();
         let name = expand(pattern, |letter| match letter {
             'j' => variable("JOB_ID"),
@@ -62,10 +58,10 @@ impl Outputs {
             'a' => variable("ARRAY_TASK_ID").or(Some(slurm_names::NO_INDEX.into())),
             'r' => variable("RESTART_COUNT").or(Some("0".into())),
             't' => Some(rank.to_string()),
-            'n' => Some("0".into()),
+            'n' => Some(node.to_string()),
             'x' => variable("JOB_NAME"),
             'u' => variable("JOB_USER"),
-            'N' => variable("JOB_NODELIST"),
+            'N' => Some(host.into()),
             _ => None,
         });
         let path = Path::new(step.dir.as_deref().unwrap_or(".")).join(name);
@@ -81,14 +77,7 @@ impl Outputs {
     /// Gives a pipe whose lines go to `target`, each after `label`.
     fn label(&self, label: String, mut target: File) -> io::Result<OwnedFd> {
         let ((outlet, inlet), alive) = (io::pipe()?, self.labellers.0.clone());
-        std::thread::Builder::new().spawn(move || {
-            // Signals are for the main thread, which reads them from a descriptor.
-            // SAFETY: the set is initialised before its use.
-            unsafe {
-                let mut all = std::mem::MaybeUninit::zeroed();
-                libc::sigfillset(all.as_mut_ptr());
-                libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
-            }
+        in_background(move || {
             let (_alive, mut lines, mut line) = (alive, BufReader::new(outlet), label.clone().into_bytes());
             while (&mut lines).take(LONGEST_LINE).read_until(b'\n', &mut line).is_ok_and(|read| read > 0) {
                 line.extend((!line.ends_with(b"\n")).then_some(b'\n'));

@@ -49,7 +49,10 @@ paused.listen(() => paused.value || refresh());
  * @param {string} sent
  */
 export async function ask(path, options = {}, sent = token.value) {
-  const headers = { Authorization: `Bearer ${encodeURIComponent(sent)}`, ...(options.body ? { "Content-Type": "application/json" } : {}) };
+  const headers = {
+    Authorization: `Bearer ${encodeURIComponent(sent)}`,
+    ...(options.body ? { "Content-Type": "application/json" } : {}),
+  };
   const response = await fetch(`api/v1${path}`, { ...options, headers }).catch(() => {
     throw new Refusal(0, "The daemon does not answer");
   });

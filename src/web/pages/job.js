@@ -95,7 +95,10 @@ function Notices({ job }) {
   const waits = [
     job.cause && sentence(job.cause),
     job.ended_at === null && job.after.length > 0 && html`It waits for <${JobLinks} ids=${job.after} />.`,
-    job.held && (job.held_until ? `It starts no task before ${moment(job.held_until)}.` : "It is held, and starts no task until it is released."),
+    job.held &&
+      (job.held_until
+        ? `It starts no task before ${moment(job.held_until)}.`
+        : "It is held, and starts no task until it is released."),
     job.single_copy && sentence(`some results have only one copy: ${job.single_copy}`),
     job.lacks_tokens && `Some tasks wait for the quota of group ${job.group}.`,
     job.lacks_host && "No host that is up could run some of its tasks. Pick a waiting one to see what it lacks.",

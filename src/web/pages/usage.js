@@ -58,7 +58,15 @@ function Hours({ params }) {
   const tools = html`
     <${Switch} label="Added up by" name="by" value=${by} choices=${Object.entries(PAYERS)} />
     <${Switch} label="Time counted" name="since" value=${since} choices=${Object.entries(SPANS)} />`;
-  const titles = [by ? "Group" : "User", ">Jobs", ">Attempts", ">CPU-hours", ">Of those used", ">GPU-hours", ">GiB-hours"];
+  const titles = [
+    by ? "Group" : "User",
+    ">Jobs",
+    ">Attempts",
+    ">CPU-hours",
+    ">Of those used",
+    ">GPU-hours",
+    ">GiB-hours",
+  ];
   return html`<${Card} title="Hours reserved" id="hours" tools=${tools}>
     ${!rows ? html`<${Pending} live=${live} />` : rows.length ? html`<${Table} titles=${titles}>${rows}<//>` : html`<${Empty} title="No task has run in that time" />`}
   <//>`;

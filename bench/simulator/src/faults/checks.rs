@@ -18,6 +18,7 @@ use apollo_shared::view::ClusterView;
 use apollo_shared::wire::client::rpc::Handover;
 use apollo_shared::wire::peer::message::{Dispatch, Exit};
 
+use super::gangs::GangChecks;
 use super::growth::check_values;
 use super::machine::Machine;
 use super::script::{PANIC, Script};
@@ -90,6 +91,10 @@ tally! {
     /// Changes to jobs of services, and the replicas that were found ready in the end.
     revisions,
     replicas,
+    /// Gangs that were launched, followers that started, and followers that went on after a freeze.
+    gangs,
+    followers,
+    followers_thawed,
 }
 
 /// What a host's hand-over has to take care of, as of when it was asked to stop.
@@ -117,6 +122,7 @@ fn undated(blob: &Blob) -> Blob {
 pub(super) struct Checks<'a> {
     script: &'a Script,
     basics: Basics,
+    gangs: GangChecks,
     classes: BTreeMap<AttemptId, Class>,
     /// By name, since a task of a growing axis gets another id when its values are superseded.
     tasks: BTreeMap<(JobKey, String), History>,
@@ -173,6 +179,7 @@ impl<'a> Checks<'a> {
         Self {
             script,
             basics,
+            gangs: GangChecks::default(),
             classes: BTreeMap::new(),
             tasks: BTreeMap::new(),
             plans: script.jobs.iter().map(|scripted| scripted.job.plan.clone()).collect(),
@@ -220,6 +227,12 @@ impl<'a> Checks<'a> {
     pub fn on_start(&mut self, host: usize, dispatch: &Dispatch, records: &MemoryRecords) -> Result<()> {
         let scripted = &self.script.jobs[dispatch.work.key.index()];
         let (attempt, name) = (dispatch.attempt, &dispatch.work.task);
+        self.gangs.on_start(dispatch)?;
+        if dispatch.work.is_follower() {
+            self.tally.followers += 1;
+            return self.basics.on_classed(run(host, dispatch), Class::Opportunistic, Class::Regular);
+        }
+        self.tally.gangs += u64::from(dispatch.work.gang.is_some());
         let plan = self.grow(dispatch.work.key, attempt.job, records)?;
         // A service's version gets another name when a later one comes.
         let is_named = || plan.task_name(dispatch.task) == *name || dispatch.work.replica.is_some();
@@ -352,6 +365,7 @@ impl<'a> Checks<'a> {
 
     pub fn on_frozen(&mut self, dispatch: &Dispatch) {
         self.tally.frozen += 1;
+        self.gangs.on_frozen(dispatch);
         self.tasks
             .entry((dispatch.work.key, dispatch.work.task.clone()))
             .or_default()
@@ -362,6 +376,10 @@ impl<'a> Checks<'a> {
     pub fn on_thawed(&mut self, dispatch: &Dispatch) -> Result<()> {
         let history = self.tasks.entry((dispatch.work.key, dispatch.work.task.clone())).or_default();
         let attempt = dispatch.attempt;
+        if dispatch.work.is_follower() {
+            self.tally.followers_thawed += 1;
+            return self.gangs.on_thawed(dispatch, history.last_started);
+        }
         ensure!(history.last_started == Some(attempt), "{attempt} was thawed after another copy had started");
         history.running.insert(attempt);
         self.tally.thawed += 1;
@@ -369,6 +387,10 @@ impl<'a> Checks<'a> {
     }
 
     pub fn on_end(&mut self, host: usize, dispatch: &Arc<Dispatch>, exit: Option<&Exit>) {
+        self.gangs.on_end(dispatch);
+        if dispatch.work.is_follower() {
+            return self.basics.on_exit(Moment(0), run(host, dispatch), Class::Regular, false);
+        }
         self.tasks
             .entry((dispatch.work.key, dispatch.work.task.clone()))
             .or_default()
@@ -453,6 +475,10 @@ impl<'a> Checks<'a> {
             let accepted: Vec<_> =
                 record.attempts.iter().filter(|attempt| attempt.ending == Some(Ending::Exited(0))).collect();
             let have_ended = record.attempts.iter().all(|attempt| attempt.ending.is_some());
+            ensure!(
+                accepted.iter().all(|it| !self.gangs.broken.contains(&it.id)),
+                "{name} succeeded without a follower"
+            );
             ensure!(have_ended, "{name} has an attempt with no end");
             if plan.step(plan.step_of(record.task)).service.is_some() {
                 continue;

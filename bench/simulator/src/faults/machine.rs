@@ -333,7 +333,10 @@ impl Cluster<'_> {
                 self.reap(host)?;
             }
             Effect::Checkpoint(attempt) => self.later(host, Micros::from_secs(1), Local::Checkpoint(attempt)),
-            Effect::Probe(attempt) => self.later(host, soon * 10, Local::Probe(attempt)),
+            Effect::Probe(attempt) => {
+                let is_follower = machine.processes.get(&attempt).is_some_and(|it| it.dispatch.work.is_follower());
+                self.later(host, if is_follower { soon / 4 } else { soon * 10 }, Local::Probe(attempt))
+            }
             Effect::Forget(attempts) => attempts.iter().for_each(|attempt| _ = machine.ended.remove(attempt)),
             Effect::Detach => self.later(host, soon, Local::Input(Input::Detached)),
             Effect::Timeout(..) => {}

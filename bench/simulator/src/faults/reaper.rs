@@ -10,6 +10,7 @@ use apollo_shared::model::ids::{AttemptId, FileId, LeaseGeneration};
 use apollo_shared::model::resources::Bytes;
 use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::{Micros, Moment};
+use apollo_shared::model::timeline::FOREVER;
 use apollo_shared::stored::record::{Checkpoint, Ending};
 use apollo_shared::wire::peer::message::{Dispatch, Exit};
 
@@ -95,6 +96,7 @@ impl Cluster<'_> {
         self.checks.on_start(host, &dispatch, &self.records)?;
         let runtime = match dispatch.work.replica {
             Some(_) => self.replica_life(),
+            None if dispatch.work.is_follower() => FOREVER,
             None => self.checks.runtime(&dispatch) - self.checks.on_resumed(&dispatch)?,
         };
         let (class, lease_generation, started) = (dispatch.info.class, dispatch.info.lease_generation, self.now());
@@ -168,7 +170,7 @@ impl Cluster<'_> {
                 exit.outputs.push(Blob { digest, size: Bytes(1_000), ..Blob::default() });
             }
         }
-        if work.has_checkpoint && exit.ending == Ending::Cancelled {
+        if work.saves_checkpoints() && exit.ending == Ending::Cancelled {
             // A task that is warned saves again. This one has got no further than it was at its start.
             let resumed = self.checks.done_before(&dispatch);
             exit.checkpoint = Some(self.checkpoint_of(host, &dispatch, self.checks.runtime(&dispatch) - resumed));

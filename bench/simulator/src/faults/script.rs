@@ -185,7 +185,8 @@ fn job(rng: &mut Rng, shapes: &[&str], most: [u32; 2]) -> Result<Scripted> {
 impl Script {
     /// Some of the seeds add each further kind of trouble to what [`Self::draw`] gives.
     pub fn of_seed(seed: u64, rng: &mut Rng) -> Result<Self> {
-        let mut script = Self::draw(rng)?;
+        let hosts = rng.usize(2..=6);
+        let mut script = Self::draw(rng, hosts)?;
         if seed % 31 >= 19 {
             script.grow(rng)?;
         }
@@ -216,6 +217,9 @@ impl Script {
         if seed % 29 < 7 {
             script.make_hosts_temporary(rng);
         }
+        if seed % 47 >= 32 {
+            script.make_gangs(rng)?;
+        }
         if seed % 41 >= 32 {
             script.add_services(rng)?;
         }
@@ -230,8 +234,18 @@ impl Script {
         Ok(script)
     }
 
-    fn draw(rng: &mut Rng) -> Result<Self> {
-        let (hosts, cpus) = (rng.usize(2..=6), MilliCpus::whole(rng.u32(1..=3)));
+    /// A larger cluster, on which many managers compete with gangs.
+    pub fn crowded(seed: u64, rng: &mut Rng) -> Result<Self> {
+        let mut script = Self::draw(rng, 36)?;
+        script.crowd(rng)?;
+        if seed % 2 == 1 {
+            script.keep_tasks(rng);
+        }
+        Ok(script)
+    }
+
+    fn draw(rng: &mut Rng, hosts: usize) -> Result<Self> {
+        let cpus = MilliCpus::whole(rng.u32(1..=3));
         let jobs = (0..rng.u32(1..=3)).map(|_| job(rng, &JOBS, [8, 5])).collect::<Result<Vec<_>>>()?;
         // Trouble comes while there is work to be upset.
         let takes = |job: &Job| job.critical_path().secs_f64() + job.work() / (hosts as f64 * cpus.as_f64());
@@ -322,7 +336,6 @@ impl Script {
         }
     }
 
-    /// Stops the hosts one after another, late enough for some to hold the last reachable copy of a result.
     fn steer_jobs(&mut self, rng: &mut Rng) {
         for _ in 0..rng.u32(1..=3) {
             let (job, at) = (rng.usize(..self.jobs.len()), self.healed.times(rng.f64()));
@@ -334,6 +347,7 @@ impl Script {
         }
     }
 
+    /// Stops the hosts one after another, late enough for some to hold the last reachable copy of a result.
     fn stop_hosts(&mut self, rng: &mut Rng) {
         let (mut at, mut stops) = (self.healed.times(0.5 + rng.f64()), Vec::new());
         for host in 0..rng.usize(2..=self.hosts) {

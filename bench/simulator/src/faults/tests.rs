@@ -9,6 +9,11 @@ fn a_sample_of_seeds_passes_and_exercises_every_mechanism() {
 }
 
 #[test]
+fn two_hundred_managers_with_gangs_all_finish() {
+    super::run_crowded(0, None, None).unwrap();
+}
+
+#[test]
 fn the_checkers_notice_a_broken_epoch_check_or_lease() {
     // Few seeds show it, so each search starts at one that did. It goes on if a change has moved them.
     for (sabotage, first) in [(Sabotage::HostEpoch, 699), (Sabotage::LedgerEpoch, 82), (Sabotage::Freeze, 3)] {

@@ -12,6 +12,8 @@ use crate::{Segment, TrueUse};
 pub(crate) struct ProcessState {
     pub run: Run,
     pub class: Class,
+    /// It only keeps room for a gang's leader.
+    pub is_follower: bool,
     length: Micros,
     true_use: TrueUse,
     /// How long the process had run by `since`.
@@ -27,7 +29,17 @@ impl ProcessState {
     pub fn new(now: Moment, run: Run, class: Class, length: Micros, true_use: Option<TrueUse>) -> Self {
         let true_use = true_use.unwrap_or(TrueUse { first: run.need, change: Micros::MAX, then: run.need });
         let (progress, known_use) = (Micros::ZERO, true_use.first);
-        Self { run, class, length, true_use, progress, since: Some(now), known_use, segments: Vec::new() }
+        Self {
+            run,
+            class,
+            is_follower: false,
+            length,
+            true_use,
+            progress,
+            since: Some(now),
+            known_use,
+            segments: Vec::new(),
+        }
     }
 
     /// When the process will exit. `None` while it is frozen.

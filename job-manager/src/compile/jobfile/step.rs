@@ -21,7 +21,7 @@ use crate::plan::{Axes, Space, path};
 
 pub(super) use self::service::check_order;
 
-pub(super) const KEYS: [&str; 30] = [
+pub(super) const KEYS: [&str; 31] = [
     "run",
     "each",
     "exclude",
@@ -32,6 +32,7 @@ pub(super) const KEYS: [&str; 30] = [
     "cpus",
     "mem",
     "gpus",
+    "hosts",
     "resources",
     "class",
     "on",
@@ -175,6 +176,7 @@ impl Reader<'_> {
             cpus: keys.fixed("cpus").and_then(|cpus| cpus.parsed(problems)).unwrap_or(MilliCpus::whole(1)),
             mem: keys.fixed("mem").map(|mem| needs::mem(mem, problems)).unwrap_or_default(),
             gpus: keys.fixed("gpus").and_then(|gpus| needs::gpus(gpus, problems)).unwrap_or_default(),
+            hosts: keys.get("hosts").and_then(|hosts| hosts.integer(problems, 1..=Step::MOST_HOSTS)).unwrap_or(0),
             resources: needs::resources(&keys.table("resources", problems), problems),
             class: keys.get("class").and_then(|class| needs::class(class, problems)),
             on: keys.table("on", problems).iter().filter_map(|label| needs::label(label, problems)).collect(),
@@ -195,6 +197,15 @@ impl Reader<'_> {
         };
         if step.once {
             keep_to_one_attempt(&mut step, keys, problems);
+        }
+        // Freezing one of its hosts would leave the others idle.
+        if step.is_gang()
+            && step.class.replace(Class::Regular) == Some(Class::Opportunistic)
+            && let Some(class) = keys.own.iter().find(|entry| entry.key == "class")
+        {
+            problems
+                .error(class.key_span.clone(), "a step with `hosts` cannot be opportunistic")
+                .help("drop one of them");
         }
         for rule in keys.items("exclude") {
             step.exclude.extend(self.exclusion(&rule, &step.each, problems));

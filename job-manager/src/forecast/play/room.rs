@@ -175,6 +175,26 @@ impl Room {
         options.min().map(|(.., position, room)| (position, room))
     }
 
+    /// Places for all the members of a gang, each on a host of its own, and how many go in each.
+    pub fn gang_places(&self, model: &Model, request: Request) -> Option<Vec<(usize, u32)>> {
+        let (kind, mut found) = (model.kind_of(model.nodes[request.node].queue), Vec::new());
+        let mut missing = kind.hosts;
+        for position in kind.places.clone() {
+            let place = &model.places[position];
+            let (bin, mut free) = (&model.bins[place.bin], self.free(model, place.bin));
+            let end = request.now + request.runtime.times(bin.slowness);
+            if let Some((_, left)) = self.bins[place.bin].reservation.filter(|&(at, _)| end > at) {
+                free = free.least(left);
+            }
+            let count = (free.slots(place.need).min(bin.hosts.into()) as u32).min(missing);
+            if count > 0 && end <= bin.closes {
+                found.push((position, count));
+                missing -= count;
+            }
+        }
+        (missing == 0).then_some(found)
+    }
+
     /// When a cohort has enough of its inputs to start without stalling later.
     fn arrival(&self, model: &Model, bin: usize, request: Request) -> Arrival {
         let Request { node, now, ready_at, runtime, tasks, waves } = request;

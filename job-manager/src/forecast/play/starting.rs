@@ -94,17 +94,23 @@ impl Play<'_> {
         if (1..u32::MAX).contains(&tokens) && self.upgrade(Some(self.jobs[own.job].rank)) {
             return true;
         }
-        if tokens == 0 && kind.class == Some(Class::Regular) {
+        if tokens < kind.hosts && kind.class == Some(Class::Regular) {
             return false;
         }
         let (unplaced, ready_at) = (self.nodes[node].unplaced, self.nodes[node].ready_at);
         let runtime = self.chance.mean(model, node, slice.runtime) + model.jobs[own.job].outline.turnaround;
         self.effort += 2 * kind.places.len() as u64;
         let request = Request { node, now: self.now, ready_at, runtime, tasks: 1, waves: 1 };
-        let Some((place, room)) = self.room.best_place(model, request, unplaced) else {
+        let gang = (kind.hosts > 1).then(|| self.room.gang_places(model, request));
+        if let Some(Some(places)) = gang {
+            self.start_gang(request, &places);
+            return true;
+        }
+        let Some((place, room)) = self.room.best_place(model, request, unplaced).filter(|_| gang.is_none()) else {
             let victims = if tokens > 0 { self.room.victims(model, lane, &self.played.cohorts) } else { Vec::new() };
             if victims.is_empty() {
-                self.effort += self.room.reserve(model, self.now, kind, unplaced.min(allowed), &self.played.cohorts);
+                let count = if kind.hosts > 1 { kind.hosts } else { unplaced.min(allowed) };
+                self.effort += self.room.reserve(model, self.now, kind, count, &self.played.cohorts);
             }
             return victims.into_iter().map(|cohort| self.preempt(cohort)).count() > 0;
         };
@@ -122,9 +128,36 @@ impl Play<'_> {
         let each = self.chance.runtime(model, node, slice.runtime.times(slowness), count, waves);
         let [end, last_end] =
             each.map(|each| start + (each + model.jobs[own.job].outline.turnaround) * waves.into() - credit);
-        let first_start = self.played.nodes[node].starts.map_or(start, |[first, _]| first.min(start));
-        self.played.nodes[node].starts = Some([first_start, (end - (end - start) / waves.into()).max(first_start)]);
+        self.count_as_placed(node, tasks, [start, end - (end - start) / waves.into()]);
+        self.run(
+            Cohort { node, place: Some(place), count, waves, start, end, is_regular: tokens > 0, is_live: true },
+            last_end,
+        );
+        true
+    }
 
+    /// Starts one task, as a cohort in each of its places.
+    fn start_gang(&mut self, request: Request, places: &[(usize, u32)]) {
+        let (model, node) = (self.model, request.node);
+        let fetch = |&(place, tasks): &(usize, u32)| self.room.fetch(model, place, Request { tasks, ..request });
+        let start = places.iter().map(fetch).fold(self.now, Micros::max);
+        let slowness = places.iter().map(|it| model.bins[model.places[it.0].bin].slowness).fold(0.0, f64::max);
+        let [each, _] = self.chance.runtime(model, node, model.slice(node).0.runtime.times(slowness), 1, 1);
+        let end = start + each + model.jobs[model.nodes[node].job].outline.turnaround;
+        self.count_as_placed(node, 1, [start; 2]);
+        for &(place, count) in places {
+            self.run(
+                Cohort { node, place: Some(place), count, waves: 1, start, end, is_regular: true, is_live: true },
+                end,
+            );
+        }
+    }
+
+    /// So many of a slice's tasks start, the first and the last at these times.
+    fn count_as_placed(&mut self, node: usize, tasks: u32, [start, last_start]: [Micros; 2]) {
+        let (model, own, step) = (self.model, &self.model.nodes[node], self.model.slice(node).1);
+        let first_start = self.played.nodes[node].starts.map_or(start, |[first, _]| first.min(start));
+        self.played.nodes[node].starts = Some([first_start, last_start.max(first_start)]);
         let since = std::mem::replace(&mut self.jobs[own.job].waiting_since, self.now);
         self.jobs[own.job].delays[self.freed_by as usize] += self.now - since;
         self.note_wait(own.job, since, self.now);
@@ -136,11 +169,6 @@ impl Play<'_> {
         let work = step.counted_work * tasks.into();
         self.jobs[own.job].overdue_age += model.capacity.cpus.time_for(work) * LEAST_SHARE;
         self.rerank(own.job, self.jobs[own.job].rank.work - work);
-        self.run(
-            Cohort { node, place: Some(place), count, waves, start, end, is_regular: tokens > 0, is_live: true },
-            last_end,
-        );
-        true
     }
 
     /// Returns a cohort's unfinished tasks to their slice. They keep their progress, as frozen tasks do.

@@ -9,18 +9,19 @@ use apollo_shared::model::sharing::{Class, Share};
 use apollo_shared::model::term::TimeNeeded;
 use apollo_shared::model::time::{Micros, Moment, Timing};
 use apollo_shared::model::timeline::{FOREVER, NEVER};
-use apollo_shared::stored::record::{DispatchInfo, Ending, Placement, TaskRecord};
+use apollo_shared::stored::record::{AttemptRecord, DispatchInfo, Ending, GangFollower, Placement, TaskRecord};
 use apollo_shared::stored::reuse::CacheKey;
 use apollo_shared::wire::peer::message::{Dispatch, FetchFailure, Work};
 use rustc_hash::FxHashMap;
 
 use super::contention::Contention;
+use super::gathering::Gathered;
 use super::preflight::needs_intent;
-use super::scoring::{Decision, SUSPECT_PENALTY, Want};
+use super::scoring::{Choice, Decision, SUSPECT_PENALTY, Want};
 use super::search::Search;
 use crate::graph::Ready;
 use crate::manager::context::Context;
-use crate::manager::job::ManagedJob;
+use crate::manager::job::{Gang, ManagedJob};
 use crate::manager::quota::{Chosen, Quota};
 use crate::manager::tasks::{Attempt, ParkedFor};
 use crate::plan::Plan;
@@ -72,7 +73,8 @@ impl Dispatcher {
         let known = estimator.is_informed(ready.step).then_some(runtime);
         let time_needed = TimeNeeded::new(known, ready.shape.tier.size.timeout.or(step.timeout), cut_after);
         let own_peak = past.clone().map(|past| past.usage.peak_mem).max().unwrap_or_default();
-        let failed_on = past.filter(|past| !past.ending.as_ref().is_some_and(excuses_host)).map(|past| past.host);
+        let failed_on =
+            past.filter(|past| !past.ending.as_ref().is_some_and(excuses_host)).map(AttemptRecord::ended_on);
         let failed_on = failed_on.chain(self.failed_fetches.get(&ready.task).map(|&(_, host)| host));
         let suspects = job.health.suspects(now, ready.step).map(|(host, _)| (host, SUSPECT_PENALTY));
         let mut shunned =
@@ -107,6 +109,63 @@ impl Dispatcher {
         decision: &Decision,
         original: Option<AttemptId>,
     ) {
+        let has_intent = original.is_none() && needs_intent(cx, job, want, decision.best.host, self.last_serial + 1);
+        let Some(dispatch) = self.add_attempt(cx, job, quota, want, decision, original) else { return };
+        if has_intent {
+            job.tasks.await_intent(cx.now, decision.best.host, Arc::new(dispatch));
+        } else {
+            job.out.send_dispatch(cx, decision.best.host, Arc::new(dispatch));
+        }
+    }
+
+    /// Sends a hold to each of a gang's hosts.
+    pub(super) fn dispatch_gang(
+        &mut self,
+        cx: &mut Context,
+        job: &mut ManagedJob,
+        quota: &Quota,
+        want: &Want,
+        gathered: &Gathered,
+    ) {
+        let (Gathered { choices, standing }, task) = (gathered, want.ready.task);
+        let decision = Decision { best: choices[0], regret: Micros::ZERO, room_somewhere: true, runners_up: [None; 2] };
+        let Some(first) = self.add_attempt(cx, job, quota, want, &decision, None) else {
+            return choices.iter().for_each(|choice| job.files.catalog.on_not_fetched(task, choice.host));
+        };
+        self.last_serial += choices.len() as u64 - 1;
+        let mut members = Vec::new();
+        for (rank, &Choice { host, need, fetch, .. }) in (0..).zip(choices) {
+            let mut dispatch = Dispatch { job_rank: standing.0, need, fetch, ..first.clone() };
+            let lease_generation = cx.view.record(host).map(|host| host.lease_generation).unwrap_or_default();
+            (dispatch.attempt.serial, dispatch.info.lease_generation) =
+                (first.attempt.serial + u64::from(rank), lease_generation);
+            let work = &mut dispatch.work;
+            work.gang.iter_mut().for_each(|gang| gang.rank = rank);
+            for file in work.inputs.iter_mut().chain(work.software.as_deref_mut()) {
+                let found = job.files.catalog.input(file.pin.file, host, |holder| cx.view.is_heard(cx.now, holder));
+                file.holders = found.map(|found| found.holders).unwrap_or_default();
+            }
+            if rank > 0 {
+                (work.has_stdin, work.has_terminal, dispatch.successor_path) = (false, false, None);
+            }
+            members.push(GangFollower { host, lease_generation, is_at_fault: false });
+            job.out.hosts_used.insert(host);
+            job.out.send_dispatch(cx, host, Arc::new(dispatch));
+        }
+        job.gangs.add(first.attempt, Gang::new(cx.now, task, members.into_iter(), *standing, first.info.predicted));
+        job.out.wake_by(cx.now + cx.tuning.heartbeat);
+    }
+
+    /// Gives the new attempt's dispatch, unless that is too large to send.
+    fn add_attempt(
+        &mut self,
+        cx: &Context,
+        job: &mut ManagedJob,
+        quota: &Quota,
+        want: &Want,
+        decision: &Decision,
+        original: Option<AttemptId>,
+    ) -> Option<Dispatch> {
         let (Ready { task, step, .. }, choice) = (want.ready, decision.best);
         job.files.catalog.forget_locality(task);
         self.last_serial += 1;
@@ -142,7 +201,6 @@ impl Dispatcher {
             class: choice.class,
             is_upgraded: false,
         };
-        let has_intent = original.is_none() && needs_intent(cx, job, want, choice.host, self.last_serial);
         let job_rank = quota.job_rank(cx.now, job, choice.class, cx.view);
         let checkpoint = want.step.checkpoint.then(|| job.checkpoints.newest(cx, tasks, task, info.read)).flatten();
         let dispatch = Dispatch {
@@ -186,16 +244,13 @@ impl Dispatcher {
         job.tasks.set_riders(id, riders.unwrap_or_default());
         if encoded_size(&dispatch) > MAX_PAYLOAD {
             let reason = format!("its script and paths are over the limit of {} MiB for a task", MAX_PAYLOAD >> 20);
-            return job.finish(cx.now, id, Timing::default(), Ending::Broken(reason).into(), false);
+            job.finish(cx.now, id, Timing::default(), Ending::Broken(reason).into(), false);
+            return None;
         }
         if job.out.hosts_used.insert(choice.host) {
             self.search.on_found();
         }
-        if has_intent {
-            job.tasks.await_intent(cx.now, choice.host, Arc::new(dispatch));
-        } else {
-            job.out.send_dispatch(cx, choice.host, Arc::new(dispatch));
-        }
+        Some(dispatch)
     }
 
     /// The wait beyond which the host should bounce the task.
@@ -229,8 +284,9 @@ impl Dispatcher {
 
     /// With `has_fetched`, the host keeps the inputs all the same.
     pub fn on_bounced(&mut self, now: Moment, job: &mut ManagedJob, id: AttemptId, has_fetched: bool, is_recall: bool) {
+        let id = job.gangs.find(id).map_or(id, |(leader, _)| leader);
         let Some(&Attempt { ready, host, started: None, .. }) = job.tasks.attempts().get(&id) else { return };
-        if has_fetched {
+        if has_fetched && job.gangs.get(id).is_none() {
             job.files.catalog.on_fetched(ready.task, host);
         }
         self.bounces_in_a_row = self.bounces_in_a_row.saturating_add(1);
@@ -239,8 +295,16 @@ impl Dispatcher {
     }
 
     /// The attempt's host could not fetch an input. The task is tried again ever later, and in the end fails.
-    pub fn on_unfetched(&mut self, cx: &Context, job: &mut ManagedJob, id: AttemptId, failure: FetchFailure) {
-        let Some(&Attempt { host, started: None, .. }) = job.tasks.attempts().get(&id) else { return };
+    pub fn on_unfetched(
+        &mut self,
+        cx: &Context,
+        job: &mut ManagedJob,
+        host: HostId,
+        id: AttemptId,
+        failure: FetchFailure,
+    ) {
+        let id = job.gangs.find(id).map_or(id, |(leader, _)| leader);
+        let Some(Attempt { started: None, .. }) = job.tasks.attempts().get(&id) else { return };
         job.on_absent(cx.now, &failure.absent);
         let Some(ready) = job.withdraw(cx.now, id) else { return };
         if failure.absent.iter().any(|absent| absent.host != host) {

@@ -85,7 +85,8 @@ pub(super) fn needs_intent(cx: &Context, job: &ManagedJob, want: &Want, host: Ho
     let replaces_frozen = want.step.is_exclusive() && matches!(last_ending(), Some(Ending::Lost | Ending::Evicted));
     let has_crashed = || job.tasks.record(want.ready.task).is_some_and(|record| record.crashes > 0);
     let is_early = job.out.epoch > Epoch(1) && dispatched < u64::from(cx.view.cpus_up().0.div_ceil(1_000));
-    want.step.once || replaces_frozen || (host == cx.here && (is_early || has_crashed()))
+    // A gang's intent is recorded when it commits.
+    !want.step.is_gang() && (want.step.once || replaces_frozen || (host == cx.here && (is_early || has_crashed())))
 }
 
 /// If the inputs are too large for this host, the task is parked. If they are too large for every host, it fails.

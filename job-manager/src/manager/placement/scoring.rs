@@ -70,7 +70,7 @@ pub struct Want<'a> {
 }
 
 impl Want<'_> {
-    fn host_needs(&self, start: Moment) -> Needs<'_> {
+    pub(super) fn host_needs(&self, start: Moment) -> Needs<'_> {
         Needs { among: self.viewers.as_deref(), time: Some((start, self.time_needed)), ..self.needs }
     }
 }
@@ -156,6 +156,7 @@ pub struct Decision {
 struct HostState<'a> {
     load: &'a Load,
     timeline: Timeline,
+    is_replaced: bool,
     capacity: Resources,
     /// How long the host's link is busy, with this pass's fetches and without.
     fetching: Micros,
@@ -269,6 +270,21 @@ impl<'a, 'cx> Pass<'a, 'cx> {
         }
     }
 
+    /// Up to `count` hosts that suit, the least matrix wait first.
+    pub(super) fn suitable(&self, want: &Want, count: usize, rng: &mut Rng) -> Vec<HostId> {
+        self.cx.view.best(self.cx.now, self.class, want.host_needs(self.earliest_start()), count, rng)
+    }
+
+    /// From now on the pass takes this for the host's reported timeline.
+    pub(super) fn replace_timeline(&mut self, host: HostId, timeline: &Timeline) {
+        if self.hosts.get(&host).is_none_or(|state| !state.is_replaced)
+            && let Some(timeline) = self.cx.view.outlook(self.cx.now, host, self.class, Some(timeline))
+            && let Some(state) = self.host_state(host)
+        {
+            self.hosts.insert(host, Box::new(HostState { timeline, is_replaced: true, ..state }));
+        }
+    }
+
     /// Scores the pool's best hosts.
     fn draw(&mut self, want: &Want, rng: &mut Rng) -> Vec<Choice> {
         let mut pool = self
@@ -326,7 +342,7 @@ impl<'a, 'cx> Pass<'a, 'cx> {
         Pool { turns: hosts.len(), hosts, queue }
     }
 
-    fn score(&mut self, host: HostId, want: &Want) -> Option<Choice> {
+    pub(super) fn score(&mut self, host: HostId, want: &Want) -> Option<Choice> {
         let earliest_start = self.earliest_start();
         let mut need = self.cx.view.fit(host, want.host_needs(earliest_start))?;
         let state = match self.hosts.get(&host) {
@@ -437,6 +453,7 @@ impl<'a, 'cx> Pass<'a, 'cx> {
         Some(HostState {
             load,
             timeline,
+            is_replaced: false,
             capacity: record.profile.capacity,
             fetching,
             fetching_before: fetching,

@@ -10,9 +10,9 @@ use apollo_shared::model::ids::StepId;
 use apollo_shared::stored::spec::Step;
 use rustc_hash::FxHashMap;
 
-/// Whether the step's tasks are dispatched only below its watermark. A `once` task has an intent in place of that.
+/// Whether the step's tasks are dispatched only below its watermark. A `once` task or a gang has an intent in place of that.
 pub fn needs_watermark(step: &Step) -> bool {
-    !step.is_sandboxed() && !step.once
+    !step.is_sandboxed() && !step.once && !step.is_gang()
 }
 
 /// One step's watermark: as earlier managers left it, as the ledger has it now, and as this manager wants it.

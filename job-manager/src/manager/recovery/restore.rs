@@ -3,11 +3,11 @@
 use apollo_shared::model::files::Blob;
 use apollo_shared::model::ids::{AttemptId, FileId, HostId};
 use apollo_shared::model::time::Moment;
-use apollo_shared::stored::record::{DispatchInfo, JobRecord, TaskRecord, TaskState};
+use apollo_shared::stored::record::{AttemptRecord, DispatchInfo, GangFollower, JobRecord, TaskRecord, TaskState};
 
 use crate::graph::{Phase, Ready, Tier};
 use crate::manager::files::is_remembered;
-use crate::manager::job::ManagedJob;
+use crate::manager::job::{Gang, ManagedJob};
 use crate::manager::tasks::Attempt;
 
 /// `inputs` are the submitted files, and `records` all that the ledger has of the job's tasks.
@@ -31,7 +31,7 @@ pub fn restore_job(
         if record.state == TaskState::Succeeded && !record.has_succeeded {
             record.state = TaskState::Waiting;
         }
-        job.out.hosts_used.extend(record.attempts.iter().map(|attempt| &attempt.host).chain(&record.holders));
+        job.out.hosts_used.extend(record.attempts.iter().flat_map(AttemptRecord::hosts).chain(record.holders.clone()));
         job.out.hosts_used.extend(record.checkpoints.iter().flat_map(|kept| &kept.holders));
         job.tasks.journal.restore(record.clone());
         if !stored.is_repairing {
@@ -82,14 +82,19 @@ fn learn_from(job: &mut ManagedJob, record: &TaskRecord) {
 fn restore_attempts(now: Moment, job: &mut ManagedJob, record: &TaskRecord) {
     let (task, skew) = (record.task, job.tasks.skew);
     let running = record.attempts.iter().filter(|past| past.ending.is_none());
-    let running = running.map(|past| (past.id, past.host, past.info, Some(skew.to_local(past.started).min(now))));
-    let intended = record.intent.map(|intent| (intent.attempt, intent.host, intent.info, None));
+    let running = running.map(|it| (it.id, it.host, it.info, Some(skew.to_local(it.started).min(now)), &it.followers));
+    let intended = record.intent.as_ref().map(|it| (it.attempt, it.host, it.info, None, &it.followers));
     let open: Vec<_> = running.chain(intended).take(2).collect();
     let Some(ready) = (!open.is_empty()).then(|| job.tasks.claim(now, task)).flatten() else { return };
-    for &(id, host, info, started) in &open {
+    for &(id, host, info, started, followers) in &open {
         let sibling = open.iter().map(|&(other, ..)| other).find(|&other| other != id);
         let attempt = inherited(job, ready, host, info, started.unwrap_or(now));
         inherit(job, id, Attempt { started, sibling, ..attempt });
+        if job.tasks.step_of(task).is_gang() {
+            let leader = GangFollower { host, lease_generation: info.lease_generation, is_at_fault: false };
+            job.out.hosts_used.extend(followers.iter().map(|follower| follower.host));
+            job.gangs.add(id, Gang::recorded(task, [leader].into_iter().chain(followers.iter().copied())));
+        }
     }
     let state = job.tasks.phase(task).state();
     if job.tasks.record(task).is_some_and(|record| record.state != state) {

@@ -51,7 +51,7 @@ impl TaskTable {
         let is_open = recorded.any(|past| past.id == id && past.ending.is_none());
         ensure!(is_open == attempt.started.is_some(), "attempt {id} and its record differ on whether it runs");
         if self.unsent.contains_key(&id) {
-            let intent = self.record(task).and_then(|record| record.intent);
+            let intent = self.record(task).and_then(|record| record.intent.as_ref());
             ensure!(intent.is_some_and(|intent| intent.attempt == id), "attempt {id} is unsent and has no intent");
             return Ok(Phase::AwaitingIntent);
         }

@@ -38,6 +38,7 @@ impl FakeCluster {
             let (record, timeline) = (HostRecord::unconfirmed(HostId(id), Boot(1), profile), Timeline::idle(CAPACITY));
             let (bandwidth, lease_generation) = (Bytes(FILE_SIZE.0 / 10), Some(record.lease_generation));
             let report = Report {
+                hold: None,
                 sequence: (Boot(1), 0),
                 matrix: WaitMatrix::new(CAPACITY, &timeline),
                 spare: Spare { timeline: timeline.clone(), claim: None },
@@ -135,6 +136,10 @@ impl ClusterView for FakeCluster {
 
     fn slots(&self, needs: Needs) -> u64 {
         self.suitable(needs).len() as u64
+    }
+
+    fn fitting(&self, needs: Needs, count: usize) -> Vec<HostId> {
+        self.host_ids().into_iter().filter(|&id| self.fit(id, needs).is_some()).take(count).collect()
     }
 
     fn fit(&self, id: HostId, needs: Needs) -> Option<Resources> {

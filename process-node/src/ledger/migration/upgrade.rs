@@ -242,11 +242,12 @@ upgrade_struct!(TaskRecord => record::TaskRecord {
     holders, promise as intent, cause, reused; undeclared: Vec::new(), toolchain: None, checkpoints: Vec::new(),
     is_handed_over: false, segment: None, remains: None, replica: None
 });
-upgrade_struct!(Promise => record::Intent { attempt, host, terms as info });
+upgrade_struct!(Promise => record::Intent { attempt, host, terms as info; followers: Vec::new() });
 upgrade_struct!(Terms => record::DispatchInfo { tenure as lease_generation, read, recipe as cache_key, backlog, predicted, rung as mem_tier, is_loan, class, is_upgraded; cpus: None, reserved_mem: resources::Bytes::ZERO });
 upgrade_enum!(TaskState => record::TaskState { Waiting, Running, Succeeded, Failed, Skipped, Cancelled });
 upgrade_struct!(AttemptRecord => record::AttemptRecord {
-    id, host, started, terms as info, actual, ending, frozen_since, usage, placing as placement
+    id, host, started, terms as info, actual, ending, frozen_since, usage, placing as placement;
+    followers: Vec::new()
 });
 upgrade_struct!(Placing => record::Placement { runners_up, bounced, recalled, is_requeued, is_duplicate });
 upgrade_struct!(Candidate => record::Candidate { host, timing, is_avoided });
@@ -280,7 +281,7 @@ upgrade_struct!(JobSpec => spec::JobSpec {
     name, group, priority, max_failures, dir, axes, steps, files, resumes, environment, after_any, slurm as launch;
     user: slurm.as_ref().map(|slurm| slurm.ticket.user.clone()).unwrap_or_default(),
     visibility: None, earlier: spec::EarlierJobs::default(), restored: Vec::new(), job_file: None, umask: None,
-    has_stdin: false, params: Vec::new(), is_executor: false, software: Vec::new(), revision: 0, updates: 0,
+    has_stdin: false, has_terminal: false, params: Vec::new(), is_executor: false, software: Vec::new(), revision: 0, updates: 0,
     hold: spec::Hold::default(), conditions: spec::Conditions::default()
 });
 upgrade_struct!(Axis => spec::Axis {
@@ -293,7 +294,7 @@ upgrade_struct!(Step => spec::Step {
     retries, max_parallel, partial, once;
     builtin: None, scripts: None, sandbox: false, awaited_inputs: Vec::new(), inherits: Vec::new(),
     checkpoint: false, takes_all: spec::Whole::default(), sized_by: Vec::new(), params: None, is_forced: false, takes_calls: false,
-    recipe: None, service: None, uses: Vec::new()
+    recipe: None, service: None, uses: Vec::new(), hosts: 0
 });
 upgrade_struct!(Program => program::Program { run, setup, env; software: None });
 upgrade_enum!(Run => program::Run { Script(a), Argv(a) });
@@ -303,8 +304,8 @@ upgrade_struct!(Output => spec::Output { name, pattern, keep });
 upgrade_struct!(Pattern => spec::Pattern { parts, directory });
 upgrade_enum!(Part => spec::Part { Text(a), Field(a) });
 upgrade_struct!(Field => spec::Field { axis, column });
-upgrade_struct!(Slurm => launch::LaunchOptions { ticket as annotations, name, arguments, streams, warning; umask: None, limits: Vec::new() });
+upgrade_struct!(Slurm => launch::LaunchOptions { ticket as annotations, name, arguments, streams, warning; umask: None, limits: Vec::new(), ranks: 0, is_attached: false });
 // An array of version 1 has files that are named by `JOB_INDEX`, so its members keep those ids.
-upgrade_struct!(Ticket => launch::Annotations { user, partition, dir, is_array, cpus, mem, time_limit; members: None });
+upgrade_struct!(Ticket => launch::Annotations { user, partition, dir, is_array, cpus, mem, time_limit; members: None, hosts: 1 });
 upgrade_struct!(Streams => launch::Streams<String> { input, output, error, appends });
 upgrade_struct!(Warning => launch::WarningSignal { signal, lead, is_for_shell });

@@ -8,6 +8,7 @@ use apollo_shared::model::sharing::{Class, JobRank};
 use apollo_shared::model::time::{Micros, Moment, Timing};
 use apollo_shared::model::timeline::{BUSY, NEVER, Timeline};
 use apollo_shared::wire::peer::message::{Dispatch, LOOKAHEAD, Offer, ToManager};
+use apollo_shared::wire::peer::report::WaitingHold;
 
 use super::claims::Claims;
 use super::devices::{self, Portion};
@@ -24,7 +25,8 @@ pub(super) struct Lane {
 
 impl Lane {
     pub fn rerank(&mut self, sender: Sender, job_rank: JobRank) {
-        self.waiting.iter_mut().filter(|task| task.sender == sender).for_each(|task| task.job_rank = job_rank);
+        let own = self.waiting.iter_mut().filter(|task| task.sender == sender && task.hold.is_none());
+        own.for_each(|task| task.job_rank = job_rank);
     }
 
     /// Returns the chosen tasks to their managers. True if there were any.
@@ -40,6 +42,7 @@ pub(super) struct Played {
     pub fetching: Micros,
     /// The needs of the tasks that will start as soon as preempted ones are gone.
     pub incoming: Resources,
+    pub hold: Option<WaitingHold>,
 }
 
 impl Queue {
@@ -53,12 +56,21 @@ impl Queue {
         if self.tuning.requeue {
             queue.sort_by_key(|task| (task.rank(), task.dispatch.attempt));
         }
+        // A gang's other hosts count on the room of a hold that is committed.
+        if queue.iter().any(|task| task.hold.is_some()) {
+            queue.sort_by_key(|task| task.hold.as_ref().is_none_or(|hold| !hold.is_committed));
+        }
+        let mut waiting_hold = None;
         let mut arrivals: Vec<_> = queue.iter().map(|task| (task.arrived, task.dispatch.attempt)).collect();
         let (mut fetching, mut last_start, mut incoming) = (Micros::ZERO, Micros::ZERO, Resources::NONE);
         // The job whose turn it is would go ahead of the tasks that it outranks, so it is shown the room without them.
         let (front, mut for_front) = (self.lanes[class].claims.front().filter(|_| self.tuning.requeue), None);
         for mut task in queue {
-            if for_front.is_none() && front.is_some_and(|front| front.job != task.sender.job && front < task.job_rank) {
+            let is_committed = task.hold.as_ref().is_some_and(|hold| hold.is_committed);
+            if for_front.is_none()
+                && !is_committed
+                && front.is_some_and(|front| front.job != task.sender.job && front < task.job_rank)
+            {
                 for_front = Some(forecast.clone());
             }
             let Dispatch { attempt, need, runtime, time_needed, .. } = *task.dispatch;
@@ -67,12 +79,21 @@ impl Queue {
                 (runtime.mean, task.ready_in(now), self.pick_devices(now, class, need.named));
             let not_before = ready_in.max(devices.as_ref().err().copied().unwrap_or_default());
             let not_before = if self.tuning.requeue { not_before } else { not_before.max(last_start) };
-            // The task takes the first gap in which it delays no task ahead of it.
-            let start = forecast.earliest(need, not_before, runtime).filter(|&start| start < NEVER);
-            let start = start.filter(|&start| self.term.is_none_or(|term| term.fits(now + start, time_needed)));
+            let is_hold = task.hold.is_some();
+            let start = if is_hold {
+                let kept = self.keep_hold(now, &mut task, &forecast, not_before, waiting_hold.is_some(), out);
+                if kept.as_ref().is_some_and(|kept| kept.is_waiting) {
+                    waiting_hold = Some(WaitingHold { job_rank: task.job_rank, timeline: forecast.clone() });
+                }
+                kept.map(|kept| kept.start)
+            } else {
+                // The task takes the first gap in which it delays no task ahead of it.
+                let start = forecast.earliest(need, not_before, runtime).filter(|&start| start < NEVER);
+                start.filter(|&start| self.term.is_none_or(|term| term.fits(now + start, time_needed)))
+            };
             // Too long a wait bounces a new task, and recalls one whose forecast has broken since.
             let may_stay = !if task.accepted { self.tuning.recall } else { self.tuning.bounce };
-            let is_in_time = |start| start == ready_in || now + start <= task.deadline();
+            let is_in_time = |start| is_hold || start == ready_in || now + start <= task.deadline();
             let Some(start) = start.filter(|&start| is_in_time(start) || may_stay) else {
                 task.give_back(out);
                 arrivals.retain(|&(_, other)| other != attempt);
@@ -89,9 +110,11 @@ impl Queue {
                 task.room_at = Some(now);
             }
             forecast.book(need, start, runtime);
-            if let (Micros::ZERO, Ok(devices)) = (start, devices) {
-                for_front.iter_mut().for_each(|forecast| forecast.book(need, start, runtime));
-                if class == Class::Opportunistic || self.make_way(now, incoming + need, &devices, out) {
+            if let (Micros::ZERO, Ok(devices), true) = (start, devices, is_committed || !is_hold) {
+                let others = for_front.iter_mut().chain(waiting_hold.iter_mut().map(|hold| &mut hold.timeline));
+                others.for_each(|forecast| forecast.book(need, start, runtime));
+                let has_way = class == Class::Opportunistic || self.make_way(now, incoming + need, &devices, out);
+                if has_way && task.hold.as_ref().is_none_or(|hold| hold.may_start) {
                     arrivals.retain(|&(_, other)| other != attempt);
                     let requeued = arrivals.iter().any(|&(arrived, _)| arrived < task.arrived);
                     self.start(now, task, devices, requeued, out);
@@ -100,7 +123,9 @@ impl Queue {
                 incoming += need;
             }
             self.fetch(now, &mut task, out);
-            task.keep_manager_informed(now, start, out);
+            if !is_hold {
+                task.keep_manager_informed(now, start, out);
+            }
             fetching = fetching.max(ready_in);
             self.lanes[class].waiting.push(task);
         }
@@ -120,7 +145,7 @@ impl Queue {
         let deadlines = waiting.iter().map(Waiting::deadline).filter(|&deadline| deadline > now);
         self.due = deadlines.chain(claims.deadline()).chain(self.due).min();
         let claim = if has_room { claims.front() } else { claims.best() };
-        Played { timeline: forecast, claim, fetching, incoming }
+        Played { timeline: forecast, claim, fetching, incoming, hold: waiting_hold }
     }
 
     /// How long until a running task ends, if the host runs as many as it can.
@@ -168,8 +193,9 @@ impl Queue {
         task.sender.tell(out, ToManager::Started { attempt, wait, transfer, requeued });
         let queued = Queued { wait, transfer, fetched: task.fetched };
         out.effects.push(Effect::Start(task.dispatch.clone(), devices::ids(&self.stocks, &devices), queued));
-        out.effects.extend(task.dispatch.work.replica.is_some().then_some(Effect::Probe(attempt)));
-        if task.dispatch.work.has_checkpoint {
+        let work = &task.dispatch.work;
+        out.effects.extend((work.replica.is_some() || work.is_follower()).then_some(Effect::Probe(attempt)));
+        if work.saves_checkpoints() {
             out.effects.push(Effect::Checkpoint(attempt));
         }
         self.opportunists += usize::from(task.class == Class::Opportunistic);

@@ -29,7 +29,7 @@ impl Queue {
             return;
         }
         out.effects.extend(task.dispatch.work.replica.is_some().then_some(Effect::Probe(attempt)));
-        if task.dispatch.work.has_checkpoint {
+        if task.dispatch.work.saves_checkpoints() {
             out.effects.push(Effect::Checkpoint(attempt));
         }
         let devices = devices::portions(&self.stocks, task.dispatch.need.named, &granted);

@@ -12,6 +12,7 @@ use apollo_shared::stored::record::DispatchInfo;
 use apollo_shared::wire::peer::message::{Dispatch, Held, ToManager};
 
 use super::Sender;
+use super::hold::Hold;
 use crate::node::Output;
 
 /// A task's place in the queue: by its job's rank, and then by the longest path to its job's end. The lesser starts
@@ -61,6 +62,8 @@ pub(super) struct Waiting {
     progress: Option<Progress>,
     /// When its manager expects it to start.
     told_start: Moment,
+    /// Set if the task is a part of a gang.
+    pub hold: Option<Box<Hold>>,
 }
 
 impl Waiting {
@@ -69,6 +72,7 @@ impl Waiting {
         Self {
             class: info.class,
             lease_generation: info.lease_generation,
+            hold: Hold::of(now, &dispatch),
             dispatch,
             sender,
             job_rank,

@@ -12,7 +12,7 @@ use apollo_shared::model::ids::{HostKey, JobKey, TaskId};
 use apollo_shared::model::named::{Named, NamedResource, Units};
 use apollo_shared::model::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::stored::record::{Checkpoint, DispatchInfo, Ending, Remains, Usage};
-use apollo_shared::wire::peer::message::{Dispatch, Exit, OutputFile, Work};
+use apollo_shared::wire::peer::message::{Dispatch, Exit, GangPlace, OutputFile, Work};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -54,6 +54,8 @@ pub(crate) struct Launched {
     files: Vec<OsString>,
     software: Option<SoftwareId>,
     prober: Option<Prober>,
+    /// Its rank in its gang, and the gang's size.
+    gang: Option<(u32, u32)>,
 }
 
 /// An attempt once its outputs are in the store.
@@ -108,6 +110,7 @@ impl ProcessRunner {
             toolchain: prepared.exit.toolchain,
             files: prepared.files.iter().map(Into::into).collect(),
             software: work.program.software,
+            gang: work.gang.as_ref().map(|gang| (gang.rank, gang.size)),
             prober: work.replica.as_ref().and_then(|_| self.with_replica(dispatch.attempt, |it| it.prober.clone())),
         })
     }
@@ -134,6 +137,7 @@ impl ProcessRunner {
             has_stdin,
             has_checkpoint: launched.has_checkpoint,
             keeps_undeclared,
+            gang: launched.gang.map(|(rank, size)| Box::new(GangPlace { rank, size, agents: Vec::new() })),
             replica: launched.prober.as_ref().map(Prober::order),
             ..Work::default()
         };

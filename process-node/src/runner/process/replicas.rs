@@ -58,6 +58,14 @@ pub(super) struct Replica {
 /// The attempts of each replica that have had logs here, oldest first.
 pub(super) type PastAttempts = Mutex<HashMap<(JobKey, TaskId), VecDeque<AttemptId>>>;
 
+/// A port that nothing on the machine listens on: the `preferred` one if possible.
+pub(super) fn free_port(ip: IpAddr, preferred: Option<u16>, is_given: impl Fn(u16) -> bool) -> u16 {
+    let any = if ip.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+    let is_free = |&port: &u16| !is_given(port) && TcpListener::bind((any, port)).is_ok();
+    let mut rng = fastrand::Rng::with_seed(random_u64().unwrap_or_default());
+    preferred.into_iter().chain((0..1_000).map(|_| rng.u16(PORTS))).find(is_free).unwrap_or(PORTS.start)
+}
+
 impl Prober {
     /// As [`Work::replica`] has it.
     pub fn order(&self) -> Box<(Probe, Option<u16>)> {
@@ -70,13 +78,9 @@ impl ProcessRunner {
     pub(super) fn open_replica(&self, dispatch: Arc<Dispatch>) -> Arc<Dispatch> {
         let Some((probe, last)) = dispatch.work.replica.as_deref().cloned() else { return dispatch };
         let (ip, mut active) = (self.host.address.ip(), self.active.lock());
-        let any = if ip.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
-        let is_free = |port: &u16| {
-            let mut given = active.values().filter_map(|other| other.replica.as_ref());
-            given.all(|other| other.prober.port != *port) && TcpListener::bind((any, *port)).is_ok()
-        };
-        let mut rng = fastrand::Rng::with_seed(random_u64().unwrap_or(dispatch.attempt.serial));
-        let port = last.into_iter().chain((0..1_000).map(|_| rng.u16(PORTS))).find(is_free).unwrap_or(PORTS.start);
+        let is_given =
+            |port| active.values().filter_map(|other| other.replica.as_ref()).any(|it| it.prober.port == port);
+        let port = free_port(ip, last, is_given);
         let replica = Replica { prober: Prober { port, probe, launch: None }, is_ready: None, is_adopted: false };
         active.entry(dispatch.attempt).and_modify(|active| active.replica = Some(Box::new(replica)));
         drop(active);

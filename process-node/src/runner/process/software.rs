@@ -10,8 +10,10 @@ use apollo_shared::stored::record::Ending;
 use apollo_shared::wire::peer::message::{Dispatch, FetchFailure, Work};
 
 use super::ProcessRunner;
+use crate::runner::gang::Member;
 use crate::runner::reaper::protocol::Launch;
 use crate::runner::software::{Installed, Mounts};
+use crate::runner::tools::{TERMINAL, Tools};
 use crate::runner::{Finished, command};
 use crate::store::foreign;
 
@@ -69,13 +71,32 @@ impl ProcessRunner {
             fs::write(&*path, contents)
                 .map_err(|error| Ending::Broken(format!("cannot write {}: {error}", path.display())))?;
         }
-        let Some(software) = software else { return Ok(launch) };
-        let (scripts, own_stem) = (finished.files[first..].to_vec(), self.stem(dispatch.attempt));
-        if work.program.runs_in_image() {
-            let _ = fs::create_dir(finished.files.push_mut(Mounts::scratch_of(&own_stem)));
+        let (own_stem, broken) =
+            (self.stem(dispatch.attempt), |error| Ending::Broken(format!("cannot prepare the task: {error}")));
+        let mut tools = None;
+        if work.gang.is_some() || work.has_terminal {
+            finished.files.push(Tools::dir_of(stem));
+            tools = Some(Tools::make(stem, work.program.runs_in_image()).map_err(broken)?);
         }
-        let top = if work.in_place.is_some() { dir } else { &own_stem };
-        let entered = software.enter(&mut launch, || Mounts::of(work, granted, &own_stem, top, scripts));
-        entered.map(|()| launch).map_err(|error| Ending::Broken(format!("cannot run the image: {error}")))
+        let member =
+            work.gang.as_deref().zip(tools.as_ref()).map(|(place, tools)| Member { dispatch, place, tools, stem });
+        member.iter().for_each(|member| member.set_command(&mut launch));
+        tools.iter().filter(|_| work.has_terminal).for_each(|tools| tools.wrap(&mut launch, TERMINAL));
+        if let Some(software) = &software {
+            let (scripts, top) =
+                (finished.files[first..].to_vec(), if work.in_place.is_some() { dir } else { &own_stem });
+            if work.program.runs_in_image() {
+                let _ = fs::create_dir(finished.files.push_mut(Mounts::scratch_of(&own_stem)));
+            }
+            let moved = tools.as_ref().map(|tools| tools.mounts.clone()).unwrap_or_default();
+            let entered =
+                software.enter(&mut launch, || Mounts { moved, ..Mounts::of(work, granted, &own_stem, top, scripts) });
+            entered.map_err(|error| Ending::Broken(format!("cannot run the image: {error}")))?;
+        }
+        if let Some(member) = member {
+            let (own, secret) = self.place_in_gang(dispatch, member.place);
+            member.describe(&mut launch, own, secret, software.as_ref().map(|it| it.root.as_path())).map_err(broken)?;
+        }
+        Ok(launch)
     }
 }

@@ -50,7 +50,7 @@ pub(crate) enum Order {
     /// The bytes are the daemon's record of the attempt, which the reaper keeps for a later daemon.
     Launch(AttemptId, Launch, ByteBuf),
     Control(AttemptId, Desired),
-    /// Asks for one [`Event::Wrote`] when the attempt next writes to a log. A launch implies this order.
+    /// Asks for one [`Event::Wrote`] once the attempt has written to a log since the last. A launch implies this order.
     Watch(AttemptId),
     /// Tasks of this lease generation are frozen from this uptime on, unless it is renewed. Those of others are frozen.
     Lease(LeaseGeneration, Micros),

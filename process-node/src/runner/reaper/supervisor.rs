@@ -99,7 +99,9 @@ struct Task {
     feed: Option<Stdin>,
     /// The signal to send ahead of the timeout. `None` once it has been sent.
     warning: Option<WarningSignal>,
+    /// Whether the daemon waits to hear of a write to the logs, and whether there has been one that it has not heard of.
     watched: bool,
+    has_untold_output: bool,
     /// Its lease has expired. Another attempt may be running by now, so this one stays frozen until it has a lease again.
     has_lapsed: bool,
     paused: Option<Pause>,
@@ -350,6 +352,7 @@ impl Supervisor {
             feed,
             warning: launch.warning,
             watched: true,
+            has_untold_output: false,
             has_lapsed: false,
             paused: None,
             paused_for: Micros::ZERO,
@@ -377,6 +380,7 @@ impl Supervisor {
             task.kill(fault);
             self.needs_sweep = true;
         }
+        task.has_untold_output = !task.watched;
         if std::mem::take(&mut task.watched) {
             self.tell(&Event::Wrote(attempt));
         }

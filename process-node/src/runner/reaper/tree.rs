@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use apollo_shared::stored::launch::slurm_names::STEP_LAUNCHER;
+use apollo_shared::stored::launch::slurm_names::{STEP_LAUNCHER, STEP_RELAY};
 use rustix::process::{Pid, Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
 
 const MOST_PROCESSES: usize = 1 << 22;
@@ -149,14 +149,16 @@ pub(super) fn name(pid: Pid) -> String {
     String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/comm")).unwrap_or_default()).trim_end().into()
 }
 
-/// Among `roots` and their descendants, the processes that are below a [`STEP_LAUNCHER`] and are not one themselves.
+/// Among `roots` and their descendants, the processes that are below a [`STEP_LAUNCHER`] and are not one themselves,
+/// and each [`STEP_RELAY`].
 pub(super) fn in_steps(roots: Vec<Pid>) -> Vec<Pid> {
     let (parents, mut found) = (parents(), Vec::new());
     let mut open: Vec<_> = roots.into_iter().map(|root| (root, false)).collect();
     for _ in 0..MOST_PROCESSES {
         let Some((pid, is_in_step)) = open.pop() else { break };
-        let is_launcher = name(pid) == STEP_LAUNCHER;
-        if is_in_step && !is_launcher {
+        let name = name(pid);
+        let is_launcher = name == STEP_LAUNCHER || name == STEP_RELAY;
+        if (is_in_step && !is_launcher) || name == STEP_RELAY {
             found.push(pid);
         }
         open.extend(children_of(pid, &parents).into_iter().map(|child| (child, is_in_step || is_launcher)));

@@ -98,6 +98,8 @@ pub(crate) struct Mounts {
     /// A folder for the task's own `/tmp`.
     pub scratch: PathBuf,
     pub has_gpus: bool,
+    /// Files to be read at another path than the host has them at.
+    pub moved: Vec<(PathBuf, PathBuf)>,
 }
 
 impl Mounts {
@@ -109,6 +111,7 @@ impl Mounts {
             read_only: work.host_inputs.iter().map(Into::into).chain(files).collect(),
             scratch: Self::scratch_of(stem),
             has_gpus: granted.iter().any(|stock| stock.name == GPUS && !stock.ids.is_empty()),
+            moved: Vec::new(),
         }
     }
 
@@ -138,6 +141,7 @@ pub(super) fn wrap(root: &Path, launch: &mut Launch, mounts: Mounts) -> io::Resu
         }
     }
     all.extend(mounts.read_only.into_iter().map(|path| same("--ro-bind", path)));
+    all.extend(mounts.moved.into_iter().map(|(outside, inside)| ("--ro-bind", Some(outside), inside)));
     all.extend(mounts.writable.into_iter().map(|path| same("--bind", path)));
     for (.., inside) in &mut all {
         *inside = Path::new("/").join(resolve(root, inside)?);

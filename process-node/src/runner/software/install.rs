@@ -32,7 +32,7 @@ done; exec env -0"#;
 pub(crate) struct Installed {
     kind: SoftwareKind,
     /// The environment's `/`, or its prefix.
-    root: PathBuf,
+    pub root: PathBuf,
     pub size: Bytes,
     /// But for an image, `PATH` has only the folders that go before the task's own.
     variables: Vec<(String, String)>,

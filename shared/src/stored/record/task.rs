@@ -108,11 +108,21 @@ pub struct KeptCheckpoint {
 
 /// A write-ahead record of an attempt, which is dispatched only once the ledger has this. It is not known to have
 /// started.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Intent {
     pub attempt: AttemptId,
     pub host: HostId,
     pub info: DispatchInfo,
+    pub followers: Vec<GangFollower>,
+}
+
+/// One of a gang's hosts after the first. Its attempt is [`AttemptId::follower`] of the first host's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GangFollower {
+    pub host: HostId,
+    pub lease_generation: LeaseGeneration,
+    /// The attempt's ending is this host's.
+    pub is_at_fault: bool,
 }
 
 /// What a manager knew of an attempt when it sent it, which its successor needs to know too.
@@ -203,7 +213,7 @@ impl TaskRecord {
             state: if is_running { TaskState::Running } else { TaskState::Waiting },
             attempts: std::mem::take(&mut self.attempts),
             checkpoints: std::mem::take(&mut self.checkpoints),
-            intent: self.intent,
+            intent: self.intent.take(),
             ..Self::default()
         };
     }
@@ -251,6 +261,18 @@ pub struct AttemptRecord {
     pub frozen_since: Option<Moment>,
     pub usage: Usage,
     pub placement: Placement,
+    pub followers: Vec<GangFollower>,
+}
+
+impl AttemptRecord {
+    pub fn hosts(&self) -> impl Iterator<Item = HostId> {
+        [self.host].into_iter().chain(self.followers.iter().map(|follower| follower.host))
+    }
+
+    /// The host on which its ending came about.
+    pub fn ended_on(&self) -> HostId {
+        self.followers.iter().find(|follower| follower.is_at_fault).map_or(self.host, |follower| follower.host)
+    }
 }
 
 /// How an attempt's host was chosen. This is empty for an attempt that a new manager has adopted.

@@ -26,6 +26,13 @@ pub enum Obstacle {
     Parallel,
     Tokens,
     NoHost,
+    /// Only so many hosts could take a part in the task's gang.
+    TooFewHosts(u32),
+    /// The task's gang holds room on its hosts, of which this one will have it last.
+    Gang {
+        last: HostId,
+        start_in: Micros,
+    },
     /// Each host that could run the task leaves too soon. It should take this long, if that is known.
     Time(Option<Micros>),
     /// The task waits for room, behind this many of its job's ready tasks.

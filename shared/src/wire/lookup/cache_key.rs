@@ -28,6 +28,9 @@ impl CacheKey {
         if work.has_stdin {
             fields.add("stdin", "open");
         }
+        if let Some(gang) = &work.gang {
+            fields.add_number("hosts", gang.size);
+        }
         if let Some(list) = &work.list {
             fields.add("axis", &list.axis).add_number("format", list.format as u32).add("path", &list.path);
             list.columns.iter().for_each(|column| _ = fields.add("column", column));
@@ -98,6 +101,9 @@ pub fn difference(before: &Work, now: &Work) -> Option<String> {
     }
     if before.program.software != now.program.software {
         return Some("its software has changed".into());
+    }
+    if before.gang != now.gang {
+        return Some("its number of hosts has changed".into());
     }
     if before.umask != now.umask {
         return Some("your umask has changed".into());

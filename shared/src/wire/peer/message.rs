@@ -7,7 +7,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use self::dispatch::{
-    Absent, Dispatch, Exit, FetchFailure, InputFile, Keep, ListOrder, OutputFile, PathPiece, Probed, Variable, Work,
+    Absent, Dispatch, Exit, FetchFailure, GangPlace, InputFile, Keep, ListOrder, OutputFile, PathPiece, Probed,
+    Variable, Work,
 };
 use super::note::Note;
 use super::report::Report;
@@ -104,6 +105,35 @@ pub enum ToHost {
     Reply(AttemptId, Box<Reply>),
     /// The attempt's step has this timeout now.
     Timeout(AttemptId, Option<Micros>),
+    /// For an attempt that is queued as a part of a gang.
+    Gang(AttemptId, GangOrder),
+}
+
+/// A gang's attempts start only by these orders. Until then each is a *hold* on its host's room.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum GangOrder {
+    /// Renews the hold, which is for the time at which all hosts should have room. With `is_waiting`, some have none now.
+    Hold { job_rank: JobRank, start_in: Micros, is_waiting: bool },
+    /// A follower starts, and the leader keeps its room. One that cannot do so at once is given back.
+    Commit,
+    /// The leader starts, with these [`GangPlace::agents`].
+    Launch(Vec<(String, std::net::SocketAddr)>),
+}
+
+impl GangOrder {
+    /// A hold is renewed after so many heartbeats, and lapses after so many.
+    pub const RENEWED_AFTER: u64 = 2;
+    pub const LAPSES_AFTER: u64 = 7;
+}
+
+/// When a hold could start, if it did not have to wait for the gang's other hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HoldOutlook {
+    /// Until there is room, and until the inputs are here too.
+    pub room_in: Micros,
+    pub start_in: Micros,
+    /// A task that was let into the hold's gap has overrun a guess.
+    pub is_overtaken: bool,
 }
 
 impl ToHost {
@@ -179,8 +209,9 @@ pub enum ToManager {
     Lending(AttemptId, bool),
     /// From a call that is running, for the job's agent.
     Request(AttemptId, Box<Request>),
-    /// A replica has become ready, or is so no longer.
+    /// A replica or a follower has become ready, or is so no longer.
     Probed(AttemptId, Probed),
+    Outlook(AttemptId, HoldOutlook),
 }
 
 /// An attempt that has started, as its host knows it.

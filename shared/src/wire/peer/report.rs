@@ -24,7 +24,15 @@ pub struct Report {
     /// The job that has the first claim on room that frees up.
     pub claim: Option<JobRank>,
     pub spare: Spare,
+    pub hold: Option<Box<WaitingHold>>,
     pub load: Load,
+}
+
+/// The one gang that waits on a host. A gang of a better rank may take its place, and would find this timeline.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WaitingHold {
+    pub job_rank: JobRank,
+    pub timeline: Timeline,
 }
 
 /// A host's room for opportunistic tasks. The rest of a report ignores such tasks, except for its [`Load`].

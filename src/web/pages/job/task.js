@@ -75,7 +75,7 @@ function Attempts({ job, task, params }) {
   if (!attempt) return null;
   const rows = task.attempts.map(
     (one, index) => html`<tr class=${index + 1 === number && task.attempts.length > 1 ? "chosen" : ""}>
-      <td><a href=${link({ task: task.index, attempt: index + 1, at: null })}>${index + 1}, on ${one.host}</a></td>
+      <td><a href=${link({ task: task.index, attempt: index + 1, at: null })}>${index + 1}, on ${one.hosts.join(", ")}</a></td>
       <td><${State} state=${stateOf(task, one)} /></td>
       <td>${one.class}</td>
       <td class="number">${duration(one.actual.runtime_ms)}</td>

@@ -46,7 +46,7 @@ function Row({ task, name, isChosen, onPick }) {
     ${
       task.reused_from
         ? html`<td colspan="4" class="quiet">reused from job ${task.reused_from}</td>`
-        : html`<td>${attempt && html`<a class="subtle" href=${link({ host: attempt.host, offset: null })} title="Only this host's tasks">${attempt.host}</a>`}</td>
+        : html`<td>${attempt && html`<a class="subtle" href=${link({ host: attempt.host, offset: null })} title="Only this host's tasks">${attempt.host}</a>`}${attempt && attempt.hosts.length > 1 && ` +${attempt.hosts.length - 1}`}</td>
     ${time(attempt, "wait_ms")}${time(attempt, "transfer_ms")}${time(attempt, "runtime_ms")}`
     }
   </tr>`;

@@ -12,8 +12,8 @@ use crate::plan::{Plan, path};
 
 pub(super) const KEYS: [&str; 2] = ["replicas", "ready"];
 /// The keys of a step that make no sense for a service.
-pub(super) const REFUSED: [&str; 9] =
-    ["each", "exclude", "out", "keep", "estimate", "max_parallel", "partial", "once", "optional"];
+pub(super) const REFUSED: [&str; 10] =
+    ["each", "exclude", "out", "keep", "estimate", "max_parallel", "partial", "once", "optional", "hosts"];
 /// The keys that mean something else for a service, so that it does not take them from `[defaults]`.
 pub(super) const OWN: [&str; 5] = ["after", "timeout", "retries", "uses", "in"];
 const MOST_REPLICAS: u32 = 1_000;

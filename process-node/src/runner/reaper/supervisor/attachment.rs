@@ -101,7 +101,14 @@ impl Supervisor {
             Order::Attach(settings) => self.attach(settings),
             Order::Close => self.close(),
             Order::Launch(attempt, launch, record) => self.launch(attempt, launch, record),
-            Order::Watch(attempt) => self.task_of(attempt).into_iter().for_each(|task| task.watched = true),
+            Order::Watch(attempt) => {
+                let Some(task) = self.task_of(attempt) else { return };
+                // The daemon may have read the log already, while this order was on its way.
+                task.watched = !std::mem::take(&mut task.has_untold_output);
+                if !task.watched {
+                    self.tell(&Event::Wrote(attempt));
+                }
+            }
             Order::Lease(lease_generation, until) => {
                 self.lease = self.lease.max((lease_generation, until));
                 self.enforce();

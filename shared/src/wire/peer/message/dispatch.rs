@@ -107,9 +107,10 @@ pub struct Work {
     pub outputs: Vec<OutputFile>,
     /// The step declares no outputs, and the only one of `outputs` is for whatever the task makes or changes.
     pub keeps_undeclared: bool,
-    /// `umask` and `has_stdin` are copied from the [`JobSpec`](crate::stored::spec::JobSpec).
+    /// These three are copied from the [`JobSpec`](crate::stored::spec::JobSpec).
     pub umask: Option<u32>,
     pub has_stdin: bool,
+    pub has_terminal: bool,
     pub environment: Option<Variables>,
     pub launch: Option<Arc<LaunchOptions>>,
     /// The attempt has a checkpoint directory, which starts as `checkpoint` or else empty.
@@ -119,9 +120,20 @@ pub struct Work {
     pub software: Option<Box<InputFile>>,
     /// For a replica: how to tell that it is ready, and the port that it had last.
     pub replica: Option<Box<(Probe, Option<u16>)>>,
+    pub gang: Option<Box<GangPlace>>,
 }
 
-/// What a replica's probe has last found.
+/// An attempt's place in a gang. The *leader*, of rank 0, runs the task's command. Each *follower* runs an agent, through
+/// which that command starts processes there.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GangPlace {
+    pub rank: u32,
+    pub size: u32,
+    /// The name of each follower's host, and its agent's address. The leader learns them as it is launched.
+    pub agents: Vec<(String, std::net::SocketAddr)>,
+}
+
+/// What a replica's probe has last found, or where a follower's agent listens.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Probed {
     pub address: std::net::SocketAddr,
@@ -153,6 +165,15 @@ impl Work {
     /// The time between TERM and KILL for an attempt that has a checkpoint to save. It is shorter if a regular task waits.
     pub const SAVING_TIME: Micros = Micros::from_secs(20);
     pub const HURRIED_SAVING_TIME: Micros = Micros::from_secs(5);
+
+    pub fn is_follower(&self) -> bool {
+        self.gang.as_ref().is_some_and(|gang| gang.rank > 0)
+    }
+
+    /// A follower can only read its task's checkpoint.
+    pub fn saves_checkpoints(&self) -> bool {
+        self.has_checkpoint && !self.is_follower()
+    }
 
     /// All that must be in the host's store before the attempt starts.
     pub fn files(&self) -> impl Iterator<Item = &InputFile> {

@@ -35,6 +35,21 @@ pub(super) struct Server {
 }
 
 impl Server {
+    /// `hosts` has each rank's. The ranks of one host are next to each other.
+    pub fn new(hosts: &[usize]) -> Self {
+        // MPICH repeats a mapping that is too short, so one round will do for ranks that go round the hosts.
+        let round =
+            hosts.iter().skip(1).position(|host| *host == hosts[0]).map_or(hosts.len(), |position| position + 1);
+        let hosts = if round > 1 { &hosts[..round] } else { hosts };
+        let (counts, mut first) = (Vec::from_iter(hosts.chunk_by(|a, b| a == b).map(<[usize]>::len)), 0);
+        let runs = counts.chunk_by(|a, b| a == b).map(|run| {
+            first += run.len();
+            format!(",({},{},{})", first - run.len(), run.len(), run[0])
+        });
+        let mapping = format!("(vector{})", String::from_iter(runs));
+        Self { values: HashMap::from([("PMI_process_mapping".into(), mapping)]), ..Self::default() }
+    }
+
     /// Adds a rank, and returns the end of its socket that its task is to have.
     pub fn add_rank(&mut self) -> io::Result<UnixStream> {
         let (own, other) = UnixStream::pair()?;
@@ -79,10 +94,6 @@ impl Server {
             "put" => {
                 self.values.insert(word("key").into(), word("value").into());
                 "put_result rc=0 msg=success".into()
-            }
-            // All ranks are on one host.
-            "get" if word("key") == "PMI_process_mapping" => {
-                format!("get_result rc=0 msg=success value=(vector,(0,1,{size}))")
             }
             "get" => match self.values.get(word("key")) {
                 Some(value) => format!("get_result rc=0 msg=success value={value}"),
