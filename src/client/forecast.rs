@@ -9,10 +9,16 @@ use apollo_shared::wire::client::rpc::{GetForecasts, GetTimetable};
 use apollo_shared::wire::forecast::{Forecast, Timetable};
 
 use super::Client;
+use crate::output::clock::now;
 use crate::output::json;
 
+/// Nothing tells when a held job will be released. The leader may still have what it forecast before the hold.
+fn has_one(job: &JobRecord) -> bool {
+    !job.state.has_ended() && !job.hold.applies(now())
+}
+
 async fn ask(client: &mut Client, jobs: impl Iterator<Item = &JobRecord>, is_optional: bool) -> Result<Vec<Forecast>> {
-    let jobs = Vec::from_iter(jobs.filter(|job| !job.state.has_ended()).map(|job| job.id));
+    let jobs = Vec::from_iter(jobs.filter(|job| has_one(job)).map(|job| job.id));
     if jobs.is_empty() {
         return Ok(Vec::new());
     }
@@ -34,7 +40,7 @@ pub async fn of_new(client: &mut Client, job: &JobRecord) -> Option<Forecast> {
 }
 
 pub async fn timetable(client: &mut Client, job: &JobRecord) -> Result<Option<Timetable>> {
-    if job.state.has_ended() {
+    if !has_one(job) {
         return Ok(None);
     }
     Ok(client.call(GetTimetable { job: job.id, is_forwarded: false }).await?)

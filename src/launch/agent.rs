@@ -13,7 +13,6 @@ use anyhow::{Context, Result};
 use apollo_process_node::runner::gang::{Description, Listing};
 use apollo_process_node::runner::reaper::signal_trees;
 use apollo_shared::transport::{SecureStream, Tcp};
-use parking_lot::Mutex;
 use rustix::fs::Mode;
 use rustix::io::FdFlags;
 use rustix::process::{Pid, Signal, kill_process};
@@ -21,7 +20,7 @@ use serde_bytes::ByteBuf;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, UnixStream};
 use tokio::process::{Child, Command};
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Mutex, Semaphore, mpsc, watch};
 use tokio::time::timeout;
 
 use super::hosts::{allow_many_files, description, set_limits};
@@ -91,13 +90,17 @@ impl Agent {
         match reader.next().await? {
             Request::Prepare => {
                 let followed = match self.gang.sandbox {
-                    Some(_) => mirror::follow(&self.gang, &self.known, &mut reader, &mut writer).await,
+                    Some(_) => {
+                        mirror::follow(&self.gang, &mut *self.known.lock().await, &mut reader, &mut writer).await
+                    }
                     None => Ok(()),
                 };
                 let variables = followed.map(|()| Vec::from_iter(std::env::vars_os()));
                 writer.send(&variables.map_err(|error| format!("on host `{}`: {error:#}", self.gang.hosts[0].0))).await
             }
-            Request::Gather => mirror::report(&self.gang, &self.known, &mut reader, &mut writer).await,
+            Request::Gather => {
+                mirror::report(&self.gang, &mut *self.known.lock().await, &mut reader, &mut writer).await
+            }
             Request::Run(spawn) => match self.start(spawn) {
                 Ok((child, pmi)) => attend(child, pmi, reader, writer).await,
                 Err(error) => {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, mpsc};
@@ -155,14 +156,22 @@ impl Hosts {
         outcome.recv()?
     }
 
+    /// Launchers may run at once. While one copies files into this sandbox, no other copies any in or out.
+    fn turn(&self, lock: impl Fn(&File) -> std::io::Result<()>) -> Result<Option<File>> {
+        let Some(path) = std::env::var_os(GANG).filter(|_| self.has_sandboxes()) else { return Ok(None) };
+        // NFS locks only a file that is open for writing.
+        let file = File::options().read(true).write(true).open(path)?;
+        lock(&file).map(|()| Some(file)).context("cannot lock the task's list of hosts")
+    }
+
     /// Brings these hosts' sandboxes up to date, and learns their variables.
     pub fn prepare(&mut self, hosts: impl Iterator<Item = usize>) -> Result<()> {
+        let _turn = self.turn(File::lock_shared)?;
         let prepared: Vec<_> = self.over_lines(hosts, async |lines| {
-            let news = lines[0].gang.sandbox.as_ref().map(|start| mirror::news(&lines[0].gang, &start.files));
             let prepare = async |line: &Line| {
                 let (mut reader, mut writer) = line.ask(&Request::Prepare).await?;
-                if let Some(news) = &news {
-                    mirror::lead(&line.gang, news, &mut reader, &mut writer).await?;
+                if line.gang.sandbox.is_some() {
+                    mirror::lead(&line.gang, &mut reader, &mut writer).await?;
                 }
                 let variables: Result<Vec<_>, String> = reader.next().await?;
                 anyhow::Ok((line.host, variables.map_err(anyhow::Error::msg)?))
@@ -173,8 +182,17 @@ impl Hosts {
         Ok(())
     }
 
-    /// Copies what has been written in these hosts' sandboxes into this one.
-    pub(super) fn gather(&self, hosts: impl Iterator<Item = usize>) -> Result<()> {
+    /// Copies what has been written in these hosts' sandboxes into this one, after processes that have ended with `status`.
+    /// Their failure counts before one of the copying.
+    pub(super) fn gather_after(&self, status: u8, hosts: impl Iterator<Item = usize>) -> Result<u8> {
+        match self.gather(hosts) {
+            Err(error) if status == 0 => Err(error),
+            _ => Ok(status),
+        }
+    }
+
+    fn gather(&self, hosts: impl Iterator<Item = usize>) -> Result<()> {
+        let _turn = self.turn(File::lock)?;
         self.over_lines(hosts.filter(|_| self.has_sandboxes()), async |lines| {
             for line in lines {
                 let (mut reader, mut writer) = line.ask(&Request::Gather).await?;

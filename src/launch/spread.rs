@@ -10,12 +10,14 @@ use super::{Hosts, Process, Step, run};
 use crate::output::usage;
 
 /// What makes `torchrun` one job on all hosts, where each would else run one of its own. It is for the process of this
-/// rank among `size`, one on each host. A command line that says how many hosts there are is left to itself.
+/// rank among `size`, one on each host. A command line that asks for another number of hosts is left to itself.
 pub fn torch_variables(process: &mut Process, rank: usize, size: usize) {
-    let is_told =
-        |word: &OsString| ["--standalone", "--nnodes"].iter().any(|flag| word.to_string_lossy().contains(flag));
+    let line = process.argv.join(" ".as_ref()).to_string_lossy().into_owned();
+    let told =
+        line.split_once("--nnodes").and_then(|(_, rest)| rest.get(1..)?.split(' ').next()?.parse::<usize>().ok());
     if let (Ok(leader), Ok(port)) = (std::env::var("APOLLO_LEADER"), std::env::var("APOLLO_PORT"))
-        && !process.argv.iter().any(is_told)
+        && !line.contains("--standalone")
+        && told.is_none_or(|told| told == size)
     {
         let own = [
             ("NNODES", size.to_string()),

@@ -134,10 +134,7 @@ pub fn run(step: &Step, hosts: &Hosts, processes: Vec<Process>) -> Result<u8> {
     }
     // A step that was stopped is no success, whatever its tasks exit with.
     let status = tasks.forced_status.unwrap_or(tasks.status).max(tasks.is_stopping.into());
-    match hosts.gather(BTreeSet::from_iter(places).into_iter().filter(|_| step.gathers)) {
-        Err(error) if status == 0 => Err(error),
-        _ => Ok(status),
-    }
+    hosts.gather_after(status, BTreeSet::from_iter(places).into_iter().filter(|_| step.gathers))
 }
 
 /// Blocks the forwarded signals and SIGCHLD. Returns a file to read them from, and the signal mask as it was.

@@ -125,7 +125,14 @@ pub(super) fn host(words: Vec<OsString>) -> Result<u8> {
     unsafe {
         command.pre_exec(|| Ok(rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(stdin()))?))
     };
-    let mut child = command.spawn().with_context(|| format!("cannot start {}", program.display()))?;
+    let mut child = match command.spawn() {
+        Ok(child) => child,
+        Err(error) => {
+            let status = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+            super::complain("apollo", &anyhow::anyhow!("cannot start {}: {error}", program.display()));
+            return Ok(status);
+        }
+    };
     drop(command);
     in_background(move || {
         while pass_on() {}

@@ -102,7 +102,7 @@ impl<'a> Row<'a> {
     }
 
     pub fn nodes(&self) -> u32 {
-        self.job.annotations.as_ref().map_or(1, |annotations| annotations.hosts)
+        self.job.annotations.as_ref().map_or(1, |annotations| annotations.hosts).max(1 + self.others.len() as u32)
     }
 
     /// On all its hosts together.

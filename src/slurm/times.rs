@@ -55,6 +55,8 @@ pub(super) fn moment(text: &str, now: Moment, is_ahead: bool) -> Result<Moment, 
         .ok_or_else(|| format!("`{text}` is not a moment; write now+10minutes, 16:00, tomorrow or 2027-01-31T16:00:00"))
 }
 
+const YEAR_9000: u64 = 221_845_392_000 * 1_000_000;
+
 fn read(text: &str, now: Moment, is_ahead: bool) -> Option<Moment> {
     if let Some(rest) = text.strip_prefix("now") {
         let Some((sign, rest)) = rest.split_at_checked(1) else { return Some(now) };
@@ -62,7 +64,7 @@ fn read(text: &str, now: Moment, is_ahead: bool) -> Option<Moment> {
         let (_, seconds) = UNITS.into_iter().find(|(name, _)| name.starts_with(unit))?;
         let span = u64::from(digits.parse::<u32>().ok()?).saturating_mul(seconds * 1_000_000);
         return match sign {
-            "+" => Some(Moment(now.0.saturating_add(span))),
+            "+" => Some(Moment(now.0.saturating_add(span))).filter(|at| at.0 < YEAR_9000),
             "-" => Some(Moment(now.0.saturating_sub(span))),
             _ => None,
         };
@@ -99,7 +101,9 @@ mod tests {
         assert_eq!(["now", "now+90", "NOW+2hours", "now-1day"].map(ahead), [0, 90, 7_200, -86_400].map(Ok));
         assert!(["noon", "04:30", "4:30pm", "tomorrow"].map(ahead).iter().all(|it| matches!(it, Ok(1..=90_000))));
         assert_eq!(ahead(&date(NOW)), Ok(0));
-        assert!(["soon", "now+", "now+1fortnight", "25:00"].map(ahead).iter().all(Result::is_err));
+        assert!(
+            ["soon", "now+", "now+1fortnight", "now+4294967295weeks", "25:00"].map(ahead).iter().all(Result::is_err)
+        );
     }
 
     proptest! {

@@ -60,6 +60,44 @@ fn each_sandbox_has_the_inputs_and_what_the_script_made_and_the_outputs_of_all_a
 }
 
 #[test]
+fn steps_that_run_at_once_lose_nothing_of_what_they_write() {
+    let [a, _b] = Host::cluster(4);
+    let step = "for n in 1 2 3 4 5; do head -c 1000000 /dev/zero >> res/$0; sleep 0.0$(($0 % 7)); done";
+    let script = format!("for i in $(seq 24); do srun -N1 -n1 --exclusive sh -c '{step}' $i & done; wait");
+    a.ok(&["run", "--hosts=2", "--cpus=4", "--sandbox", "-o", "res/", "-c", &script]);
+    let lengths = (1..=24).map(|i| a.dir.join(format!("res/{i}")).metadata().unwrap().len());
+    assert_eq!(Vec::from_iter(lengths), [5_000_000; 24]);
+}
+
+#[test]
+fn sandboxes_stay_alike_whatever_a_script_does_to_their_files() {
+    let [a, _b] = Host::cluster(1);
+    a.write("cfg", "given\n");
+    let script = r#"there() { spread -- sh -ec "[ \$APOLLO_RANK = 0 ] || { $1; }"; }
+        mv cfg aside; there 'test ! -e cfg'; mv aside cfg; there 'cat cfg'
+        mkdir -p a/b c; chmod 750 c; there 'stat -c %a c'
+        rm -r a; echo file > a; rmdir c; ln -s "$PWD/a" c; there 'cat a; test c -ef a'
+        rm a; mkdir a; echo inner > a/b; there 'cat c/b; rm -r a; echo back > a'; cat c"#;
+    assert_eq!(a.ok(&["run", "--hosts=2", "-i", "cfg", "-c", script]), "given\n750\nfile\ninner\nback\n");
+    let twins = "spread -- sh -c 'echo $APOLLO_RANK > one; touch -d @1000 one'";
+    a.apollo(&["run", "--hosts=2", "--sandbox", "-o", "one", "-c", twins]).exits(1).says("something else to `");
+}
+
+#[test]
+fn mpirun_shares_the_threads_and_brings_files_back_after_a_failure_too() {
+    let [a, _b] = Host::cluster(2);
+    if run(a.program("sh").args(["-c", "command -v mpiexec.mpich"])).code != 0 {
+        return skip("this test needs MPICH").unwrap_or(());
+    }
+    let gang = |words: &[&str]| a.ok(&[&["run", "--hosts=2", "--cpus=2"], words].concat());
+    assert_eq!(gang(&["--", "mpiexec.mpich", "printenv", "OMP_NUM_THREADS"]), "1\n".repeat(4));
+    assert_eq!(gang(&["-c", "mpiexec.mpich -ppn 1 -n 2 printenv OMP_NUM_THREADS"]), "2\n2\n");
+    let failing = "mpiexec.mpich -ppn 1 -n 2 sh -c '[ $PMI_RANK = 0 ] || { echo why > log; exit 3; }' >&2 || cat log";
+    assert_eq!(gang(&["--sandbox", "-c", failing]), "why\n");
+    assert_eq!(gang(&["-c", "spread -- sh -c 'echo $PET_NODE_RANK' --nnodes 2 | sort"]), "0\n1\n");
+}
+
+#[test]
 fn each_host_gives_its_own_gpus_and_holds_its_processes_to_the_limit() {
     let mut a = Host::new();
     a.up(&["--name=a", "--cpus=1", "--gpus=4,5"]);

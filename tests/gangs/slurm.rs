@@ -23,6 +23,11 @@ fn srun_lays_its_tasks_out_over_the_jobs_nodes() {
     assert_eq!(sorted(&hosts_of(&a, "last")[0].join("\n")), "b, c");
     assert_eq!(sh(&a, "squeue -h -t all -o '%D %C'; sacct -nXP -j 2 -o NNodes").stdout, "2 4\n3 6\n2 2\n3\n");
     sh(&a, "sbatch -N4 --wrap true").exits(1).says("4 hosts");
+    a.ok(&["run", "--hosts=2", "--cpus=2", "--", "true"]);
+    assert_eq!(sh(&a, "sacct -nXP -j 4 -o NNodes,AllocCPUS").stdout, "2|4\n");
+    let inner = "--wrap 'echo $PATH $GLOO_SOCKET_IFNAME $HYDRA_HOST_FILE; declare -F'";
+    let said = output_of(&a, "-N2", &format!("sbatch -Q -W -o inner {inner} >/dev/null; echo ${{APOLLO_GANG%/*}}"));
+    assert!(!a.read("inner").contains(said.trim()) && !a.read("inner").contains("mpirun"), "{}", a.read("inner"));
 }
 
 #[test]

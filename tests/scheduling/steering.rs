@@ -139,7 +139,7 @@ fn the_api_steers_a_job() {
     assert_eq!(api.post("jobs/1/hold", &json!(null)).json["held"], true);
     assert_eq!(api.post("jobs/1/update", &json!({ "name": "new", "keys": { "max_parallel": 2 } })).json["name"], "new");
     let bad = [json!({ "keys": { "run": "true" } }), json!({ "keys": { "cpus": 0 } }), json!({})];
-    assert_eq!(bad.map(|change| api.post("jobs/1/update", &change).status), [400; 3]);
+    assert_eq!(bad.map(|change| api.post("jobs/1/update", &change).status), [422; 3]);
     assert_eq!(api.post("jobs/1/tasks/1/cancel", &json!(null)).status, 200);
     assert_eq!(api.post("jobs/1/release", &json!(null)).json["held"], false);
     host.wait_for_tasks(&job, "running", 2);

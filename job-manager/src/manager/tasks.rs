@@ -172,7 +172,7 @@ impl TaskTable {
             Some(stop) => (stop.state, stop.cause.clone()),
             None if counts.failed > 0 || self.cause.is_some() => (JobState::Failed, self.cause.clone()),
             None if counts.cancelled > 0 && !self.plan().spec().is_executor => {
-                (JobState::Cancelled, Some("in part".into()))
+                (JobState::Cancelled, (counts.succeeded > 0).then(|| "in part".into()))
             }
             None => (JobState::Succeeded, None),
         }

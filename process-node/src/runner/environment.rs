@@ -36,17 +36,19 @@ pub(super) const DEVICE_ORDER: &str = "CUDA_DEVICE_ORDER";
 pub fn own_environment() -> impl Iterator<Item = (String, OsString)> {
     let threads = std::env::var_os(STEP_THREADS).or_else(|| std::env::var_os("APOLLO_CPUS"));
     let users = std::env::var(USER_THREADS).unwrap_or_default();
-    let is_in_gang = std::env::var_os(GANG).is_some();
+    let tools = std::env::var_os(GANG).and_then(|gang| Some(std::path::Path::new(&gang).parent()?.to_owned()));
     let is_given = move |name: &str, value: &OsString| match name {
         DEVICE_ORDER => threads.is_some(),
-        _ if is_in_gang && super::mpi::is_for_mpi(name) => true,
         _ if THREAD_COUNTS.contains(&name) => {
             threads.as_ref() == Some(value) && users.split(',').all(|own| own != name)
         }
         _ => false,
     };
     let all = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
-    all.filter(move |(name, value)| !is_given(name, value))
+    all.filter(move |(name, value)| !is_given(name, value)).filter_map(move |(name, value)| match &tools {
+        Some(tools) => super::gang::outside_gang(tools, &name, value).map(|value| (name, value)),
+        None => Some((name, value)),
+    })
 }
 
 /// An environment, as its differences from the daemon's.

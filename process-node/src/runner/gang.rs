@@ -23,8 +23,13 @@ use super::tools::{self, Tools};
 use crate::store::stamp;
 
 const GLOO_INTERFACE: &str = "GLOO_SOCKET_IFNAME";
-/// MPI's launchers, which in a sandbox are followed by a gathering of the files that their ranks have written.
-const MPI_LAUNCHERS: [&str; 4] = ["mpirun", "mpiexec", "mpirun.mpich", "mpirun.openmpi"];
+/// Has the value of [`GLOO_INTERFACE`], where that is not the user's choice.
+const OWN_INTERFACE: &str = "APOLLO_INTERFACE";
+/// MPI's launchers. Apollo starts them, to share out the threads among their ranks and to gather the ranks' files.
+const MPI_LAUNCHERS: [&str; 7] =
+    ["mpirun", "mpiexec", "mpirun.mpich", "mpiexec.mpich", "mpiexec.hydra", "mpirun.openmpi", "mpiexec.openmpi"];
+/// The file in a task's tools that lists each host with its number of ranks, as `host:4`.
+pub const MPICH_HOSTS: &str = "hosts.mpich";
 
 #[derive(Serialize, Deserialize)]
 pub struct Description {
@@ -53,37 +58,67 @@ pub type Listing = BTreeMap<OsString, Version>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Version {
-    Directory,
-    Link(OsString),
-    File { length: u64, modified: i64, mode: u32 },
+    /// Its owner's permissions are always all, so that files can be copied into it.
+    Directory {
+        mode: u32,
+    },
+    /// With a `place`, the target lies below that one of [`Description::places`].
+    Link {
+        place: Option<usize>,
+        target: OsString,
+    },
+    File {
+        length: u64,
+        modified: i64,
+        mode: u32,
+    },
 }
 
 impl Version {
-    /// `None` for what cannot be copied, such as a socket.
-    pub fn of(path: &Path, meta: &Metadata) -> Option<Self> {
-        match meta.file_type() {
-            kind if kind.is_dir() => Some(Self::Directory),
-            kind if kind.is_symlink() => fs::read_link(path).ok().map(|target| Self::Link(target.into())),
-            kind => kind.is_file().then(|| Self::File {
-                length: meta.len(),
-                modified: stamp::modified(meta).0,
-                mode: meta.mode() & 0o777,
-            }),
+    /// `None` for what is not there or cannot be copied, such as a socket.
+    pub fn at(path: &Path, places: &[OsString]) -> Option<Self> {
+        let meta = path.symlink_metadata().ok()?;
+        if meta.is_symlink() {
+            let target = fs::read_link(path).ok()?;
+            let below = places.iter().enumerate().find_map(|(at, place)| Some((at, target.strip_prefix(place).ok()?)));
+            return Some(Self::Link { place: below.map(|it| it.0), target: below.map_or(&*target, |it| it.1).into() });
         }
+        Self::of_file(&meta).or(meta.is_dir().then(|| Self::Directory { mode: meta.mode() & 0o777 | 0o700 }))
+    }
+
+    pub fn of_file(meta: &Metadata) -> Option<Self> {
+        let (length, modified, mode) = (meta.len(), stamp::modified(meta).0, meta.mode() & 0o777);
+        meta.is_file().then_some(Self::File { length, modified, mode })
     }
 }
 
-/// Files that vanish meanwhile are left out.
-pub fn list(root: &Path) -> Listing {
-    let found = WalkDir::new(root).min_depth(1).into_iter().flatten().filter_map(|entry| {
-        let version = Version::of(entry.path(), &entry.path().symlink_metadata().ok()?)?;
-        Some((entry.path().strip_prefix(root).ok()?.into(), version))
-    });
+/// The files below the first of `places`. Those that vanish meanwhile are left out.
+pub fn list(places: &[OsString]) -> Listing {
+    let Some(root) = places.first() else { return Listing::new() };
+    let found =
+        WalkDir::new(root).min_depth(1).into_iter().flatten().filter_map(|entry| {
+            Some((entry.path().strip_prefix(root).ok()?.into(), Version::at(entry.path(), places)?))
+        });
     found.collect()
 }
 
 pub fn fingerprint(value: &OsStr) -> u64 {
     blake3::hash(value.as_encoded_bytes()).as_bytes().first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes))
+}
+
+fn function_variable(name: &str) -> String {
+    format!("BASH_FUNC_{name}%%")
+}
+
+/// A variable of a process in a gang, without what holds only for that gang. `tools` is the gang's folder of those.
+pub(super) fn outside_gang(tools: &Path, name: &str, value: OsString) -> Option<OsString> {
+    let is_gangs = match name {
+        "PATH" => return std::env::join_paths(std::env::split_paths(&value).filter(|folder| folder != tools)).ok(),
+        GLOO_INTERFACE => std::env::var_os(OWN_INTERFACE).is_some_and(|own| own == value),
+        _ if MPI_LAUNCHERS.into_iter().any(|launcher| function_variable(launcher) == name) => true,
+        _ => mpi_variables(tools).iter().any(|(own, _)| own == name),
+    };
+    (!is_gangs).then_some(value)
 }
 
 /// An attempt of a gang on this host.
@@ -104,7 +139,12 @@ impl Member<'_> {
         if self.place.rank > 0 {
             (launch.argv, launch.timeout, launch.warning) = Default::default();
             self.tools.wrap(launch, tools::AGENT);
-        } else if self.has_other_sandboxes() {
+            return;
+        }
+        if self.place.size > 1 && launch.argv.first().is_some_and(|it| MPI_LAUNCHERS.iter().any(|name| it == name)) {
+            self.tools.wrap(launch, tools::MPIRUN);
+        }
+        if self.has_other_sandboxes() {
             self.tools.wrap(launch, tools::GATHER);
         }
     }
@@ -121,18 +161,22 @@ impl Member<'_> {
         [("spread", "spread"), ("srun", tools::SRUN), ("apollo-rsh", tools::RSH)]
             .iter()
             .try_for_each(|it| tools.add(it.0, &[it.1]))?;
-        for name in MPI_LAUNCHERS.into_iter().filter(|_| self.has_other_sandboxes()) {
-            tools.add(name, &[tools::MPIRUN, name])?;
+        for name in MPI_LAUNCHERS.into_iter().filter(|_| place.size > 1) {
             // A function is found first even after a script has put its MPI at the head of the `PATH`.
-            launch
-                .env
-                .push((format!("BASH_FUNC_{name}%%"), format!("() {{ \"${{{GANG}%/*}}/{name}\" \"$@\"\n}}").into()));
+            let body = format!("() {{ \"${{{GANG}%/*}}/apollo\" {} {name} \"$@\"\n}}", tools::MPIRUN);
+            launch.env.push((function_variable(name), body.into()));
+            // This hides the real one from `which`, so it is only for where the task cannot do without.
+            if self.has_other_sandboxes() {
+                tools.add(name, &[tools::MPIRUN, name])?;
+            }
         }
         // PyTorch would offer its peers the address of this machine's name, which is often a loopback address.
         let is_given = std::env::var_os(GLOO_INTERFACE).is_some() || launch.env.iter().any(|it| it.0 == GLOO_INTERFACE);
         let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
         let interface = interfaces.into_iter().find(|interface| interface.ip() == own.1.ip() && !is_given);
-        launch.env.extend(interface.map(|interface| (GLOO_INTERFACE.into(), interface.name.into())));
+        if let Some(interface) = interface {
+            launch.env.extend([GLOO_INTERFACE, OWN_INTERFACE].map(|name| (name.into(), (&interface.name).into())));
+        }
         tools.put_on_path(launch);
         launch.env.push((GANG.into(), tools.dir.join("gang").into()));
         let mut given = BTreeMap::from_iter(std::env::vars_os().filter(|(name, _)| !launch.unset.contains(name)));
@@ -145,14 +189,15 @@ impl Member<'_> {
         let inside = Path::new(&launch.dir).strip_prefix(stem).unwrap_or(Path::new(""));
         let kept =
             |path: &str| if work.keeps_undeclared { PathBuf::new() } else { inside.join(path).components().collect() };
+        let places = Vec::from_iter([Some(*stem), software].into_iter().flatten().map(OsString::from));
         let start =
-            || SandboxStart { outputs: work.outputs.iter().map(|it| kept(&it.path)).collect(), files: list(stem) };
+            || SandboxStart { outputs: work.outputs.iter().map(|it| kept(&it.path)).collect(), files: list(&places) };
         let description = Description {
             rank: place.rank,
             secret,
             hosts,
-            places: [Some(*stem), software].into_iter().flatten().map(Into::into).collect(),
             sandbox: self.has_other_sandboxes().then(start),
+            places,
             given: given.into_iter().map(|(name, value)| (name, fingerprint(&value))).collect(),
         };
         fs::write(tools.dir.join("gang"), WIRE.encode(&description))
@@ -167,7 +212,7 @@ impl Member<'_> {
         let word = |(name, at): &(String, SocketAddr)| {
             if addresses.len() == hosts.len() { at.ip().to_string() } else { name.clone() }
         };
-        for (file, between) in [("hosts.mpich", ":"), ("hosts.openmpi", " slots=")] {
+        for (file, between) in [(MPICH_HOSTS, ":"), ("hosts.openmpi", " slots=")] {
             let lines =
                 hosts.iter().zip(slots.clone()).map(|(host, slots)| format!("{}{between}{slots}\n", word(host)));
             fs::write(dir.join(file), String::from_iter(lines))?;

@@ -6,17 +6,12 @@ use std::path::Path;
 /// Open MPI has moved its launcher's settings from the first prefix to the second, and renamed `rsh` to `ssh`.
 const OPEN_MPI: [(&str, &str); 2] = [("OMPI_MCA_", "rsh"), ("PRTE_MCA_", "ssh")];
 
-/// Whether a variable is one of those that tell MPI about a gang's hosts.
-pub(super) fn is_for_mpi(name: &str) -> bool {
-    mpi_variables(Path::new("")).iter().any(|(own, _)| own == name)
-}
-
 pub(super) fn mpi_variables(tools: &Path) -> Vec<(String, OsString)> {
     let path = |name: &str| tools.join(name).into_os_string();
     // Without `HYDRA_ENV` each rank would get the first host's variables, and so the ids of that host's GPUs.
     let hydra =
         [("HYDRA_RMK", "user"), ("HYDRA_BOOTSTRAP", "rsh"), ("HYDRA_ENV", "none")].map(|(name, it)| (name, it.into()));
-    let files = [("HYDRA_HOST_FILE", path("hosts.mpich")), ("HYDRA_BOOTSTRAP_EXEC", path("apollo-rsh"))];
+    let files = [("HYDRA_HOST_FILE", path(super::gang::MPICH_HOSTS)), ("HYDRA_BOOTSTRAP_EXEC", path("apollo-rsh"))];
     let mut all = Vec::from_iter(hydra.into_iter().chain(files).map(|(name, value)| (name.to_owned(), value)));
     for (prefix, agent) in OPEN_MPI {
         let settings = [

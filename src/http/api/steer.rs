@@ -72,7 +72,7 @@ pub(super) async fn update_job(
         let update = Update { name, priority, keys: steer::step_update(keys)?, ..Update::default() };
         steer::update(&mut client, &job, update, &steps, !wait_for_hosts).await
     };
-    let job = changed.await.map_err(Error::blaming(StatusCode::BAD_REQUEST))?;
+    let job = changed.await.map_err(Error::blaming(StatusCode::UNPROCESSABLE_ENTITY))?;
     Ok(Json(Job::new(&mut client, &job, None).await?))
 }
 

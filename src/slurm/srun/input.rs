@@ -1,9 +1,10 @@
 //! The standard input of a step's tasks.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, PipeWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, ErrorKind, IsTerminal, PipeWriter, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -17,6 +18,7 @@ const CHUNK: usize = 64 << 10;
 const LONGEST_SPOOL: u64 = 1 << 30;
 /// After a task has waited this long for another, `srun` says why.
 const STALL: Timespec = Timespec { tv_sec: 5, tv_nsec: 0 };
+const BACKGROUND_GAP: Duration = Duration::from_millis(100);
 
 /// Opens one stdin for each task. If they cannot each read the source by themselves, it also returns a [`Broadcast`] to run.
 pub(super) fn open(input: &Input, tasks: u32) -> Result<(Vec<OwnedFd>, Option<Broadcast>)> {
@@ -106,6 +108,10 @@ impl Broadcast {
                         self.spooled += read as u64;
                     }
                     Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+                    // The step is in the background, so what is typed is not for it.
+                    Err(error) if error.raw_os_error() == Some(libc::EIO) && source.is_terminal() => {
+                        std::thread::sleep(BACKGROUND_GAP)
+                    }
                     Err(error) => return Err(error),
                 }
             }
