@@ -5,7 +5,7 @@ use apollo_bench::cores::on_all_cores;
 use apollo_simulator::faults::{self, Sabotage, Tally};
 use clap::Parser;
 
-const MOST_SHOWN: usize = 10;
+const MOST_SHOWN: usize = 30;
 
 #[derive(Parser)]
 struct Args {

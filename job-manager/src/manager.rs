@@ -296,6 +296,11 @@ impl Manager {
         is_obeyed
     }
 
+    /// The number of the last line that the job's agent has opened to this manager.
+    pub fn line(&self) -> Option<u32> {
+        Some(self.job.calls.line.number()).filter(|&number| number > 0)
+    }
+
     pub fn on_hangup(&mut self, now: Moment, line: u32) {
         if line == self.job.calls.line.number() {
             self.job.calls.line.on_broken(now);

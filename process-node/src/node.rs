@@ -132,6 +132,7 @@ impl Node {
     pub fn handle(&mut self, now: Moment, input: Input) {
         match input {
             Input::Packet(packet) => self.on_packet(now, packet),
+            Input::RoundTrip(host, time) => self.view.on_round_trip(host, time),
             Input::Host(host) => self.on_host(now, *host),
             Input::Job(job) => self.on_job(now, *job),
             Input::Loaded(assignment) => self.on_loaded(now, *assignment),

@@ -17,6 +17,7 @@ use apollo_shared::stored::record::{HostRecord, Pool};
 use apollo_shared::stored::spec::Needs;
 use apollo_shared::tuning::Tuning;
 use apollo_shared::view::ClusterView;
+use apollo_shared::wire::peer::message::LOOKAHEAD;
 use apollo_shared::wire::peer::report::Report;
 use ndarray::Array3;
 use rustc_hash::FxHashMap;
@@ -85,6 +86,8 @@ pub struct View {
     sizes: Sizes,
     /// The hosts that are near their disk budgets.
     pressed: BTreeSet<HostId>,
+    /// The round trip to each host that is far away, in view or not.
+    far: FxHashMap<HostId, Micros>,
 }
 
 impl View {
@@ -100,6 +103,7 @@ impl View {
             filled: (1, 1),
             sizes: Sizes::default(),
             pressed: BTreeSet::new(),
+            far: FxHashMap::default(),
         }
     }
 
@@ -113,6 +117,9 @@ impl View {
             return false;
         }
         let (id, was_large) = (record.id, self.roster.is_large());
+        if record.is_history() {
+            self.far.remove(&id);
+        }
         if record.is_history() && self.positions.contains_key(&id) {
             self.exclude(|_, other| other == id);
         }
@@ -179,6 +186,14 @@ impl View {
         }
         self.mark_stale(position);
         Heard::Again
+    }
+
+    pub fn on_round_trip(&mut self, id: HostId, time: Micros) {
+        if time > LOOKAHEAD {
+            self.far.insert(id, time)
+        } else {
+            self.far.remove(&id)
+        };
     }
 
     pub fn on_down(&mut self, id: HostId) {

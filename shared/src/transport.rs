@@ -1,6 +1,7 @@
 //! How frames travel: over QUIC between hosts that hold the same token, or over any other byte stream.
 
 mod channel;
+mod congestion;
 mod endpoint;
 mod frames;
 mod tcp;

@@ -106,6 +106,9 @@ pub trait ClusterView {
     /// How long overdue the host's next report is.
     fn silence(&self, now: Moment, id: HostId) -> Micros;
 
+    /// How long a message to the host and its answer take. It is zero for a host that is near.
+    fn round_trip(&self, id: HostId) -> Micros;
+
     /// How long the host's link should still be busy with fetches, ours included.
     fn fetching(&self, now: Moment, id: HostId) -> Micros;
 

@@ -65,6 +65,39 @@ fn a_host_that_is_referred_to_a_dead_one_gets_the_file_from_its_source() {
 }
 
 #[test]
+fn a_large_file_comes_from_all_its_holders_and_from_the_rest_when_one_dies() {
+    let Some((mut hosts, _holders)) = isolated_hosts::<3>() else { return };
+    hosts[0].up(&["--listen=:7477"]);
+    let token = hosts[0].token();
+    hosts[1..].iter_mut().for_each(|host| host.join("10.77.0.1", &token, &["--listen=:7477"]));
+    hosts[0].wait_for_voters(3);
+    let shape = |host: &Host, how: &str| {
+        run(host.program("sh").args(["-c", &format!("PATH=$PATH:/usr/sbin:/sbin tc qdisc {how}")])).exits(0);
+    };
+    let job = format!(
+        "step.make = {{ on.name = 'node2', out.f = 'big', run = 'head -c 40M < <(seq 9999999) > $f' }}
+        step.copy = {{ on.name = 'node3', in.f = 'big', run = \"{}\" }}
+        step.read = {{ on.name = 'node1', after = ['copy'], in.f = 'big', run = 'cmp $f <(seq 9999999 | head -c 40M)' }}",
+        hosts[0].gate("go")
+    );
+    run(hosts[0].program("sh").args(["-c", "echo \"$0\" > job.toml", &job])).exits(0);
+    let job = hosts[0].submit(&["job.toml"]);
+    wait_until("the copy has been made", || hosts[0].list(&["tasks", &job])[1]["state"] == "running");
+    hosts[1..].iter().for_each(|host| shape(host, "add dev eth0 root tbf rate 8mbit burst 32kb latency 50ms"));
+    let sent = |host: &Host| -> u64 {
+        let counters = run(host.program("sh").args(["-c", "awk '/eth0/ { print $10 }' /proc/net/dev"]));
+        counters.exits(0).stdout.trim().parse().unwrap()
+    };
+    let before = [sent(&hosts[1]), sent(&hosts[2])];
+    hosts[0].open("go");
+    wait_until("both have sent a part", || (0..2).all(|at| sent(&hosts[1 + at]) > before[at] + (2 << 20)));
+    hosts[1].crash();
+    shape(&hosts[2], "del dev eth0 root");
+    hosts[0].ok(&["wait", &job]);
+    assert_eq!(hosts[0].outcomes(&job), [["succeeded"]; 3]);
+}
+
+#[test]
 fn a_slow_fetch_shows_how_far_it_has_come_and_when_it_should_end() {
     let Some(([mut a, mut b], _holders)) = isolated_hosts() else { return };
     a.up(&["--listen=:7477"]);

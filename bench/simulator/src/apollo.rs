@@ -27,7 +27,7 @@ use apollo_shared::stored::spec::Submission;
 use apollo_shared::tuning::Tuning;
 use apollo_shared::wire::client::directory::DirectoryMatch;
 use apollo_shared::wire::peer::lease::{Grant, Renewal};
-use apollo_shared::wire::peer::message::{Dispatch, Exit, Probed};
+use apollo_shared::wire::peer::message::{Dispatch, Exit, LOOKAHEAD, Probed};
 use apollo_shared::wire::peer::report::Sending;
 
 use crate::Outcome;
@@ -101,6 +101,11 @@ pub(super) fn run<'a>(
             Event::Own(Happened::Input(host, input)) => {
                 if matches!(input, Input::Fetched(..)) {
                     cluster.look_at_traffic_in(cluster.world.setup.delay);
+                }
+                if let (Input::Packet(packet), round_trip) = (&input, cluster.world.setup.delay * 2)
+                    && round_trip > LOOKAHEAD
+                {
+                    cluster.nodes[host].handle(cluster.world.now(), Input::RoundTrip(packet.from, round_trip));
                 }
                 cluster.feed(host, input)
             }

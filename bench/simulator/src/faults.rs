@@ -24,7 +24,6 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use apollo_process_node::ledger::leader::controller::Controller;
 use apollo_process_node::ledger::state::{MemoryRecords, apply};
-use apollo_process_node::node::Input;
 use apollo_shared::model::ids::HostId;
 use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::stored::record::Command;
@@ -34,7 +33,7 @@ use fastrand::Rng;
 
 use self::checks::Checks;
 pub use self::checks::Tally;
-use self::events::{Act, Event, Local};
+use self::events::{Act, Event};
 use self::executor::Executor;
 use self::machine::Machine;
 use self::script::{Fault, Script, Weather};
@@ -152,7 +151,7 @@ impl Cluster<'_> {
                 Event::Submit(job) => self.submit(job)?,
                 Event::Packet(to, packet) => {
                     if let Some(to) = self.place_of(to) {
-                        self.on_local(to, self.machines[to].life, Local::Input(Input::Packet(packet)))?
+                        self.on_packet(to, packet)?
                     }
                 }
                 Event::Local(host, life, local) => self.on_local(host, life, local)?,

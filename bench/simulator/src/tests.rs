@@ -69,6 +69,16 @@ fn each_checker_catches_its_fault() {
 }
 
 #[test]
+fn a_far_host_is_kept_busy_with_short_tasks_and_gets_none_of_a_chain() {
+    let far = Setup { delay: Micros::from_millis(80), ..Setup::new(2, 2) };
+    let array = job("axes.i.range = '1-2000'\nstep.nap = { each = 'i', estimate = '50ms' }");
+    assert!(job_time(&far, &[array]) < 1.1 * 25.0);
+    let link = |number: u32| format!("step.s{} = {{ after = ['s{number}'] }}\n", number + 1);
+    let chain = job(&format!("defaults.estimate = '50ms'\nstep.s0 = {{}}\n{}", String::from_iter((0..99).map(link))));
+    assert!(job_time(&far, &[chain]) < 1.2 * 5.0);
+}
+
+#[test]
 fn a_task_leaves_its_data_only_when_that_ends_it_sooner() {
     let text = |queue| {
         format!(

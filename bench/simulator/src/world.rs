@@ -363,7 +363,8 @@ impl<'a, E> World<'a, E> {
 
     /// Checks that all of one host's processes fit on it. Call it once the host's effects have been carried out.
     pub fn check_spare(&mut self, processes: impl Iterator<Item = Process>) {
-        let checked = self.checks.spare(processes.filter_map(|process| Some(&self.processes.get(&process.0)?.0)));
+        let checked =
+            self.checks.spare(self.jobs, processes.filter_map(|process| Some(&self.processes.get(&process.0)?.0)));
         self.check(checked);
     }
 

@@ -15,6 +15,7 @@ use apollo_shared::model::time::{Moment, Timing};
 use apollo_shared::stored::record::{Batch, Supersession};
 use apollo_shared::stored::spec::{Listing, Segment};
 use apollo_shared::wire::peer::message::Exit;
+use rustc_hash::FxHashSet;
 
 use super::files::Catalog;
 use super::tasks::TaskTable;
@@ -52,11 +53,15 @@ pub struct Growth {
     /// The results of the attempts whose values are [`Admission::Pending`].
     pub held: Vec<(AttemptId, Timing, Exit)>,
     replacement: Option<Replacement>,
+    /// Under an earlier manager, some place has got other values.
+    pub has_superseded: bool,
 }
 
 impl Growth {
     pub fn new(plan: &Plan) -> Self {
-        Self { recorded: plan.segments().len() as u32, unsent: VecDeque::new(), held: Vec::new(), replacement: None }
+        let places = FxHashSet::from_iter(plan.segments().iter().map(|segment| (segment.axis, &segment.within)));
+        let (recorded, has_superseded) = (plan.segments().len() as u32, places.len() < plan.segments().len());
+        Self { recorded, unsent: VecDeque::new(), held: Vec::new(), replacement: None, has_superseded }
     }
 
     pub fn is_replacing(&self) -> bool {

@@ -300,7 +300,10 @@ impl Round<'_> {
         if class == Class::Regular && required != Some(Class::Opportunistic) {
             let needs = self.job.viewers.needs(step, ready.shape.tier);
             decided.is_short_of_tokens = true;
-            self.quota.on_short(cx.now, || cx.view.slots(needs) > 0);
+            // No tokens are asked for a task that has too few hosts, so it must not wait for them to look for more.
+            let has_hosts = cx.view.slots(needs) >= step.host_count().into();
+            decided.unplaced.extend((!has_hosts).then_some(ready));
+            self.quota.on_short(cx.now, has_hosts);
             decided.lack = decided.lack.or(required.map(|_| Lack::Tokens));
             let look_at = self.job.tasks.turns.on_short_of_tokens(cx.now, ready.step, ready.task);
             look_at.into_iter().for_each(|at| self.job.out.wake_by(at));

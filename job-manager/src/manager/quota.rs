@@ -150,8 +150,8 @@ impl Quota {
     }
 
     /// A task has found no token. If the leader lent all that was asked, it may well have more.
-    pub fn on_short(&mut self, now: Moment, fits_a_host: impl FnOnce() -> bool) {
-        if self.was_served && fits_a_host() {
+    pub fn on_short(&mut self, now: Moment, has_hosts: bool) {
+        if self.was_served && has_hosts {
             self.was_served = false;
             (self.awaited, self.is_urgent) = (Some(now + ANSWER_TIME), true);
         }
@@ -224,6 +224,10 @@ impl Quota {
         }
         let attempts = || tasks.attempts().values();
         let running = || attempts().find(|it| it.info.class == Class::Regular).map(|it| it.ready.need(plan));
+        let has_replicas = self.is_rationed() && plan.steps().any(|(_, step)| step.service.is_some());
+        let replicas = attempts().take_while(|_| has_replicas);
+        let replicas =
+            replicas.filter(|it| it.info.class == Class::Regular && plan.step(it.ready.step).service.is_some());
         let oldest = attempts().next().and_then(|attempt| attempt.started);
         (self.asked, self.had_backlog, self.reported_use) = (wanted, graph.backlog() > 0, totals.used.total().cpus);
         Demand {
@@ -234,6 +238,7 @@ impl Quota {
             used: totals.used,
             loaned: totals.loaned,
             yielding: totals.yielding,
+            for_good: replicas.map(|it| it.ready.need(plan)).sum(),
             wants_loan,
             is_lasting: totals.lasting > 0 || oldest.is_some_and(|started| now - started > LASTING),
             wanted,

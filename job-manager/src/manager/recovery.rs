@@ -354,6 +354,9 @@ impl Recovery {
         if job.gangs.is_follower(id) {
             if let Some(exit) = listed.held.exit {
                 job.on_follower_ended(cx.now, id, exit.ending, exit.usage);
+            } else if job.gangs.member_mut(id).is_some_and(|member| member.ended.is_some()) {
+                // It was given up, and the word of that has been lost.
+                job.out.defer(listed.host, ToHost::Supersede(id));
             }
             return;
         }
@@ -367,15 +370,23 @@ impl Recovery {
                 false => self.catch_up(cx.now, job, listed),
             };
         }
+        // Nothing tells which values an unrecorded attempt has followed from. But none that is exclusive still runs on old ones.
+        let may_be_void = || {
+            let step = job.tasks.step_of(task);
+            job.growth.has_superseded && step.lists().is_none() && !(step.is_exclusive() && listed.was_running)
+        };
         // A gang of which the ledger knows nothing was never launched.
         let is_wanted = job.tasks.plan().contains(task)
             && !is_gang
             && !job.out.superseded.contains(&id)
             && match recorded_ending(job, task, id) {
                 Some(ending) => ending == Some(Ending::Lost) && job.may_revive(task) && listed.is_worth_reviving(),
-                None => id.epoch != job.out.epoch && !listed.is_outlived(cx.view, job),
+                None => id.epoch != job.out.epoch && !listed.is_outlived(cx.view, job) && !may_be_void(),
             };
-        if !is_wanted {
+        if !is_wanted && listed.was_running {
+            // Even if it is owed a receipt, as a follower is that was given up.
+            job.out.defer(listed.host, ToHost::Supersede(id));
+        } else if !is_wanted {
             dismiss(job, listed.host, id);
         } else {
             job.out.hosts_used.insert(listed.host);

@@ -5,11 +5,12 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use apollo_shared::codec::WIRE;
 use apollo_shared::model::ids::{Boot, HostId, LedgerGeneration};
 use apollo_shared::stored::record::HostRecord;
-use apollo_shared::transport::{Channel, DATAGRAM_BUDGET, DialError, Endpoint, SILENCE, frame};
+use apollo_shared::transport::{Channel, DATAGRAM_BUDGET, DialError, Endpoint, FrameError, SILENCE, frame};
 use apollo_shared::wire::client::rpc::{Call, Refusal};
 use apollo_shared::wire::peer::message::{Hello, Packet};
 use apollo_shared::wire::peer::note::Note;
@@ -21,6 +22,7 @@ use crate::store::home::Contact;
 
 /// The most packets that may wait for one host. More are dropped, and the node sends their messages again.
 const OUTBOX: usize = 256;
+const PARTS_OF_SILENCE: u32 = 4;
 
 /// The queue of packets for one host. `None` until there is something to send.
 type Outbox = Option<mpsc::Sender<Packet>>;
@@ -184,12 +186,37 @@ impl Peers {
 
     /// A new stream for requests.
     pub async fn channel(&self, host: HostId) -> Result<Channel, Refusal> {
+        Ok(self.open_channel(host).await?.0.patient_for(SILENCE))
+    }
+
+    /// A channel that waits for as long as it takes, and what resolves once nothing at all comes from its host any more.
+    pub async fn watched_channel(&self, host: HostId) -> Result<(Channel, impl Future<Output = Refusal>), Refusal> {
+        let (channel, connection) = self.open_channel(host).await?;
+        // The wait is cut into parts, so that a pause of this process is not mistaken for silence at the other end.
+        let silence = async move {
+            let (mut heard, mut silent_parts) = (0, 0);
+            while silent_parts < PARTS_OF_SILENCE {
+                tokio::time::sleep(SILENCE / PARTS_OF_SILENCE).await;
+                let before = std::mem::replace(&mut heard, connection.stats().udp_rx.datagrams);
+                silent_parts = if before == heard { silent_parts + 1 } else { 0 };
+            }
+            FrameError::Silent.into()
+        };
+        Ok((channel, silence))
+    }
+
+    /// With the queues on the way. It is zero for a host with no connection.
+    pub fn round_trip(&self, host: HostId) -> Duration {
+        self.line(host).and_then(|line| Some(line.route.borrow().live()?.rtt())).unwrap_or_default()
+    }
+
+    async fn open_channel(&self, host: HostId) -> Result<(Channel, Connection), Refusal> {
         let unreachable =
             |reason: String| Refusal::Unreachable(format!("host `{}` is out of reach: {reason}", self.name(host)));
         let line = self.line(host).ok_or_else(|| unreachable("it is not known here".into()))?;
         let connection = line.connection().await.map_err(unreachable)?;
         let (writer, reader) = connection.open_bi().await.map_err(|error| unreachable(error.to_string()))?;
-        Ok(Channel::new(reader, writer).patient_for(SILENCE).holding(line.users.clone()))
+        Ok((Channel::new(reader, writer).holding(line.users.clone()), connection))
     }
 }
 

@@ -149,7 +149,7 @@ impl Managers {
     /// Drops the job's manager if it is older than `epoch`. Its attempts go on, for its successor to adopt.
     pub fn depose(&mut self, job: JobId, epoch: Epoch) {
         if self.managers.get(&job).is_some_and(|manager| manager.epoch() < epoch) {
-            self.remove(job);
+            self.replace(job);
         }
     }
 
@@ -158,7 +158,7 @@ impl Managers {
     pub fn keep_only(&mut self, managed: &BTreeSet<(JobId, Epoch)>) {
         for job in Vec::from_iter(self.jobs()) {
             if !self.managers[&job].is_ending() && !managed.contains(&(job, self.managers[&job].epoch())) {
-                self.remove(job);
+                self.replace(job);
             }
         }
     }
@@ -173,6 +173,12 @@ impl Managers {
 
     pub fn hosts_relied_on(&self, hosts: &mut FxHashSet<HostId>) {
         self.managers.values().for_each(|manager| hosts.extend(manager.hosts_relied_on()));
+    }
+
+    /// The job's next manager may be on this host too, and its agent must tell that one all that it knows.
+    fn replace(&mut self, job: JobId) {
+        let line = self.remove(job).and_then(|manager| manager.line());
+        self.effects.extend(line.map(|line| Effect::HangUp(job, line)));
     }
 
     fn remove(&mut self, job: JobId) -> Option<Manager> {

@@ -26,6 +26,8 @@ use crate::runner::{Measurement, Queued, RunMode, Survivor};
 #[derive(Debug)]
 pub enum Input {
     Packet(Packet),
+    /// The shortest that the network has shown to this host.
+    RoundTrip(HostId, Micros),
     /// From the ledger's feed: a host's record has changed.
     Host(Box<HostRecord>),
     /// From the ledger's feed: a job that this host manages, is to manage, or managed until now.

@@ -46,7 +46,7 @@ pub fn own_environment() -> impl Iterator<Item = (String, OsString)> {
     };
     let all = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)));
     all.filter(move |(name, value)| !is_given(name, value)).filter_map(move |(name, value)| match &tools {
-        Some(tools) => super::gang::outside_gang(tools, &name, value).map(|value| (name, value)),
+        Some(tools) => super::mpi::outside_gang(tools, &name, value).map(|value| (name, value)),
         None => Some((name, value)),
     })
 }

@@ -17,19 +17,11 @@ use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
 
 use super::environment::GANG;
-use super::mpi::mpi_variables;
+pub use super::mpi::MPICH_HOSTS;
+use super::mpi::{GLOO_INTERFACE, MPI_LAUNCHERS, OWN_INTERFACE, function_variable, mpi_variables};
 use super::reaper::protocol::Launch;
 use super::tools::{self, Tools};
 use crate::store::stamp;
-
-const GLOO_INTERFACE: &str = "GLOO_SOCKET_IFNAME";
-/// Has the value of [`GLOO_INTERFACE`], where that is not the user's choice.
-const OWN_INTERFACE: &str = "APOLLO_INTERFACE";
-/// MPI's launchers. Apollo starts them, to share out the threads among their ranks and to gather the ranks' files.
-const MPI_LAUNCHERS: [&str; 7] =
-    ["mpirun", "mpiexec", "mpirun.mpich", "mpiexec.mpich", "mpiexec.hydra", "mpirun.openmpi", "mpiexec.openmpi"];
-/// The file in a task's tools that lists each host with its number of ranks, as `host:4`.
-pub const MPICH_HOSTS: &str = "hosts.mpich";
 
 #[derive(Serialize, Deserialize)]
 pub struct Description {
@@ -104,21 +96,6 @@ pub fn list(places: &[OsString]) -> Listing {
 
 pub fn fingerprint(value: &OsStr) -> u64 {
     blake3::hash(value.as_encoded_bytes()).as_bytes().first_chunk().map_or(0, |&bytes| u64::from_le_bytes(bytes))
-}
-
-fn function_variable(name: &str) -> String {
-    format!("BASH_FUNC_{name}%%")
-}
-
-/// A variable of a process in a gang, without what holds only for that gang. `tools` is the gang's folder of those.
-pub(super) fn outside_gang(tools: &Path, name: &str, value: OsString) -> Option<OsString> {
-    let is_gangs = match name {
-        "PATH" => return std::env::join_paths(std::env::split_paths(&value).filter(|folder| folder != tools)).ok(),
-        GLOO_INTERFACE => std::env::var_os(OWN_INTERFACE).is_some_and(|own| own == value),
-        _ if MPI_LAUNCHERS.into_iter().any(|launcher| function_variable(launcher) == name) => true,
-        _ => mpi_variables(tools).iter().any(|(own, _)| own == name),
-    };
-    (!is_gangs).then_some(value)
 }
 
 /// An attempt of a gang on this host.

@@ -22,6 +22,7 @@ use apollo_shared::model::resources::Bytes;
 use apollo_shared::stored::record::{Ending, HostProfile, HostRecord, Remains};
 use apollo_shared::stored::reuse::CacheKey;
 use apollo_shared::transport::Token;
+use apollo_shared::wire::client::running::Nudge;
 use apollo_shared::wire::lookup;
 use apollo_shared::wire::peer::message::{Dispatch, Exit, InputFile, Work};
 use parking_lot::Mutex;
@@ -75,6 +76,8 @@ struct Active {
     desired: watch::Sender<Desired>,
     is_launched: bool,
     is_follower: bool,
+    /// A script that requeues itself may exit before the reaper has read that order.
+    is_requeued: bool,
     checkpoint: Option<SharedDir>,
     software: Option<Arc<Installed>>,
     replica: Option<Box<Replica>>,
@@ -312,6 +315,11 @@ impl ProcessRunner {
         Some(wrote)
     }
 
+    pub async fn nudge(&self, attempt: AttemptId, nudge: Nudge) {
+        self.active.lock().entry(attempt).and_modify(|active| active.is_requeued |= matches!(nudge, Nudge::Requeue));
+        self.order(Order::Nudge(attempt, nudge)).await
+    }
+
     pub async fn order(&self, order: Order) {
         // Sending fails only when the reaper is gone, and then the daemon is stopping.
         let _ = self.orders.send(Some(order)).await;
@@ -327,6 +335,7 @@ impl ProcessRunner {
             desired,
             is_launched: false,
             is_follower: dispatch.work.is_follower(),
+            is_requeued: false,
             checkpoint,
             software: None,
             replica: None,
@@ -415,7 +424,9 @@ impl ProcessRunner {
     ) -> Option<SharedDir> {
         let active = self.active.lock().remove(&attempt);
         self.stdins.close(attempt, stdin);
-        (exit.ending, exit.usage) = (ending, usage);
+        let is_requeued = active.as_ref().is_some_and(|active| active.is_requeued);
+        let is_own = matches!(ending, Ending::Exited(_) | Ending::Signalled(_));
+        (exit.ending, exit.usage) = (if is_requeued && is_own { Ending::Requeued } else { ending }, usage);
         // A task's stdin is no part of its cache key, so if it may have read any, even the end, its outputs are not reused.
         if stdin.is_some_and(|fed| fed.consumed > 0 || fed.is_closed) {
             exit.toolchain = None;

@@ -158,8 +158,8 @@ pub(crate) struct Incoming {
 }
 
 impl Incoming {
-    /// Shares the file's position, so it must be read only at given offsets.
-    pub fn reader(&self) -> io::Result<File> {
+    /// Shares the file's position, so it must be used only at given offsets. What is written to it is not hashed.
+    pub fn file(&self) -> io::Result<File> {
         self.file.as_file().try_clone()
     }
 
@@ -327,10 +327,10 @@ impl Store {
 
     pub fn commit(&self, incoming: Incoming, pin: Pin, kind: BlobKind) -> io::Result<Blob> {
         let blob = incoming.blob(kind);
-        self.commit_as(incoming, pin, blob)
+        self.commit_as(&incoming, pin, blob)
     }
 
-    pub fn commit_as(&self, incoming: Incoming, pin: Pin, blob: Blob) -> io::Result<Blob> {
+    pub fn commit_as(&self, incoming: &Incoming, pin: Pin, blob: Blob) -> io::Result<Blob> {
         self.adopt(incoming.file.path(), pin, blob.digest).map(|()| blob)
     }
 

@@ -221,6 +221,10 @@ impl ClusterView for View {
         self.host(id).map_or(Micros::ZERO, |host| self.silence_of(now, host))
     }
 
+    fn round_trip(&self, id: HostId) -> Micros {
+        self.far.get(&id).copied().unwrap_or_default()
+    }
+
     fn fetching(&self, now: Moment, id: HostId) -> Micros {
         let reported = self.report(id).map_or(Micros::ZERO, |(report, at)| report.load.fetching - (now - at));
         let booked = self.host(id).into_iter().flat_map(|host| &host.bookings).map(|booking| booking.ready_in);

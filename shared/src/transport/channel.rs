@@ -1,7 +1,9 @@
 //! Frames on a byte stream: a little-endian 32-bit length, then that many bytes of the [`WIRE`] format.
 
+use std::any::Any;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
@@ -130,10 +132,14 @@ async fn within<T>(patience: Option<Duration>, read: impl Future<Output = io::Re
     Err(FrameError::Silent)
 }
 
+trait Outlet: AsyncWrite + Any + Send + Sync + Unpin {}
+
+impl<T: AsyncWrite + Any + Send + Sync + Unpin> Outlet for T {}
+
 /// Both directions of a stream that carries requests, one at a time.
 pub struct Channel {
     reader: BufReader<Box<dyn AsyncRead + Send + Sync + Unpin>>,
-    writer: Box<dyn AsyncWrite + Send + Sync + Unpin>,
+    writer: Box<dyn Outlet>,
     patience: Option<Duration>,
     _held: Option<Arc<()>>,
 }
@@ -154,6 +160,15 @@ impl Channel {
     /// Keeps `count` alive with the channel, so that its reference count shows how many channels are open.
     pub fn holding(self, count: Arc<()>) -> Self {
         Self { _held: Some(count), ..self }
+    }
+
+    /// From now on the channel sends only when the others of its connection have nothing to send, but for those that
+    /// give way later.
+    pub fn give_way(&mut self) {
+        static EARLIER: AtomicU32 = AtomicU32::new(0);
+        if let Some(stream) = (&*self.writer as &dyn Any).downcast_ref::<quinn::SendStream>() {
+            let _ = stream.set_priority(-1 - (EARLIER.fetch_add(1, Ordering::Relaxed) as i32 & i32::MAX));
+        }
     }
 
     /// Gives up requests and replies, for a conversation in which both ends speak at any time.

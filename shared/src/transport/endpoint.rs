@@ -151,6 +151,7 @@ fn transport() -> TransportConfig {
     discovery.upper_bound(LARGEST_PACKET);
     config
         .mtu_discovery_config(Some(discovery))
+        .congestion_controller_factory(Arc::new(super::congestion::Factory))
         .max_idle_timeout(Some(VarInt::from_u32(15_000).into()))
         .keep_alive_interval(Some(Duration::from_secs(4)))
         .initial_rtt(Duration::from_millis(10))
@@ -158,6 +159,7 @@ fn transport() -> TransportConfig {
         .max_concurrent_uni_streams(VarInt::from_u32(4))
         .stream_receive_window(VarInt::from_u32(2 << 20))
         .receive_window(VarInt::from_u32(64 << 20))
-        .send_window(8 << 20);
+        // A peer asks for at most half of this in pieces of files, so those never keep a message from being written.
+        .send_window(64 << 20);
     config
 }

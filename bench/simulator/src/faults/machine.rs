@@ -12,7 +12,7 @@ use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::model::timeline::BUSY;
 use apollo_shared::stored::record::{Ending, HostProfile, HostRecord, Temporary};
 use apollo_shared::tuning::Tuning;
-use apollo_shared::wire::peer::message::{Absent, Exit, FetchFailure, InputFile};
+use apollo_shared::wire::peer::message::{Absent, Exit, FetchFailure, InputFile, Packet};
 use fastrand::Rng;
 
 use super::events::{Act, Call, Event, Local};
@@ -175,6 +175,15 @@ impl Cluster<'_> {
         let (life, deferred) = (self.machines[host].life, self.machines[host].deferred.take());
         deferred.into_iter().flatten().try_for_each(|local| self.on_local(host, life, local))?;
         self.feed(host, Vec::new())
+    }
+
+    /// One host in five is taken to be far away, so that it is sent tasks ahead of its room.
+    pub(super) fn on_packet(&mut self, host: usize, packet: Packet) -> Result<()> {
+        let (now, machine) = (self.now(), &mut self.machines[host]);
+        if let Some(node) = machine.node.as_mut().filter(|_| packet.from.0 % 5 == 3) {
+            node.handle(now, Input::RoundTrip(packet.from, Micros::from_millis(160)));
+        }
+        self.on_local(host, self.machines[host].life, Local::Input(Input::Packet(packet)))
     }
 
     pub(super) fn on_local(&mut self, host: usize, life: u32, local: Local) -> Result<()> {

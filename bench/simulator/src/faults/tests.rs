@@ -9,6 +9,18 @@ fn a_sample_of_seeds_passes_and_exercises_every_mechanism() {
 }
 
 #[test]
+fn seeds_with_rare_turns_pass() {
+    let seeds = [
+        (3_230, "a gang under a quota has yet to find enough hosts that see its directory"),
+        (6_230, "a job waits for tokens that a service will never give back"),
+        (14_845, "the word that a follower has been given up is lost"),
+        (17_297, "an unrecorded attempt has followed from values that were then superseded"),
+        (22_976, "an agent reaches a manager just before another on its host replaces it"),
+    ];
+    seeds.into_iter().for_each(|(seed, turn)| _ = run(seed, None, None).expect(turn));
+}
+
+#[test]
 fn two_hundred_managers_with_gangs_all_finish() {
     super::run_crowded(0, None, None).unwrap();
 }

@@ -147,3 +147,9 @@ fn the_wait_for_a_gpu_is_forecast() {
         assert!(outcome.accuracy.wait.p95_ms < 100, "{gpus}: {:?}", outcome.accuracy);
     }
 }
+
+#[test]
+fn services_and_batch_work_need_fewer_hosts_together_than_apart() {
+    let [together, services, batch] = crate::experiments::sharing::segregation(&Setup::new(12, 16)).unwrap();
+    assert!(together < services + batch, "{together} against {services} + {batch}");
+}

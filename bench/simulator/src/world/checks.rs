@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, ensure};
 use apollo_job_manager::graph::{Phase, TaskGraph};
 use apollo_shared::model::ids::TaskId;
-use apollo_shared::model::resources::Resources;
+use apollo_shared::model::resources::{MilliCpus, Resources};
 use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::Moment;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -72,15 +72,23 @@ impl Checks {
         Ok(())
     }
 
-    /// Checks that one host's opportunistic tasks fit beside what its regular ones are known to use.
-    pub fn spare<'a>(&self, states: impl Iterator<Item = &'a ProcessState>) -> Result<()> {
+    /// Checks that one host's opportunistic tasks fit beside what its regular ones are known to use. They may share
+    /// the one CPU that its replicas use a part of.
+    pub fn spare<'a>(&self, jobs: &[Job], states: impl Iterator<Item = &'a ProcessState>) -> Result<()> {
         let taken = |state: &ProcessState| match state.class {
             Class::Regular => Resources { named: state.run.need.named, ..state.known_use },
             Class::Opportunistic if state.end().is_some() => state.run.need,
             Class::Opportunistic => Resources { cpus: Default::default(), ..state.run.need },
         };
-        let taken: Resources = states.map(taken).sum();
-        ensure!(self.capacity.covers(taken), "opportunistic tasks took a host over capacity, to {taken}");
+        let (mut all, mut shared) = (Resources::NONE, Resources::NONE);
+        for state in states {
+            let (plan, task) = (&jobs[state.run.job].plan, state.run.task);
+            all += taken(state);
+            if plan.contains(task) && plan.step(plan.step_of(task)).service.is_some() {
+                shared.cpus = (shared.cpus + state.known_use.cpus).min(MilliCpus::whole(1));
+            }
+        }
+        ensure!((self.capacity + shared).covers(all), "opportunistic tasks took a host over capacity, to {all}");
         Ok(())
     }
 

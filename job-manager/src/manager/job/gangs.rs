@@ -42,7 +42,7 @@ pub struct Member {
     /// What its hold has last said, and when.
     outlook: Option<(Moment, HoldOutlook)>,
     agent: Option<SocketAddr>,
-    ended: Option<(Ending, Usage)>,
+    pub ended: Option<(Ending, Usage)>,
     is_halted: bool,
     /// These two are as in an [`Attempt`](crate::manager::tasks::Attempt).
     pub absent_since: Option<Moment>,

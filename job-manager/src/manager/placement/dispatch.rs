@@ -181,7 +181,7 @@ impl Dispatcher {
             catalog.input(file, choice.host, |host| cx.view.is_heard(cx.now, host))
         });
         work.variables.extend(addresses);
-        let mut predicted = choice.timing;
+        let mut predicted = choice.predicted();
         if let Some(run) = run {
             let value = |file| catalog.input(file, choice.host, |host| cx.view.is_heard(cx.now, host));
             (work.inputs, work.run) = (catalog.inputs(task).into_iter().filter_map(value).collect(), Some(run.into()));

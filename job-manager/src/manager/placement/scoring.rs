@@ -89,6 +89,8 @@ pub struct Choice {
     pub cost: Micros,
     /// The part of the cost that any task of this shape would have here.
     delay: Micros,
+    /// Zero for a host that is near.
+    pub round_trip: Micros,
     /// How long until all the task's inputs are there.
     pub fetch: Micros,
     /// As in a dispatch.
@@ -114,6 +116,11 @@ impl Choice {
         }
     }
 
+    /// The timing as the host will measure it, from when the dispatch arrives.
+    pub fn predicted(&self) -> Timing {
+        Timing { wait: self.timing.wait - self.round_trip, ..self.timing }
+    }
+
     pub fn is_due(&self) -> bool {
         self.is_able && !self.claimed && self.slack == Micros::ZERO
     }
@@ -130,6 +137,12 @@ impl Elsewhere {
     pub fn cost(&self, want: &Want) -> Micros {
         self.delay.max(self.behind + fetch_time(want.locality.all, self.bandwidth)) + want.runtime.mean
     }
+}
+
+/// How long before a host's timeline has room a task is sent there. A far host's report is half a round trip old, and the
+/// dispatch takes the other half. One more round trip bridges the loss of a packet.
+fn lead(round_trip: Micros) -> Micros {
+    LOOKAHEAD + round_trip * 2
 }
 
 pub(super) fn fetch_time(missing: Portion, bandwidth: Bytes) -> Micros {
@@ -166,6 +179,7 @@ struct HostState<'a> {
     risk: f64,
     /// How long the host's report is overdue. No room is counted on there until as long again has passed.
     silence: Micros,
+    round_trip: Micros,
     /// The job with the first claim on the host, if that is another.
     claim: Option<JobRank>,
     /// The host has offered its room, but only until this job's share has passed this one.
@@ -236,7 +250,8 @@ impl<'a, 'cx> Pass<'a, 'cx> {
         }
         let is_held =
             |host| want.shunned.iter().any(|&(shunned, penalty)| shunned == host && penalty >= SUSPECT_PENALTY);
-        let room_somewhere = choices.iter().any(|choice| choice.timing.wait <= LOOKAHEAD && !is_held(choice.host));
+        let has_room = |choice: &Choice| choice.timing.wait <= lead(choice.round_trip);
+        let room_somewhere = choices.iter().any(|choice| has_room(choice) && !is_held(choice.host));
         if self.cx.tuning.locality == Policy::Always {
             let missing = |choice: &Choice| want.locality.missing_on(choice.host).bytes;
             let least = choices.iter().map(missing).min();
@@ -406,7 +421,11 @@ impl<'a, 'cx> Pass<'a, 'cx> {
         };
         let penalties = want.shunned.iter().filter(|(shunned, _)| *shunned == host).map(|&(_, penalty)| penalty);
         let too_small = (want.locality.all.bytes > state.load.disk.budget).then_some(SUSPECT_PENALTY * 2);
-        let handicap = (extra - want.spare) + displacing + penalties.chain(too_small).max().unwrap_or_default();
+        // A far host's wait is a round trip shorter by the time that the task is there, and its result is that much later.
+        let (round_trip, lead) = (state.round_trip, lead(state.round_trip));
+        let handicap = (extra + if is_replica { Micros::ZERO } else { round_trip } - want.spare)
+            + displacing
+            + penalties.chain(too_small).max().unwrap_or_default();
         // Fetches that this pass has booked are left out of the cost. Counted, they would scatter a group of tasks away from its
         // data, and their sources, which are as likely to be the narrow link, would only have more to send.
         let counted_start = if self.cx.tuning.locality == Policy::Ignored {
@@ -421,20 +440,21 @@ impl<'a, 'cx> Pass<'a, 'cx> {
             booked: need,
             timing: Timing { wait, transfer: start - wait, runtime },
             slowness: state.load.slowness,
-            cost: counted_start + runtime.min(want.runtime.mean) + handicap,
-            delay: wait + handicap,
+            cost: (counted_start - round_trip.min(wait)) + runtime.min(want.runtime.mean) + handicap,
+            delay: (wait - round_trip) + handicap,
+            round_trip,
             fetch,
             contention: Bytes::ZERO,
-            slack: (wait - own_fetch - LOOKAHEAD).max(link_slack),
+            slack: (wait - own_fetch - lead).max(link_slack),
             claimed: claimed_for.is_some(),
             is_able,
             is_crowded_out: self.class == Class::Opportunistic
                 && is_most_of_host
                 && wait > LOOKAHEAD
                 && !beside_regular.covers(need),
-            is_wide: wait > LOOKAHEAD
+            is_wide: wait > lead
                 && !state.timeline.free_now().covers(need)
-                && state.timeline.has_room_within(wait - LOOKAHEAD),
+                && state.timeline.has_room_within(wait - lead),
         })
     }
 
@@ -460,6 +480,7 @@ impl<'a, 'cx> Pass<'a, 'cx> {
             has_lease: load.lease_generation == Some(record.lease_generation),
             risk: load.blame.map_or(0.0, |blame| blame.left.min(Blame::LASTS).secs_f64() / Blame::LASTS.secs_f64()),
             silence: view.silence(now, host),
+            round_trip: view.round_trip(host),
             claim,
             rival: offer.and_then(|offer| offer.rival),
             spare: spare.map(|timeline| timeline.free_now()),

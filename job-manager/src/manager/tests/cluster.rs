@@ -163,6 +163,10 @@ impl ClusterView for FakeCluster {
         self.get(id).map_or(Micros::ZERO, |host| host.silence)
     }
 
+    fn round_trip(&self, _: HostId) -> Micros {
+        Micros::ZERO
+    }
+
     fn fetching(&self, _: Moment, _: HostId) -> Micros {
         Micros::ZERO
     }

@@ -20,12 +20,24 @@ use crate::node::Input;
 const REPORT_GAP: Duration = Duration::from_millis(50);
 
 /// The part of a file that has come. Its hash has yet to be checked.
-#[derive(Clone, Default)]
 pub(crate) struct Partial {
-    pub file: Option<Arc<File>>,
-    /// How much of it is in `file`, and how much has been received.
-    pub written: u64,
+    pub file: Arc<File>,
+    /// Which pieces are in `file`, and how many bytes those have.
+    pieces: Vec<bool>,
     pub received: u64,
+}
+
+impl Partial {
+    pub fn has(&self, piece: u64) -> bool {
+        self.pieces.get(piece as usize) == Some(&true)
+    }
+
+    pub fn add(&mut self, piece: u64, length: u64) {
+        self.pieces.resize(self.pieces.len().max(piece as usize + 1), false);
+        if !std::mem::replace(&mut self.pieces[piece as usize], true) {
+            self.received += length;
+        }
+    }
 }
 
 #[derive(Default)]
@@ -39,18 +51,23 @@ pub(crate) struct Traffic {
 }
 
 /// Counts a file as being sent, until it is dropped.
-pub(crate) struct Outgoing<'a> {
-    sending: &'a watch::Sender<Sending>,
+pub(crate) struct Outgoing {
+    sending: watch::Sender<Sending>,
     left: Bytes,
 }
 
 impl Traffic {
     /// The blob counts as coming until the result is dropped.
-    pub fn expect(&self, digest: Digest) -> Arc<watch::Sender<Partial>> {
-        let (sender, mut coming) = (Arc::default(), self.coming.lock());
+    pub fn expect(&self, digest: Digest, file: Arc<File>) -> Arc<watch::Sender<Partial>> {
+        let partial = Partial { file, pieces: Vec::new(), received: 0 };
+        let (sender, mut coming) = (Arc::new(watch::Sender::new(partial)), self.coming.lock());
         coming.retain(|_, other| other.strong_count() > 0);
         coming.insert(digest, Arc::downgrade(&sender));
         sender
+    }
+
+    pub fn count_coming(&self) -> u64 {
+        self.coming.lock().values().filter(|partial| partial.strong_count() > 0).count() as u64
     }
 
     pub fn coming(&self, digest: Digest) -> Option<watch::Receiver<Partial>> {
@@ -58,15 +75,15 @@ impl Traffic {
     }
 
     /// `None` for a file that is too small to count.
-    pub fn send(&self, size: Bytes) -> Option<Outgoing<'_>> {
+    pub fn send(&self, size: Bytes) -> Option<Outgoing> {
         (size >= Sending::LARGE).then(|| {
             self.sending.send_modify(|all| *all = Sending { files: all.files + 1, bytes: all.bytes + size });
-            Outgoing { sending: &self.sending, left: size }
+            Outgoing { sending: self.sending.clone(), left: size }
         })
     }
 }
 
-impl Outgoing<'_> {
+impl Outgoing {
     pub fn on_sent(&mut self, bytes: usize) {
         let sent = Bytes(bytes as u64).min(self.left);
         self.left = self.left - sent;
@@ -74,7 +91,7 @@ impl Outgoing<'_> {
     }
 }
 
-impl Drop for Outgoing<'_> {
+impl Drop for Outgoing {
     fn drop(&mut self) {
         self.sending.send_modify(|all| *all = Sending { files: all.files - 1, bytes: all.bytes - self.left });
     }

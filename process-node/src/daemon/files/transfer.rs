@@ -1,8 +1,13 @@
 //! Moves blobs between stores, and between a store and a command.
+//!
+//! A large blob moves between hosts in [`pieces`], which its receiver [`pull`]s from the hosts that [`supply`] it.
+
+mod pieces;
+mod pull;
+mod supply;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::io::{self, Seek, SeekFrom, Write};
-use std::os::unix::fs::FileExt;
+use std::io::{self, Write};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -10,17 +15,18 @@ use std::time::{Duration, Instant};
 use apollo_shared::model::files::{Blob, Digest, Pin};
 use apollo_shared::model::ids::HostId;
 use apollo_shared::model::resources::Bytes;
-use apollo_shared::transport::{CHUNK, Channel, LARGE_CHUNK};
-use apollo_shared::wire::client::rpc::{DataStream, Download, Gather, Refusal, ReplyTo, Response, Spread};
+use apollo_shared::transport::{CHUNK, Channel};
+use apollo_shared::wire::client::rpc::{DataStream, Download, Gather, Refusal, Response};
 use apollo_shared::wire::peer::message::{Absent, Dispatch, FetchFailure, InputFile, Keep};
 use apollo_shared::wire::peer::report::Sending;
 use parking_lot::Mutex;
 use serde_bytes::ByteBuf;
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use super::fanout::{self, Fanout};
-use super::traffic::{Partial, Traffic};
+use self::pull::Pull;
+use self::supply::Supplies;
+use super::traffic::Traffic;
 use crate::net::peers::Peers;
 use crate::net::stream::{read_up_to, send_rest_noting};
 use crate::store::blobs::{Incoming, Space, Store};
@@ -37,18 +43,21 @@ const SMALL: Bytes = Bytes(16 << 10);
 const GATHERED: usize = 256;
 /// A host that has not answered one fetch is skipped for this long by the others that were waiting their turn.
 const PASSED_OVER: Duration = Duration::from_secs(1);
-const AGREEMENT_TIME: Duration = Duration::from_secs(5);
 /// The free space is not looked at for inputs smaller than this, which short tasks would pay for.
 const LEAST_WEIGHED: Bytes = Bytes::mib(1);
 /// How long to wait for the garbage collector, which has to ask the ledger what it may drop.
 const GC_TIME: Duration = Duration::from_secs(10);
 
+fn not_whole() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "what came has the wrong length or hash")
+}
+
 fn keep_if_whole(store: &Store, incoming: Incoming, pin: Pin, blob: Blob) -> io::Result<Blob> {
     let came = incoming.blob(blob.kind);
     if !blob.is(came.digest, came.size) {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, "what came has the wrong length or hash"));
+        return Err(not_whole());
     }
-    store.commit_as(incoming, pin, Blob { digest: blob.digest, ..came })
+    store.commit_as(&incoming, pin, Blob { digest: blob.digest, ..came })
 }
 
 /// Runs fetches a few at a time. It stops at the first failure, unless that is a holder which lacks its file: the
@@ -74,6 +83,11 @@ async fn a_few_at_once<T: Send + 'static>(
             None => return failure.map_or(Ok(done), Err),
         }
     }
+}
+
+/// Turns another host's refusal into one that does not blame this host's disk.
+fn theirs(error: Refusal) -> Refusal {
+    if let Refusal::Failed(reason) = error { Refusal::Unreachable(reason) } else { error }
 }
 
 fn local(error: impl std::fmt::Display) -> FetchFailure {
@@ -118,16 +132,16 @@ pub(crate) struct Transfers {
     turns: Mutex<HashMap<Digest, Weak<tokio::sync::Mutex<()>>>>,
     /// When each host last failed to answer.
     silent: Mutex<HashMap<HostId, Instant>>,
-    fanout: Mutex<Fanout>,
+    supplies: Supplies,
     pub traffic: Arc<Traffic>,
-    /// The bytes of the files that this host has sent whole, not counting small ones that were sent together.
+    /// The bytes of files that this host has sent, not counting small ones that were sent together.
     pub sent: AtomicU64,
 }
 
 impl Transfers {
     pub fn new(here: HostId, store: Arc<Store>, peers: Arc<Peers>, gc: mpsc::Sender<RoomRequest>) -> Self {
-        let (turns, silent, fanout, traffic, sent) = Default::default();
-        Self { here, store, peers, gc, slots: Semaphore::new(PER_HOST), turns, silent, fanout, traffic, sent }
+        let (turns, silent, supplies, traffic, sent) = Default::default();
+        Self { here, store, peers, gc, slots: Semaphore::new(PER_HOST), turns, silent, supplies, traffic, sent }
     }
 
     /// Fetches the inputs that this host does not hold. Gives the bytes that had to be moved.
@@ -328,31 +342,21 @@ impl Transfers {
             is_local: false,
             absent: vec![absent(self.here)],
         };
-        let mut next = input.holders.iter().copied().find(|&holder| holder != self.here && blob.size >= Sending::LARGE);
-        for _ in 0..fanout::MOST_REFERRALS {
-            let Some(other) = next.filter(|&other| other != self.here) else { break };
-            let transfers = self.clone();
-            let asking = async move |mut channel: Channel| {
-                let stream = channel.open(Spread { blob, to: transfers.here }).await?;
-                match channel.reply::<Spread>().await? {
-                    None => transfers.download(&mut channel, stream, pin, blob).await.map(|()| None),
-                    referred => Ok(referred),
-                }
-            };
-            match self.ask(other, asking).await {
-                Ok(None) => return Ok(blob.size),
-                // A failed referral is ignored. Only the holders' own answers, which come next, say where the file is.
-                referred => next = referred.unwrap_or_default(),
-            }
+        let holders = Vec::from_iter(input.holders.iter().copied().filter(|&holder| holder != self.here));
+        let mut pull = (blob.size >= Sending::LARGE).then(|| Pull::new(self.clone(), pin, blob));
+        // A failure in the tree is ignored. Only the holders' own answers, which come next, say where the file is.
+        if let Some(pull) = &mut pull
+            && pull.through_tree(&holders).await.is_ok()
+        {
+            return Ok(blob.size);
         }
-        for &holder in input.holders.iter().filter(|&&holder| holder != self.here) {
-            let transfers = self.clone();
-            let download = async move |mut channel: Channel| {
-                let stream = channel.open(Download { blob, holder }).await?;
-                transfers.download(&mut channel, stream, pin, blob).await
+        for holder in holders {
+            let fetched = match &mut pull {
+                Some(pull) => pull.directly(holder).await,
+                None => self.clone().download(holder, pin, blob).await,
             };
-            match self.ask(holder, download).await {
-                Ok(_) => return Ok(blob.size),
+            match fetched {
+                Ok(()) => return Ok(blob.size),
                 Err(error @ Refusal::Failed(_)) => {
                     return Err(FetchFailure { absent: failure.absent, ..self.cannot_store(error) });
                 }
@@ -366,67 +370,18 @@ impl Transfers {
         Err(failure)
     }
 
-    async fn download(&self, channel: &mut Channel, stream: DataStream, pin: Pin, blob: Blob) -> Result<(), Refusal> {
-        let partial = (blob.size >= Sending::LARGE).then(|| self.traffic.expect(blob.digest));
-        let received = self.receive(channel, stream, blob.size, partial.as_deref()).await?;
-        received.keep(move |store, incoming| keep_if_whole(store, incoming, pin, blob)).await.map(drop)
-    }
-
-    /// Sends a file as this host gets it, or names another host that will.
-    pub async fn spread(
-        &self,
-        blob: Blob,
-        to: HostId,
-        channel: &mut Channel,
-        reply: ReplyTo<Spread>,
-        stream: DataStream,
-    ) -> Response {
-        if let referred @ Some(_) = self.fanout.lock().refer(Instant::now(), blob, to) {
-            return reply.with(referred);
-        }
-        let sending = async {
-            // Referrals may be out of date, so without this two hosts could each wait for the other.
-            let agreed = async {
-                while self.turn(blob.digest).try_lock().is_err() && self.traffic.coming(blob.digest).is_none() {
-                    tokio::time::sleep(AGREEMENT_TIME / 500).await;
-                }
-            };
-            let unsure = |_| Refusal::Absent("it is waiting for the file itself".into());
-            channel.working(tokio::time::timeout(AGREEMENT_TIME, agreed)).await?.map_err(unsure)?;
-            channel.respond(&reply.with(None)).await?;
-            let passed_on = self.pass_on(blob, channel, stream).await?;
-            let fetched = tokio::time::timeout(fanout::patience(blob), self.turn(blob.digest).lock_owned());
-            drop(channel.working(fetched).await?);
-            self.serve_from(passed_on, blob, channel, stream).await
+    async fn download(self: Arc<Self>, holder: HostId, pin: Pin, blob: Blob) -> Result<(), Refusal> {
+        let transfers = self.clone();
+        let download = async move |mut channel: Channel| {
+            let stream = channel.open(Download { blob, holder }).await?;
+            let received = transfers.receive(&mut channel, stream, blob.size).await?;
+            received.keep(move |store, incoming| keep_if_whole(store, incoming, pin, blob)).await.map(drop)
         };
-        sending.await.inspect_err(|_| self.fanout.lock().on_failed(blob, to))
-    }
-
-    /// Sends each piece of a file that is on its way here as soon as it has come, so that a tree of hosts takes hardly
-    /// longer than its first level. The receiver checks the hash for itself. Gives the bytes sent.
-    async fn pass_on(&self, blob: Blob, channel: &mut Channel, stream: DataStream) -> Result<u64, Refusal> {
-        let Some(mut coming) = self.traffic.coming(blob.digest) else { return Ok(0) };
-        let (mut outgoing, mut sent) = (self.traffic.send(blob.size), 0);
-        loop {
-            let more = async { coming.wait_for(|partial| partial.written > sent).await.map(|partial| partial.clone()) };
-            let Ok(Partial { file: Some(file), written, .. }) = channel.working(more).await? else { return Ok(sent) };
-            let mut data = vec![0; LARGE_CHUNK.min((written - sent) as usize)];
-            let data = blocking(move || file.read_exact_at(&mut data, sent).map(|()| data)).await?;
-            sent += data.len() as u64;
-            outgoing.iter_mut().for_each(|outgoing| outgoing.on_sent(data.len()));
-            channel.send_data(stream, data).await?;
-        }
+        self.ask(holder, download).await
     }
 
     /// Receives a file of at most `most` bytes. Fails with [`Refusal::Failed`] only if this host's disk does.
-    pub async fn receive(
-        &self,
-        channel: &mut Channel,
-        stream: DataStream,
-        most: Bytes,
-        partial: Option<&watch::Sender<Partial>>,
-    ) -> Result<Received, Refusal> {
-        let theirs = |error| if let Refusal::Failed(reason) = error { Refusal::Unreachable(reason) } else { error };
+    pub async fn receive(&self, channel: &mut Channel, stream: DataStream, most: Bytes) -> Result<Received, Refusal> {
         let (mut received, mut size) =
             (Received { store: self.store.clone(), incoming: None, unwritten: Vec::new() }, Bytes::ZERO);
         let mut next = channel.data(stream).await;
@@ -446,28 +401,16 @@ impl Transfers {
             let written;
             (written, next) = tokio::join!(writing, channel.data(stream));
             received = Received { unwritten: data, ..written? };
-            if let Some(partial) = partial {
-                partial.send_modify(|partial| {
-                    let reopen = || received.incoming.as_ref()?.reader().ok().map(Arc::new);
-                    partial.file = partial.file.take().or_else(reopen);
-                    (partial.written, partial.received) = (size.0 - received.unwritten.len() as u64, size.0);
-                });
-            }
         }
         Ok(received)
     }
 
     pub async fn serve(&self, blob: Blob, channel: &mut Channel, stream: DataStream) -> Response {
-        self.serve_from(0, blob, channel, stream).await
-    }
-
-    async fn serve_from(&self, offset: u64, blob: Blob, channel: &mut Channel, stream: DataStream) -> Response {
-        let (store, mut outgoing) = (self.store.clone(), self.traffic.send(blob.size - Bytes(offset)));
+        let (store, mut outgoing) = (self.store.clone(), self.traffic.send(blob.size));
         let opening = blocking(move || match store.read(blob.digest) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Err(Refusal::Absent(error.to_string()))),
             opened => {
-                let mut file = opened?;
-                file.seek(SeekFrom::Start(offset))?;
+                let file = opened?;
                 Ok(Ok((read_up_to(&file, CHUNK)?, file)))
             }
         });

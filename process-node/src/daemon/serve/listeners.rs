@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use apollo_shared::codec::WIRE;
 use apollo_shared::model::ids::HostId;
+use apollo_shared::model::time::Micros;
 use apollo_shared::transport::{Channel, Endpoint, FrameError, is_other_version, is_tls_alert, read_frame};
-use apollo_shared::wire::peer::message::Hello;
+use apollo_shared::wire::peer::message::{Hello, LOOKAHEAD};
 use quinn::{Connection, Incoming, RecvStream, VarInt};
 use tokio::io::BufReader;
 use tokio::net::UnixListener;
@@ -168,7 +169,17 @@ async fn read_packets(
     let _ = peer.set(hello.from);
     host.peers.on_ledger_generation(hello.ledger_generation);
     host.peers.adopt(hello.from, hello.boot, connection);
+    let mut told = Micros::MAX;
     loop {
-        host.node.tell(Input::Packet(read_frame(&mut stream).await?)).await;
+        let packet = read_frame(&mut stream).await?;
+        // The shortest round trip only ever gets shorter, so that of a near host is not looked at again.
+        if told > LOOKAHEAD
+            && let shortest = Micros::from(connection.stats().path.min_rtt)
+            && shortest < told - told / 8
+        {
+            told = shortest;
+            host.node.tell(Input::RoundTrip(hello.from, shortest)).await;
+        }
+        host.node.tell(Input::Packet(packet)).await;
     }
 }

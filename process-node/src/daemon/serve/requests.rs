@@ -9,7 +9,7 @@ use apollo_shared::view::ClusterView;
 use apollo_shared::wire::client::overview::HostQuery;
 use apollo_shared::wire::client::rpc::{
     Attach, Call, Download, ExplainTask, GetForecasts, GetJob, GetTimetable, Identity, Refusal, Request, Response,
-    TryOutline,
+    Supply, TryOutline,
 };
 use apollo_shared::wire::client::streams::StdinWrite;
 
@@ -21,7 +21,6 @@ use crate::daemon::forecasts::ask_leader;
 use crate::daemon::logs::{copies, reading};
 use crate::net::stream::relay;
 use crate::node::Node;
-use crate::runner::reaper::protocol::Order;
 use crate::store::blobs::Hold;
 use crate::store::blocking;
 
@@ -106,7 +105,7 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
         Request::KeepLogs { pieces, reply } => reply.with(channel.working(copies::on_pieces(host, pieces)).await??),
         Request::Upload { pin, kind, reply, stream } => {
             uploads.hold(host, pin.job, !pin.file.is_value());
-            let received = host.transfers.receive(channel, stream, Bytes(u64::MAX), None).await?;
+            let received = host.transfers.receive(channel, stream, Bytes(u64::MAX)).await?;
             reply.with(channel.working(received.keep(move |store, incoming| store.commit(incoming, pin, kind))).await??)
         }
         Request::Attach { .. } => Err(Refusal::unexpected()),
@@ -179,7 +178,7 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
         }),
         Request::NudgeAttempt { host: asked, attempt, nudge, reply } if asked == here => {
             let runs = host.node.ask(move |node, now| node.running(now).iter().any(|it| it.attempt == attempt)).await?;
-            host.processes.order(Order::Nudge(attempt, nudge)).await;
+            host.processes.nudge(attempt, nudge).await;
             reply.with(runs)
         }
         Request::ListRunning { hosts, reply } => reply.with(channel.working(super::running::on(host, hosts)).await??),
@@ -229,7 +228,12 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
             }
             relay(host.peers.channel(holder), Download { blob, holder }, channel, stream).await
         }
-        Request::Spread { blob, to, reply, stream } => host.transfers.spread(blob, to, channel, reply, stream).await,
+        Request::Supply { blob, to, source, reply, stream } => {
+            host.transfers.supply(Supply { blob, to, source }, channel, reply, stream).await
+        }
+        Request::Piece { digest, to, index, stream } => {
+            host.transfers.send_piece(digest, to, index, channel, stream).await
+        }
         Request::Gather { digests, reply } => reply.with(channel.working(host.transfers.serve_small(digests)).await??),
         Request::ReadLog { log, stream } => reading::send(host, log, channel, stream).await,
         Request::ReadLogCopy { log, stream } => reading::send_copy(host, log, channel, stream).await,

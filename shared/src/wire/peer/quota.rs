@@ -22,6 +22,8 @@ pub struct Demand {
     pub wants_loan: bool,
     /// The regular use that could become opportunistic.
     pub yielding: Resources,
+    /// The regular use of its replicas, which no other job can wait for.
+    pub for_good: Resources,
     /// The job's attempts will not end soon enough to make way for a better-ranked job of its group.
     pub is_lasting: bool,
     /// The tokens that the job could use now, including those in use.

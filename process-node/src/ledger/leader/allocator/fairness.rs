@@ -26,9 +26,16 @@ pub(super) struct GroupJobs<'a> {
 /// Sets the jobs' targets by weighted dominant-resource fairness: the group with the least share is served next. Jobs
 /// are served in whole tasks, or two jobs could each get half of what one task needs.
 pub(super) fn fill(groups: &mut [GroupJobs], mut buckets: Buckets, cluster: Resources) {
-    groups.iter_mut().flat_map(|own| &mut own.jobs).for_each(|job| job.target = Resources::NONE);
+    for own in groups.iter_mut() {
+        for job in &mut own.jobs {
+            job.target = job.demand.for_good.least(job.spent());
+            buckets.take(&own.group, job.target);
+            own.given += job.target;
+        }
+    }
     let sharers = groups.iter().filter(|own| buckets.is_shared(&own.group)).count() as u64;
-    let mut turns: BinaryHeap<_> = (0..groups.len()).map(|position| Reverse((0, position))).collect();
+    let mut turns: BinaryHeap<_> =
+        groups.iter().enumerate().map(|(position, own)| Reverse((own.share(cluster), position))).collect();
     while let Some(Reverse((_, position))) = turns.pop() {
         let own = &mut groups[position];
         let Some(job) = own.jobs.get_mut(own.next) else { continue };
@@ -43,7 +50,7 @@ pub(super) fn fill(groups: &mut [GroupJobs], mut buckets: Buckets, cluster: Reso
         } else {
             own.next += 1;
         }
-        turns.push(Reverse(((own.given.dominant_share(cluster) / own.weight * 1e9) as u64, position)));
+        turns.push(Reverse((own.share(cluster), position)));
     }
     // The remainder is less than a job's usual task, but its tasks of other sizes may fit in it.
     for own in groups.iter_mut() {
@@ -93,6 +100,10 @@ impl<'a> GroupJobs<'a> {
     pub fn new(group: String, weight: f64, mut jobs: Vec<&'a mut Borrower>) -> Self {
         jobs.sort_by_key(|job| job.demand.job_rank);
         Self { group, weight, jobs, next: 0, given: Resources::NONE }
+    }
+
+    fn share(&self, cluster: Resources) -> u64 {
+        (self.given.dominant_share(cluster) / self.weight * 1e9) as u64
     }
 
     /// Sets how much of the group's use counts against each job. Higher-ranked jobs count as if they had all that they

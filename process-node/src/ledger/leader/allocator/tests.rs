@@ -34,6 +34,7 @@ impl Job {
             loaned: Resources::NONE,
             wants_loan: false,
             yielding: Resources::NONE,
+            for_good: Resources::NONE,
             is_lasting: true,
             wanted: cpus(wanted),
             wanted_in_all: cpus(wanted),

@@ -9,7 +9,7 @@ use serde_bytes::ByteBuf;
 
 use super::{
     Call, DataStream, EventStream, Following, Frame, Handover, HostStatus, Identity, LedgerRequest, LedgerStatus,
-    Refusal, Reply, ReplyTo, SoleCopies, Streaming, requests,
+    Refusal, Reply, ReplyTo, SoleCopies, Source, Streaming, requests,
 };
 use crate::model::files::{Blob, BlobKind, Digest, Pin};
 use crate::model::ids::AttemptId;
@@ -118,8 +118,11 @@ requests! {
     Download { blob: Blob, holder: HostId } => DataStream;
     /// Many small blobs from the receiver's store. One that it lacks, or that is not small, comes back empty.
     Gather { digests: Vec<Digest> } -> Vec<ByteBuf>;
-    /// A large blob that the receiver has or is fetching. The reply names a host to ask instead, or else data follows.
-    Spread { blob: Blob, to: HostId } -> Option<HostId> => DataStream;
+    /// Asks the receiver to supply the pieces of a large blob. The reply names a host to ask instead. Or else the receiver
+    /// supplies them until the asker ends the stream, on which it sends no data.
+    Supply { blob: Blob, to: HostId, source: Source } -> Option<HostId> => DataStream;
+    /// A part of a blob that the receiver has agreed to supply.
+    Piece { digest: Digest, to: HostId, index: u64 } => DataStream;
     /// Which of these blobs the store of `holder` lists.
     HasBlobs { holder: HostId, digests: Vec<Digest> } -> Vec<bool>;
     /// Makes a second copy of a job's inputs. It is kept while this channel is open, and after that if the job exists.

@@ -126,3 +126,14 @@ pub struct Changes {
     /// The first batch that `tasks` does not cover.
     pub next_batch: u64,
 }
+
+/// What a host that is asked for a large blob is to be to the asker.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Source {
+    /// Its parent in the tree that spreads the blob. The host may be fetching it still, and may refer the asker to another.
+    Parent,
+    /// One more beside that. The host must have the whole blob, and may refer the asker.
+    Further,
+    /// The tree has failed the asker. The host must have the whole blob, and refers nobody.
+    LastResort,
+}
