@@ -33,11 +33,12 @@ fn srun_lays_its_tasks_out_over_the_jobs_nodes() {
 #[test]
 fn a_signal_for_the_job_reaches_its_tasks_on_every_node_once() {
     let [a, _b] = Host::cluster(1);
-    a.write("rank", "trap 'echo USR1 >> got$SLURM_PROCID' USR1; touch ready$SLURM_PROCID\nuntil [ -e go ]; do sleep 600 & wait; done; true\n");
+    a.write("rank", "trap 'echo USR1 >> got$SLURM_PROCID' USR1; touch ready$SLURM_PROCID\nuntil [ -e go ]; do sleep 0.05 & wait; done; true\n");
     let job = sbatch(&a, "-N2 --wrap 'srun bash rank'");
     wait_until("both are ready", || ["ready0", "ready1"].iter().all(|file| a.dir.join(file).exists()));
-    a.open("go");
     sh(&a, &format!("scancel --signal=USR1 {job}")).exits(0);
+    wait_until("both have got it", || ["got0", "got1"].iter().all(|file| a.dir.join(file).exists()));
+    a.open("go");
     wait_for_queue(&a, "", &["1 CD"]);
     assert_eq!(["got0", "got1"].map(|file| a.read(file)), ["USR1\n"; 2]);
 }
