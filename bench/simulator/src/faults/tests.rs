@@ -16,6 +16,7 @@ fn seeds_with_rare_turns_pass() {
         (14_845, "the word that a follower has been given up is lost"),
         (17_297, "an unrecorded attempt has followed from values that were then superseded"),
         (22_976, "an agent reaches a manager just before another on its host replaces it"),
+        (35_296, "the expected start of a gang passes while one of its hosts has yet to answer"),
     ];
     seeds.into_iter().for_each(|(seed, turn)| _ = run(seed, None, None).expect(turn));
 }

@@ -251,7 +251,7 @@ impl ManagedJob {
         let Self { gangs: Gangs { all, closed, rest, .. }, tasks, out, .. } = self;
         let (Some(gang), Some(attempt)) = (all.get_mut(&leader), tasks.attempt_mut(leader)) else { return };
         let outlooks: Option<Vec<_>> = gang.members.iter().map(|member| member.outlook).collect();
-        let (mut start, mut is_waiting) = (gang.start, gang.is_waiting);
+        let (mut start, mut is_waiting) = (gang.start.max(cx.now), gang.is_waiting);
         match (gang.stage, outlooks) {
             (Stage::Gathering, Some(outlooks)) if outlooks.iter().all(|(_, it)| it.start_in == Micros::ZERO) => {
                 let intent =
