@@ -1,10 +1,12 @@
 //! `cargo bench -p apollo-bench`: real daemons, beside a bare spawn loop and the peers that are installed.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use apollo_bench::binary::build;
 use apollo_bench::cluster::Cluster;
+use apollo_bench::counts;
 use apollo_bench::floor::{spawn_loop, xargs_sleep};
 use apollo_bench::peers::{self, Peer};
 use apollo_bench::replay;
@@ -22,6 +24,8 @@ const SUBMITS: u32 = 15;
 enum Kind {
     Array,
     OneHost,
+    Counts,
+    Sandboxes,
     Chain,
     Submit,
     Naps,
@@ -48,7 +52,7 @@ struct Args {
     cpus: u32,
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// A Python that has the packages `hyperqueue` and `distributed`
+    /// A Python that has the packages `distributed` and `ray`
     #[arg(long, default_value = "python3")]
     python: PathBuf,
     #[arg(long)]
@@ -94,6 +98,22 @@ fn main() -> Result<()> {
         let floor =
             || Ok(spawn_loop(TRUE, ARRAY, cores.min(slots))?.min(spawn_loop(TRUE, ARRAY, slots)?).as_secs_f64());
         bench.compare(&Workload::array(&bench.scratch.join("array"), ARRAY)?, size, "spawn loop", floor, (1.0, "s"))?;
+    }
+    if wanted(Kind::Counts) {
+        [usual, (1, 2)].into_iter().try_for_each(|size| bench.counts(size))?;
+    }
+    if wanted(Kind::Sandboxes) {
+        println!("\n{ARRAY} × {TRUE}, each in a sandbox");
+        let (alone, floor) = (Bench { peers: Vec::new(), binary: bench.binary.clone(), ..bench }, || {
+            Ok(spawn_loop(TRUE, ARRAY, cores)?.as_secs_f64())
+        });
+        alone.compare(
+            &Workload::sandboxes(&bench.scratch.join("sandboxes"), ARRAY)?,
+            usual,
+            "spawn loop",
+            floor,
+            (1.0, "s"),
+        )?;
     }
     if wanted(Kind::Chain) {
         println!("\nOne hop of a chain of {CHAIN} × {TRUE} on 3 hosts");
@@ -144,20 +164,47 @@ impl Bench<'_> {
         self.against_lower_bound(&workload)
     }
 
+    fn binaries(&self) -> Result<Vec<(&'static str, PathBuf)>> {
+        let baseline = self.args.baseline.as_deref().map(std::path::absolute).transpose()?;
+        let baseline = baseline.map(|binary| ("Apollo, the baseline", binary));
+        Ok([("Apollo", self.binary.clone())].into_iter().chain(baseline).collect())
+    }
+
+    fn counts(&self, (hosts, cpus): (u32, u32)) -> Result<()> {
+        println!("\nWhat daemons and reapers do for each of {ARRAY} × {TRUE} on {hosts} × {cpus} CPUs");
+        let array = Workload::array(&self.scratch.join("array"), ARRAY)?;
+        for (name, binary) in self.binaries()? {
+            let cluster = Cluster::start(&binary, &self.scratch.join("home"), hosts, cpus)?;
+            let shown = |(what, count): (&str, f64)| format!("{:.1} {what}", count / ARRAY as f64);
+            match counts::of_job(&binary, &cluster, &array.dir) {
+                Ok(counts) => println!("  {name:<24}{}", Vec::from_iter(counts.into_iter().map(shown)).join(", ")),
+                Err(error) => println!("  Left out: {error:#}"),
+            }
+        }
+        Ok(())
+    }
+
     fn one_command(&self) -> Result<()> {
-        println!("\nSubmitting {TRUE} and waiting for it, the median of {SUBMITS}");
-        let (one, Args { hosts, cpus, .. }) = (Workload::array(&self.scratch.join("one"), 1)?, self.args);
+        let (one, Args { hosts, cpus, rounds, .. }) = (Workload::array(&self.scratch.join("one"), 1)?, self.args);
         for hosts in [1, *hosts] {
-            let cluster = Cluster::start(&self.binary, &self.scratch.join("home"), hosts, *cpus)?;
-            let times =
-                (0..SUBMITS).map(|_| cluster.time(&["run", "--json", "--", TRUE], &one.dir)).collect::<Result<_>>()?;
-            let own = spread(times)[1];
-            drop(cluster);
-            println!("  {:<24}{:>8.2} ms", format!("Apollo, {hosts} × {cpus} CPUs"), own * 1e3);
-            for peer in &self.peers {
-                if let Some(time) = peer.run(&one, hosts, *cpus, SUBMITS)?.map(|time| time.as_secs_f64()) {
-                    println!("  {:<24}{:>8.2} ms, of which Apollo takes {:.2}", peer.name, time * 1e3, own / time);
+            println!(
+                "\nSubmitting {TRUE} and waiting for it, on {hosts} × {cpus} CPUs. Each round has the median of {SUBMITS}."
+            );
+            let (binaries, mut rows) = (self.binaries()?, BTreeMap::<&str, Vec<f64>>::new());
+            for _ in 0..*rounds {
+                for (name, binary) in &binaries {
+                    let cluster = Cluster::start(binary, &self.scratch.join("home"), hosts, *cpus)?;
+                    let times = (0..SUBMITS).map(|_| cluster.time(&["run", "--json", "--", TRUE], &one.dir));
+                    rows.entry(name).or_default().push(spread(times.collect::<Result<_>>()?)[1]);
                 }
+                for peer in &self.peers {
+                    let time = peer.run(&one, hosts, *cpus, SUBMITS)?;
+                    rows.entry(&peer.name).or_default().extend(time.map(|time| time.as_secs_f64()));
+                }
+            }
+            for (name, times) in rows {
+                let [low, time, high] = spread(times).map(|time| time * 1e3);
+                println!("  {name:<24}{time:>8.2} ms  ({low:.2} to {high:.2})");
             }
         }
         Ok(())

@@ -5,6 +5,9 @@ use apollo_bench::cores::on_all_cores;
 use apollo_simulator::faults::{self, Sabotage, Tally};
 use clap::Parser;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const MOST_SHOWN: usize = 30;
 
 #[derive(Parser)]

@@ -14,7 +14,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
 struct Args {
-    #[arg(long, value_delimiter = ',', default_value = "2500,20000")]
+    #[arg(long, value_delimiter = ',', default_value = "2500,20000,50000")]
     hosts: Vec<u32>,
     #[arg(long, default_value_t = 16)]
     cpus: u32,
@@ -22,7 +22,7 @@ struct Args {
     #[arg(long, default_value_t = 0.85)]
     load: f64,
     /// How many simulated seconds to measure
-    #[arg(long, default_value_t = 60)]
+    #[arg(long, default_value_t = 20)]
     seconds: u64,
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -49,11 +49,12 @@ fn show(figures: &Figures, seconds: f64) {
     row("KB a second", seconds * 1e3, |host| host.bytes);
     row("packets a second", seconds, |host| host.packets);
     row("connections", 1.0, |host| host.connections);
-    let [commands, records, bytes] =
-        [writes.commands, writes.task_records, writes.bytes].map(|count| count as f64 / seconds);
+    let [commands, records, bytes, sent] =
+        [writes.commands, writes.task_records, writes.bytes, writes.sent_bytes].map(|count| count as f64 / seconds);
     println!(
-        "  the ledger takes {commands:.0} commands a second, with {records:.0} task records and {:.2} MB",
-        bytes / 1e6
+        "  the ledger takes {commands:.0} commands a second, with {records:.0} task records and {:.2} MB, sent as {:.2}",
+        bytes / 1e6,
+        sent / 1e6
     );
 }
 

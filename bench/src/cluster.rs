@@ -52,6 +52,11 @@ impl Cluster {
         self.daemons().into_iter().map(|pid| usage::mebibytes(pid, "VmHWM")).fold(0.0, f64::max)
     }
 
+    /// Has `wrapper` run one of Apollo's commands on this cluster.
+    pub fn add_command<'a>(&self, wrapper: &'a mut Command, args: &[&str]) -> &'a mut Command {
+        wrapper.arg(&self.binary).args(args).env("APOLLO_HOME", &self.home)
+    }
+
     /// How long a command takes, in seconds.
     pub fn time(&self, args: &[&str], dir: &Path) -> Result<f64> {
         let start = Instant::now();

@@ -28,7 +28,11 @@ pub struct Peer {
 }
 
 enum Kind {
-    Python { interpreter: PathBuf, package: &'static str },
+    /// It is run by `peers/drive.py`, which knows it as `package`.
+    Python {
+        interpreter: PathBuf,
+        package: &'static str,
+    },
     Parallel,
 }
 
@@ -48,15 +52,17 @@ pub fn find(python: &Path) -> Vec<Result<Peer>> {
         Ok(Peer { name: format!("{name} {version}"), kind: Kind::Python { interpreter: python.into(), package } })
     };
     let parallel = first_line(Command::new("parallel").arg("--version")).context("GNU parallel");
+    let hq = first_line(Command::new("hq").arg("--version")).context("HyperQueue's `hq`");
     vec![
-        in_python("HyperQueue", "hyperqueue"),
+        hq.map(|name| Peer { name, kind: Kind::Python { interpreter: python.into(), package: "hq" } }),
         in_python("Dask", "distributed"),
+        in_python("Ray", "ray"),
         parallel.map(|name| Peer { name, kind: Kind::Parallel }),
     ]
 }
 
 impl Peer {
-    /// The time from submit to the last task's end, without start-up. `None` if this peer cannot express the workload.
+    /// The time from submit until the user knows that the last task has ended, without start-up. `None` if this peer cannot express the workload.
     /// A peer that has a cluster runs the workload on it `repeats` times, and gives the median.
     pub fn run(&self, workload: &Workload, hosts: u32, cpus: u32, repeats: u32) -> Result<Option<Duration>> {
         let dir = tempfile::tempdir_in(&workload.dir)?;

@@ -82,7 +82,9 @@ impl Cluster {
     }
 
     fn place_one(&mut self, record: JobRecord, submission: Submission) -> Result<Duration> {
-        let assignment = Assignment::new(record, submission);
+        // The ledger has already let the job use every host.
+        let assignment =
+            Assignment { scope: Vec::from_iter(Some(1..self.hosts + 1)), ..Assignment::new(record, submission) };
         let (start, mut outbox) = (Instant::now(), Vec::new());
         self.view.refresh();
         let (view, rng) = (&mut self.view, &mut self.rng);

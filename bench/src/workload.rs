@@ -44,6 +44,13 @@ impl Workload {
         Self::write(dir, &job, vec![nothing(None); count])
     }
 
+    /// As [`Self::array`], with a sandbox for each task. The peers have no such thing.
+    pub fn sandboxes(dir: &Path, count: usize) -> Result<Self> {
+        let job =
+            format!("axes.i.range = '1-{count}'\n[step.nothing]\neach = ['i']\nsandbox = true\nrun = ['{TRUE}']\n");
+        Self::write(dir, &job, vec![nothing(None); count])
+    }
+
     /// Tasks that do nothing, each after the last.
     pub fn chain(dir: &Path, count: usize) -> Result<Self> {
         let mut job = format!("[defaults]\nrun = ['{TRUE}']\n[step.s0]\n");

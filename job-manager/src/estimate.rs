@@ -347,6 +347,12 @@ impl Estimator {
         }
     }
 
+    /// More tasks have succeeded than those that were observed.
+    pub(crate) fn add_finished(&mut self, step: StepId, tasks: u32) {
+        let finished = &mut self.steps[step.index()].finished;
+        *finished = if *finished == 0 { 0 } else { finished.saturating_add(tasks) };
+    }
+
     /// An attempt of the step has used this much, even if it was cut short.
     pub(crate) fn observe_peak(&mut self, step: StepId, peak_mem: Bytes) {
         let model = &mut self.steps[step.index()];

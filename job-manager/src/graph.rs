@@ -5,6 +5,7 @@ mod calls;
 mod dag;
 mod phase;
 mod queue;
+mod restore;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -194,7 +195,7 @@ impl TaskGraph {
         self.dag.phase(task)
     }
 
-    /// The one place where a task's phase changes, and with it every count that follows from phases. Gives the old one.
+    /// The one place where a single task's phase changes, and with it every count that follows from phases. Gives the old one.
     pub fn set_phase(&mut self, task: TaskId, phase: Phase) -> Phase {
         let before = self.dag.phase(task);
         debug_assert!(before.may_become(phase), "task {task} cannot go from {before:?} to {phase:?}");

@@ -32,7 +32,7 @@ use std::sync::Arc;
 use apollo_shared::model::ids::{Epoch, HostId, StepId, TaskId};
 use apollo_shared::model::sharing::{Class, JobRank};
 use apollo_shared::model::time::{Micros, Moment, Timing};
-use apollo_shared::stored::record::{Batch, JobRecord, JobState, TaskRecord, TaskState};
+use apollo_shared::stored::record::{Batch, JobRecord, JobState, Recorded};
 use apollo_shared::stored::reuse::CachedResult;
 use apollo_shared::stored::spec::Hold;
 use apollo_shared::stored::spec::{Segment, Submission};
@@ -70,26 +70,17 @@ pub struct Assignment {
     pub record: JobRecord,
     pub submission: Submission,
     pub segments: Vec<Segment>,
-    pub tasks: Vec<TaskRecord>,
-    /// Of an executor's calls that have ended, only this is needed.
-    pub ended_calls: Vec<(TaskId, TaskState)>,
+    pub tasks: Recorded,
     pub watermarks: Vec<(StepId, u32)>,
+    /// See [`Batch::scope`].
+    pub scope: Vec<Range<u32>>,
 }
 
 impl Assignment {
     /// A job that has recorded nothing yet.
     pub fn new(record: JobRecord, submission: Submission) -> Self {
-        let (segments, tasks, ended_calls, watermarks) = Default::default();
-        Self { record, submission, segments, tasks, ended_calls, watermarks }
-    }
-
-    pub fn add_tasks(&mut self, records: Vec<TaskRecord>) {
-        for record in records {
-            match self.submission.spec.is_executor && !matches!(record.state, TaskState::Waiting | TaskState::Running) {
-                true => self.ended_calls.push((record.task, record.state)),
-                false => self.tasks.push(record),
-            }
-        }
+        let (segments, tasks, watermarks, scope) = Default::default();
+        Self { record, submission, segments, tasks, watermarks, scope }
     }
 }
 
@@ -113,7 +104,7 @@ impl Manager {
     /// If the stored job makes no sense, gives the batch that fails it. `is_contested` if several groups had work lately.
     pub fn new(
         cx: &Context,
-        Assignment { record, submission, segments, tasks, ended_calls, watermarks }: Assignment,
+        Assignment { record, submission, segments, tasks, watermarks, scope }: Assignment,
         is_contested: bool,
     ) -> Result<Self, Box<Batch>> {
         let plan = Plan::new(submission.spec).ok().filter(|plan| plan.spec().files.len() == submission.blobs.len());
@@ -125,7 +116,7 @@ impl Manager {
         let has_files = plan.spec().is_executor
             || !plan.spec().files.is_empty()
             || plan.steps().any(|(_, step)| step.is_sandboxed() || step.checkpoint);
-        let mut job = ManagedJob::new(cx, &record, TaskGraph::new(cx.now, plan.clone(), &submission.history));
+        let mut job = ManagedJob::new(cx, &record, scope, TaskGraph::new(cx.now, plan.clone(), &submission.history));
         if record.state.has_ended() {
             job.tasks.stop(record.state, None);
         } else if record.is_repairing {
@@ -133,22 +124,21 @@ impl Manager {
             job.tasks.stop(JobState::Cancelled, None);
         }
         restore_job(cx.now, &mut job, &record, submission.blobs, tasks);
-        ended_calls.into_iter().for_each(|(call, state)| job.tasks.restore_call(cx.now, call, state));
         job.tasks.cancel(&record.dropped);
         if plan.spec().revision > 0 {
             job.release_old_files(cx);
         }
         outliner::expect_inputs(cx, &mut job);
         Ok(Self {
+            recovery: Recovery::new(cx, &record, &job.scope, has_files),
             job,
             quota: Quota::new(cx.now, &plan, record.is_rationed, is_contested),
             lookups: CacheLookups::default(),
-            recovery: Recovery::new(cx, &record, has_files),
             dispatcher: Dispatcher::default(),
             watermarks: Watermarks::new(record.initial_watermark, watermarks),
             interests: Interests::default(),
             corrector: Corrector::default(),
-            recorder: Recorder::new(&record),
+            recorder: Recorder::new(&record, cx.tuning.examples),
             outliner: Outliner::default(),
             hold: record.hold,
             has_files,
@@ -360,6 +350,7 @@ impl Manager {
     pub fn on_recorded(&mut self, cx: &mut Context, batch: &Batch) -> bool {
         acknowledge(cx, &mut self.job, batch);
         self.watermarks.on_recorded(&batch.watermarks);
+        self.job.scope.on_recorded(&batch.scope);
         batch.end.is_some()
     }
 
@@ -484,6 +475,7 @@ impl Manager {
         for (id, Attempt { ready, host, .. }) in tasks.attempts() {
             ensure!(!self.is_ending(), "the job is ending while attempt {id} is live");
             ensure!(out.hosts_used.contains(host), "the host of attempt {id} would not hear of the job's end");
+            ensure!(id.epoch < out.epoch || self.job.scope.covers(*host), "attempt {id} is outside the job's scope");
             let is_gang = tasks.plan().step(ready.step).is_gang();
             ensure!(is_gang == self.job.gangs.get(*id).is_some(), "attempt {id} and its gang have parted");
             let position = ready.task.0 - tasks.plan().layout(ready.step).tasks.start;

@@ -9,11 +9,13 @@ mod disk;
 mod image;
 pub mod leader;
 mod migration;
+pub mod packing;
 mod raft;
 mod recovery;
 mod replica;
 mod secrets;
 mod service;
+mod staging;
 pub mod state;
 
 pub use self::migration::check_backup;

@@ -440,7 +440,7 @@ impl Node {
     pub fn activity(&self) -> Activity {
         let up = self.view.remembered().filter(|host| self.view.seems_up(host));
         let heard = || up.filter_map(|host| Some(Activity::from(self.view.report(host.id)?.0))).sum();
-        self.renewer.activity.unwrap_or_else(heard)
+        self.renewer.activity.filter(|_| self.view.roster().is_large()).unwrap_or_else(heard)
     }
 
     pub fn skew(&self) -> Skew {

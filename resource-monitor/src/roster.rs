@@ -115,6 +115,14 @@ impl Roster {
         places.map(move |place| HostId(first.0.saturating_add(place)))
     }
 
+    /// The block whose relays are the host's gateways to the ledger's leader: one of the first `most`. `None` unless there
+    /// are more blocks than that.
+    pub fn gateway_block(&self, id: HostId, most: usize) -> Option<Block> {
+        let (own, first_other) = (self.block_of(id), *self.blocks.keys().nth(most)?);
+        let number = (id.0.saturating_sub(1) / self.block) as usize;
+        if own < first_other { Some(own) } else { self.blocks.keys().nth(number.checked_rem(most)?).copied() }
+    }
+
     /// The block's hosts, in the order in which all try them as relays. It starts in the middle, as the first tend to
     /// be voters.
     pub fn relays(&self, block: Block) -> impl Iterator<Item = HostId> + Clone {

@@ -32,6 +32,8 @@ pub const DOWN_AFTER: u64 = 10;
 const NEVER: Moment = Moment(u64::MAX);
 
 struct HostState {
+    /// As in `record`, which a search need then not load.
+    id: HostId,
     record: Arc<HostRecord>,
     heard: Moment,
     /// True from the host's first report until it leaves or falls silent.
@@ -147,6 +149,7 @@ impl View {
         match self.hosts.get_mut(position) {
             Some(known) => known.record = record,
             None => self.hosts.push(HostState {
+                id,
                 record,
                 heard: now,
                 up: false,
@@ -229,12 +232,12 @@ impl View {
 
     pub fn silent(&self, now: Moment) -> Vec<HostId> {
         let silent = self.hosts.iter().filter(|host| host.up && now - host.heard > self.heartbeat * DOWN_AFTER);
-        silent.map(|host| host.record.id).collect()
+        silent.map(|host| host.id).collect()
     }
 
     /// The hosts that are in view.
     pub fn ids(&self) -> impl Iterator<Item = HostId> {
-        self.hosts.iter().map(|host| host.record.id)
+        self.hosts.iter().map(|host| host.id)
     }
 
     /// The records of all hosts, in view or not.
@@ -324,9 +327,11 @@ impl View {
         self.filled.0 = self.filled.0.max(CPU_SIZES.partition_point(|&size| size <= cpus));
         self.filled.1 = self.filled.1.max(MEM_SIZES.partition_point(|&size| size <= mem));
         let report = host.report.as_ref().filter(|_| host.up);
-        for (row, column) in (0..self.filled.0).flat_map(|row| (0..self.filled.1).map(move |column| (row, column))) {
-            let free_at = report.and_then(|(report, at)| Some(*at + report.matrix.common_cell(row, column)?));
-            self.free_at[[row, column, position]] = free_at.unwrap_or(NEVER);
+        for row in 0..self.filled.0 {
+            let mut waits = report.map(|(report, at)| report.matrix.common_row(row).map(|wait| *at + wait));
+            for column in 0..self.filled.1 {
+                self.free_at[[row, column, position]] = waits.as_mut().and_then(Iterator::next).unwrap_or(NEVER);
+            }
         }
     }
 }
@@ -339,7 +344,7 @@ impl HostState {
     }
 
     fn fit(&self, needs: Needs) -> Option<Resources> {
-        let size = self.counted.filter(|_| needs.allows(self.record.id) && needs.fits_in(self.term))?;
+        let size = self.counted.filter(|_| needs.allows(self.id) && needs.fits_in(self.term))?;
         // Most tasks need only CPUs and memory, which can be checked without loading the host's record.
         if needs.is_plain() {
             size.covers(needs.amount).then_some(needs.amount)

@@ -55,7 +55,7 @@ pub const STORED: Format = Format::stored("record encoding", 1);
 
 /// The kinds of record in the ledger. A ledger's file and a backup each hold this list, so that a release can tell on
 /// opening one whether it can read all of it.
-pub const LEDGER: [Format; 14] = [
+pub const LEDGER: [Format; 15] = [
     RAFT,
     COMMAND,
     STORED,
@@ -64,6 +64,7 @@ pub const LEDGER: [Format; 14] = [
     Format::stored("submission", 2),
     Format::stored("segment", 1),
     Format::stored("task record", 2),
+    Format::stored("summary", 1),
     Format::stored("custody record", 2),
     Format::stored("step history", 2),
     Format::stored("forecast record", 1),

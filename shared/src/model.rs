@@ -9,6 +9,7 @@ pub mod matrix;
 pub mod mentions;
 pub mod named;
 pub mod program;
+pub mod ranges;
 pub mod readable;
 pub mod resources;
 pub mod sharing;

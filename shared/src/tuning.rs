@@ -40,6 +40,10 @@ pub struct Tuning {
     pub block: u32,
     /// About how many hosts of a large cluster a manager's host has in view.
     pub sample: u32,
+    /// In a cluster of more blocks than this, hosts reach the ledger's leader through the relays of the first so many.
+    pub gateways: usize,
+    /// A new manager learns about a step from the records of this many of its first successes, and of a few later ones.
+    pub examples: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,6 +75,8 @@ impl Default for Tuning {
             heartbeat: Micros::from_secs(1),
             block: 64,
             sample: 512,
+            gateways: 64,
+            examples: 256,
         }
     }
 }
@@ -92,10 +98,10 @@ impl Tuning {
         (run / 100 * percent).min(MOST_PATIENCE)
     }
 
-    /// Makes a small cluster behave as a large one, with blocks of this many hosts and a sample of two blocks.
+    /// Makes a small cluster behave as a large one, with blocks of this many hosts, a sample of two blocks and two gateways.
     #[cfg(feature = "testing")]
     pub fn with_blocks_of(self, hosts: u32) -> Self {
         let block = hosts.clamp(1, self.block);
-        Self { block, sample: 2 * block, ..self }
+        Self { block, sample: 2 * block, gateways: 2, ..self }
     }
 }

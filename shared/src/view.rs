@@ -26,6 +26,9 @@ pub trait ClusterView {
 
     fn host_ids(&self) -> Vec<HostId>;
 
+    /// In a large cluster, the only hosts that [`Self::best`] and [`Self::fit`] know.
+    fn in_view(&self) -> Vec<HostId>;
+
     /// The number of hosts in the cluster, whether they are in view or not.
     fn host_count(&self) -> usize;
 
@@ -98,6 +101,9 @@ pub trait ClusterView {
     /// Up to `count` hosts that suit, the least matrix wait first. Ties fall at random, so that managers do not all
     /// pick the same idle hosts.
     fn best(&self, now: Moment, class: Class, needs: Needs, count: usize, rng: &mut Rng) -> Vec<HostId>;
+
+    /// Brings what is known of these hosts into the CPU's cache. In a large view, each would else be waited for in turn.
+    fn prefetch(&self, _: &[HostId]) {}
 
     /// The best guess at a host's free resources from now on: its report, aged, less our dispatches since.
     /// An `offered` timeline takes the place of the report's.

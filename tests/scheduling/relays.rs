@@ -101,3 +101,25 @@ fn no_result_is_lost_when_the_cluster_shrinks_until_it_needs_no_relays() {
     first.ok(&["cancel", &job]);
     wait_until("it has no manager", || hosts.iter().all(|host| metric(host, "managers") == 0));
 }
+
+#[test]
+fn through_gateways_a_job_is_recorded_and_a_new_manager_repeats_no_task_of_its_summary() {
+    // Of four blocks, the first two have the gateways, and `h14` goes through `h7`.
+    let mut hosts = cluster(14);
+    let script = format!("echo $i >> ran; [ $i -gt 4 ] || {{ {}; }}", hosts[13].gate("go"));
+    let job = hosts[13].submit(&["--each=i=1-400", "-c", &script]);
+    let succeeded = |host: &Host| host.json(&["status", &job])["tasks"]["succeeded"].as_u64().unwrap();
+    wait_until("all but the first four have run", || succeeded(&hosts[13]) == 396);
+    let manager = hosts[13].manager(&job);
+    let tasks = hosts[13].list(&["tasks", &job]);
+    assert_eq!(tasks.iter().filter(|task| task["state"] == "succeeded").count(), 396);
+    let witness = if manager == "h10" { 8 } else { 9 };
+    named(&mut hosts, &manager).kill();
+    wait_until("the job has another manager", || hosts[witness].manager(&job) != manager);
+    hosts[13].open("go");
+    hosts[witness].ok(&["wait", &job]);
+    let ran = hosts[13].read("ran");
+    let mut later = Vec::from_iter(ran.lines().map(|line| line.parse::<u32>().unwrap()).filter(|&i| i > 4));
+    later.sort_unstable();
+    assert_eq!(later, Vec::from_iter(5..=400), "no finished task runs again");
+}

@@ -2,6 +2,7 @@
 
 mod failover;
 mod soak;
+mod takeover;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use clap::{Parser, ValueEnum};
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Trial {
     Failover,
+    Takeover,
     Soak,
     Saturation,
 }
@@ -25,6 +27,9 @@ struct Args {
     /// How often to repeat each kind of failover
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// How many tasks finish before a takeover
+    #[arg(long, default_value_t = 1_000_000)]
+    done: u64,
     /// For the soak and for saturation [default: 20 and 5]
     #[arg(long)]
     minutes: Option<u64>,
@@ -40,6 +45,7 @@ fn main() -> Result<()> {
     for trial in if args.only.is_empty() { Trial::value_variants() } else { &args.only } {
         match trial {
             Trial::Failover => failover::measure(&binary, args.rounds)?,
+            Trial::Takeover => takeover::measure(&binary, args.done, args.rounds)?,
             Trial::Soak => soak::run(&binary, lasting(20))?,
             Trial::Saturation => saturate(&binary, lasting(5))?,
         }

@@ -194,7 +194,7 @@ impl<'a> Cluster<'a> {
                 }
             });
         }
-        self.meter.iter_mut().for_each(|meter| meter.on_call(now, host, &renewals, &grants));
+        self.meter.iter_mut().for_each(|meter| meter.on_renewals(now, host, renewals, &grants));
         grants.into_iter().for_each(|grant| self.world.send(Happened::Input(host, Input::Granted(grant))));
         Ok(())
     }
@@ -368,7 +368,10 @@ impl<'a> Cluster<'a> {
     }
 
     fn propose(&mut self, host: usize, command: Command) {
-        self.meter.iter_mut().for_each(|meter| meter.on_command(self.world.now(), host, &command));
+        if let Some(meter) = &mut self.meter {
+            let gateway = self.nodes[host].gateways(HostId(host as u32 + 1)).first().copied().map(index);
+            meter.on_command(self.world.now(), host, gateway, &command);
+        }
         self.world.at(self.world.now() + self.world.setup.delay + SYNC, Happened::Committed(host, Box::new(command)));
     }
 

@@ -3,9 +3,11 @@
 
 use std::ops::Range;
 
+use apollo_process_node::ledger::packing::{LEAST_RENEWALS, pack, pack_command};
 use apollo_shared::codec::encoded_size;
 use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::stored::record::Command;
+use apollo_shared::wire::peer::lease::{Grant, Renewal};
 use rustc_hash::FxHashSet;
 use serde::Serialize;
 
@@ -14,6 +16,8 @@ pub const LEADER: usize = 0;
 pub const VOTERS: usize = 5;
 /// A daemon closes a connection that has not been used for at most this long.
 const CONNECTION_LASTS: Micros = Micros::from_secs(20);
+/// What an append has of a staged command: a length of zero, and a checksum.
+const CHECKSUM: [u8; 9] = [0; 9];
 
 /// One host's traffic, sent and received together.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,6 +33,8 @@ pub struct Writes {
     pub commands: u64,
     pub task_records: u64,
     pub bytes: u64,
+    /// As they reach the leader, some of them compressed.
+    pub sent_bytes: u64,
 }
 
 #[derive(Default)]
@@ -57,14 +63,34 @@ impl Meter {
         }
     }
 
-    pub(super) fn on_call(&mut self, now: Moment, from: usize, request: &impl Serialize, reply: &impl Serialize) {
+    fn on_call(&mut self, now: Moment, from: usize, request: &impl Serialize, reply: &impl Serialize) {
         self.count(now, from, LEADER, request);
         self.count(now, LEADER, from, reply);
     }
 
-    pub(super) fn on_command(&mut self, now: Moment, from: usize, command: &Command) {
-        self.on_call(now, from, command, &());
-        (1..VOTERS.min(self.hosts.len())).for_each(|voter| self.count(now, LEADER, voter, command));
+    pub(super) fn on_renewals(&mut self, now: Moment, from: usize, renewals: &[Renewal], grants: &[Grant]) {
+        match renewals.len() >= LEAST_RENEWALS && self.window.contains(&now) {
+            true => self.on_call(now, from, &pack(&renewals), &pack(&grants)),
+            false => self.on_call(now, from, &renewals, &grants),
+        }
+    }
+
+    /// The command goes as a daemon sends it: through the host's `gateway`, if it has one, which may stage it at the voters.
+    pub(super) fn on_command(&mut self, now: Moment, from: usize, gateway: Option<usize>, command: &Command) {
+        let sender = if from == LEADER { from } else { gateway.unwrap_or(from) };
+        let followers = 1..VOTERS.min(self.hosts.len());
+        self.count(now, from, sender, command);
+        self.count(now, sender, from, &());
+        if let Some(packed) = gateway.filter(|_| self.window.contains(&now)).and_then(|_| pack_command(command)) {
+            self.on_call(now, sender, &packed, &());
+            followers.clone().for_each(|voter| self.count(now, sender, voter, &packed));
+            followers.for_each(|voter| self.count(now, LEADER, voter, &CHECKSUM));
+            self.writes.sent_bytes += packed.len() as u64;
+        } else {
+            self.on_call(now, sender, command, &());
+            followers.for_each(|voter| self.count(now, LEADER, voter, command));
+            self.writes.sent_bytes += if self.window.contains(&now) { encoded_size(command) as u64 } else { 0 };
+        }
         if self.window.contains(&now) {
             self.writes.commands += 1;
             self.writes.bytes += encoded_size(command) as u64;

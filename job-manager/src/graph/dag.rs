@@ -208,6 +208,16 @@ impl Dag {
         self.flags[task] = (self.flags[task] & !PHASE) | phase as u8;
     }
 
+    /// Unless the task `is_awaited` at some gate, this settles it too.
+    pub fn end_if_waiting(&mut self, task: TaskId, phase: Phase, is_awaited: bool) -> bool {
+        let flags = &mut self.flags[task];
+        let is_waiting = *flags & PHASE == Phase::Waiting as u8;
+        if is_waiting {
+            *flags |= phase as u8 | if is_awaited { 0 } else { SETTLED };
+        }
+        is_waiting
+    }
+
     pub fn has(&self, task: TaskId, mark: Mark) -> bool {
         self.flags[task] & mark as u8 != 0
     }

@@ -229,6 +229,21 @@ impl ReadyQueue {
         self.len += 1;
     }
 
+    pub fn retain(&mut self, is_kept: impl Fn(TaskId) -> bool) {
+        self.len = 0;
+        for step in (0..self.steps.len() as u32).map(StepId) {
+            for (_, runs) in &mut self.steps[step.index()].tiers {
+                for (mut tasks, since) in std::mem::take(runs) {
+                    while let Some(first) = tasks.find(|&task| is_kept(TaskId(task))) {
+                        let end = tasks.find(|&task| !is_kept(TaskId(task))).unwrap_or(tasks.end);
+                        self.len += runs.push_back_mut((first..end, since)).0.len();
+                    }
+                }
+            }
+            self.relist(step);
+        }
+    }
+
     pub fn set_taken(&mut self, step: StepId, taken: u32) {
         self.steps[step.index()].taken = taken;
         self.relist(step);

@@ -1,16 +1,20 @@
 //! What a manager gives the ledger, and what it does once the ledger has it.
 
+mod summariser;
+
 use std::collections::BTreeMap;
 
 use apollo_shared::model::ids::{AttemptId, HostId};
+use apollo_shared::model::ranges;
 use apollo_shared::model::resources::Bytes;
 use apollo_shared::model::time::{Moment, Timing};
 use apollo_shared::stored::record::{Batch, Corrections, DispatchInfo, JobEnd, JobRecord, Lack, Progress, TaskRecord};
 use apollo_shared::view::ClusterView;
 use apollo_shared::wire::peer::message::ToHost;
 
+use self::summariser::Summariser;
 use super::context::Context;
-use super::files::is_remembered;
+use super::files::{is_final, is_remembered};
 use super::job::ManagedJob;
 use super::placement::Watermarks;
 use super::tasks::TaskTable;
@@ -30,12 +34,18 @@ pub struct Recorder {
     progress: Progress,
     /// The job's counts as of the last [`News`].
     reported: Corrections,
+    summariser: Summariser,
 }
 
 impl Recorder {
-    pub fn new(record: &JobRecord) -> Self {
+    pub fn new(record: &JobRecord, examples: u32) -> Self {
         let progress = Progress { awaited: None, lack: None, ..record.progress };
-        Self { next_batch: record.batches, progress, reported: progress.corrections }
+        Self {
+            next_batch: record.batches,
+            progress,
+            reported: progress.corrections,
+            summariser: Summariser::new(examples),
+        }
     }
 
     pub fn set_lack(&mut self, now: Moment, tasks: &mut TaskTable, lack: Option<Lack>) {
@@ -70,6 +80,9 @@ impl Recorder {
             false => is_remembered(&plan, record),
         };
         let records = job.tasks.journal.take(now, view.host_count(), has_files);
+        let (mut summarised, plain) =
+            (Vec::new(), records.iter().filter(|it| self.summariser.can_summarise(&plan, it)));
+        ranges::unite(&mut summarised, plain.map(|record| record.task.0..record.task.0 + 1));
         let (segments, supersession) = job.growth.take(now, &mut job.tasks);
         let end = (job.replicator.is_finished() && job.tasks.journal.is_empty()).then(|| {
             let ((state, cause), learnt) = (job.tasks.final_state(), job.tasks.estimator().learnt(&plan));
@@ -88,6 +101,7 @@ impl Recorder {
             epoch: job.out.epoch,
             number: self.next_batch - 1,
             tasks: records,
+            summarised,
             segments,
             supersession,
             functions: std::mem::take(&mut job.calls.unrecorded),
@@ -95,6 +109,7 @@ impl Recorder {
             progress: self.progress,
             input_holders: job.replicator.input_holders.clone(),
             watermarks: watermarks.take(),
+            scope: job.scope.take(),
             end,
         }
     }
@@ -103,7 +118,7 @@ impl Recorder {
 /// Sends what had to wait until the ledger had the batch.
 pub fn acknowledge(cx: &mut Context, job: &mut ManagedJob, batch: &Batch) {
     let ManagedJob { tasks, files, checkpoints, out, gangs, .. } = job;
-    for (host, pins) in files.release_inputs(tasks, &batch.tasks) {
+    for (host, pins) in files.release_inputs(tasks, batch.tasks.iter().filter(|it| is_final(it)).map(|it| it.task)) {
         pins.chunks(100_000).for_each(|pins| out.send(cx, host, ToHost::Unpin(pins.to_vec())));
     }
     if batch.end.is_some() {

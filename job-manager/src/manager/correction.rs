@@ -237,7 +237,11 @@ fn choose<'a>(
         want.shunned.push((host, Micros::MAX));
         let is_allowed = case.correction != Correction::Duplicate || is_within_budget(&job.tasks);
         match pass.consider(&want, &mut rng).filter(|decision| is_allowed && decision.best.cost < Micros::MAX) {
-            Some(decision) if decision.best.is_due() && cost(&decision.best) < case.worth => {
+            Some(decision)
+                if decision.best.is_due()
+                    && cost(&decision.best) < case.worth
+                    && job.may_use(cx, decision.best.host) =>
+            {
                 if case.correction == Correction::Duplicate {
                     job.tasks.duplicated.insert(ready.task);
                 }

@@ -64,6 +64,11 @@ pub fn is_remembered(plan: &Plan, record: &TaskRecord) -> bool {
     step.service.is_some() || (step.is_sandboxed() && is_needed)
 }
 
+/// Whether the task has succeeded, and a retry of its job would not run it again.
+pub fn is_final(record: &TaskRecord) -> bool {
+    record.state == TaskState::Succeeded && !record.incomplete
+}
+
 pub struct Files {
     pub catalog: Catalog,
     conflicts: Conflicts,
@@ -210,12 +215,16 @@ impl Files {
         }
     }
 
-    /// Gives up the inputs of tasks whose success the ledger has. Any sooner, and a new manager might need them.
-    pub fn release_inputs(&mut self, tasks: &TaskTable, recorded: &[TaskRecord]) -> BTreeMap<HostId, Vec<Pin>> {
+    /// Gives up the inputs of tasks whose [final](is_final) success the ledger has. Any sooner, and a new manager might need them.
+    pub fn release_inputs(
+        &mut self,
+        tasks: &TaskTable,
+        recorded: impl Iterator<Item = TaskId>,
+    ) -> BTreeMap<HostId, Vec<Pin>> {
         let mut unpin = BTreeMap::new();
-        for record in recorded.iter().filter(|record| record.state == TaskState::Succeeded && !record.incomplete) {
-            let inputs = tasks.plan().input_files(record.task);
-            if !inputs.is_empty() && tasks.phase(record.task).has_succeeded() && self.released.insert(record.task) {
+        for task in recorded {
+            let inputs = tasks.plan().input_files(task);
+            if !inputs.is_empty() && tasks.phase(task).has_succeeded() && self.released.insert(task) {
                 self.catalog.release(&inputs, &mut unpin);
             }
         }

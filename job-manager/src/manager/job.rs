@@ -7,8 +7,10 @@ mod pace;
 mod replicas;
 mod rollout;
 mod runs;
+mod scope;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use apollo_shared::model::files::Blob;
 use apollo_shared::model::ids::{AttemptId, FileId, HostId, MemTier, TaskId};
@@ -26,6 +28,7 @@ pub use self::gangs::{Gang, Gangs};
 use self::health::Health;
 use self::pace::Pacer;
 use self::replicas::Services;
+pub use self::scope::Scope;
 use super::calls::Calls;
 use super::checkpoints::Checkpoints;
 use super::context::{Context, Outgoing};
@@ -52,6 +55,7 @@ pub struct ManagedJob {
     pub viewers: Viewers,
     pub health: Health,
     pub gangs: Gangs,
+    pub scope: Scope,
     pub out: Outgoing,
     /// The hosts that may come back with an attempt that was given up, and are then to be asked for it.
     pub hosts_to_ask: Vec<HostId>,
@@ -62,7 +66,7 @@ pub struct ManagedJob {
 }
 
 impl ManagedJob {
-    pub fn new(cx: &Context, record: &JobRecord, graph: TaskGraph) -> Self {
+    pub fn new(cx: &Context, record: &JobRecord, scope: Vec<Range<u32>>, graph: TaskGraph) -> Self {
         Self {
             files: Files::new(record.key, graph.plan()),
             services: Services::new(graph.plan()),
@@ -74,6 +78,7 @@ impl ManagedJob {
             tasks: TaskTable::new(graph, record.progress.corrections, cx.skew),
             health: Health::default(),
             gangs: Gangs::default(),
+            scope: Scope::new(cx, record.epoch, scope),
             out: Outgoing::new(record.id, record.epoch),
             hosts_to_ask: Vec::new(),
             pacer: Pacer::default(),

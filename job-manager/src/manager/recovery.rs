@@ -1,4 +1,4 @@
-//! Finds out what hosts are running for the job: all of them after a takeover, and one after its connection was reset.
+//! Finds out what hosts are running for the job: all in its scope after a takeover, and one after its connection was reset.
 //! Hosts stop nothing for want of a manager, so whatever they answer is adopted.
 
 mod patience;
@@ -15,7 +15,7 @@ use rustc_hash::FxHashSet;
 
 pub use self::restore::restore_job;
 use super::context::Context;
-use super::job::ManagedJob;
+use super::job::{ManagedJob, Scope};
 use super::tasks::Attempt;
 use crate::graph::{Phase, Ready};
 
@@ -129,9 +129,10 @@ fn dismiss(job: &mut ManagedJob, host: HostId, id: AttemptId) {
 }
 
 impl Recovery {
-    pub fn new(cx: &Context, record: &JobRecord, has_files: bool) -> Self {
+    pub fn new(cx: &Context, record: &JobRecord, scope: &Scope, has_files: bool) -> Self {
         let is_takeover = record.epoch > Epoch(1) && !record.is_repairing;
-        let ids = if is_takeover { cx.view.host_ids() } else { Vec::new() };
+        let mut ids = if is_takeover { cx.view.host_ids() } else { Vec::new() };
+        ids.retain(|&host| scope.covers(host));
         let hosts = || ids.iter().filter_map(|&host| cx.view.record(host));
         let may_hold = hosts().filter(|host| !host.is_history());
         Self {

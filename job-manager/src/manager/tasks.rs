@@ -18,7 +18,7 @@ use apollo_shared::model::ids::{AttemptId, HostId, LeaseGeneration, StepId, Task
 use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::{Micros, Moment, Skew, Timing};
 use apollo_shared::stored::record::{
-    AttemptRecord, Corrections, Ending, Intent, JobState, Placement, TaskRecord, TaskState, Usage,
+    AttemptRecord, Corrections, Ending, Intent, JobState, Placement, Summary, TaskRecord, TaskState, Usage,
 };
 use apollo_shared::stored::spec::{Segment, Step};
 use apollo_shared::view::ClusterView;
@@ -421,6 +421,19 @@ impl TaskTable {
         }
     }
 
+    /// As [`Self::restore_end`], for runs of tasks that have no records here.
+    pub fn restore_runs(&mut self, now: Moment, runs: impl Iterator<Item = (Range<u32>, Phase)> + Clone) {
+        self.graph.restore_runs(now, runs.clone()).into_iter().for_each(|task| self.journal.skip(now, task));
+        if runs.into_iter().any(|(_, phase)| phase == Phase::Failed) {
+            self.mind_max_failures();
+        }
+    }
+
+    /// See [`TaskGraph::on_summary_restored`].
+    pub fn on_summary_restored(&mut self, summary: &Summary) {
+        self.graph.on_summary_restored(summary);
+    }
+
     fn settle(&mut self, now: Moment, task: TaskId) {
         let completion = match self.phase(task).has_succeeded() {
             true if self.record(task).is_some_and(|record| record.incomplete) => Completion::Incomplete,
@@ -452,6 +465,10 @@ impl TaskTable {
                 format!("could not {}: {}", doing.replacen('[', " for [", 1), record.cause.as_deref().unwrap_or(told));
             self.cause.get_or_insert(cause);
         }
+        self.mind_max_failures();
+    }
+
+    fn mind_max_failures(&mut self) {
         if let Some(most) = self.plan().spec().max_failures.filter(|&most| self.graph.own_counts().failed > most) {
             self.stop(JobState::Failed, Some(format!("more tasks failed than max_failures = {most} allows")));
         }

@@ -10,7 +10,7 @@ use apollo_job_manager::manager::Assignment;
 use apollo_shared::model::ids::{HostId, TaskId};
 use apollo_shared::stored::record::{Command, HostRecord, JobRecord};
 use apollo_shared::wire::client::rpc::{
-    FeedEvent, Following, GetSubmission, GetWatermarks, HostRecords, ListTasks, Refusal,
+    FeedEvent, Following, GetDispatchLimits, GetRecorded, GetSubmission, HostRecords, Refusal, Way,
 };
 use apollo_shared::wire::peer::lease::Renewal;
 use tokio::sync::broadcast;
@@ -76,6 +76,7 @@ impl Follower<'_> {
             let found = feed_sources(host).await;
             if std::mem::replace(&mut sources, found) != sources {
                 failed = 0;
+                host.ledger.set_gateways(&sources.gateways);
             }
             let relay = sources.relays.get(failed).copied();
             let may_pass = sources.block.is_some() || self.since == 0;
@@ -101,11 +102,11 @@ impl Follower<'_> {
     async fn read_feed(
         &mut self,
         sources: &FeedSources,
-        relay: Option<HostId>,
+        relay: Option<(HostId, Way)>,
     ) -> Result<Result<(), Refusal>, Refusal> {
         let (host, here) = (self.host, self.host.identity.host.id);
-        let following =
-            Following { host: here, since: self.since, is_relayed: relay.is_some(), block: sources.block.clone() };
+        let (relay, way) = relay.map_or((None, Way::Leader), |(relay, way)| (Some(relay), way));
+        let following = Following { host: here, since: self.since, way, block: sources.block.clone() };
         let ((mut feed, stream), mut is_first) = (host.ledger.feed(relay, following).await?, true);
         loop {
             match feed.event(stream).await? {
@@ -176,15 +177,14 @@ pub(super) async fn load(host: &Host, record: JobRecord) -> Result<Assignment, R
     tracing::debug!(job = %record.id, epoch = %record.epoch, "managing");
     let submission = host.ledger.call(GetSubmission { job: record.id }).await?;
     let mut assignment = Assignment::new(record, submission);
-    let (job, mut from) = (assignment.record.id, (assignment.record.batches > 0).then_some(TaskId(0)));
-    if from.is_some() {
-        assignment.watermarks = host.ledger.call(GetWatermarks { job }).await?;
-        assignment.segments = host.ledger.segments(&assignment.record).await?;
+    let job = assignment.record.id;
+    if assignment.record.batches > 0 {
+        (assignment.watermarks, assignment.scope) = host.ledger.call(GetDispatchLimits { job }).await?;
+        (assignment.segments, assignment.tasks.next) =
+            (host.ledger.segments(&assignment.record).await?, Some(TaskId(0)));
     }
-    while let Some(first) = from {
-        let page = host.ledger.call(ListTasks { job, from: first }).await?;
-        from = page.last().and_then(|last| last.task.0.checked_add(1)).map(TaskId);
-        assignment.add_tasks(page);
+    while let Some(from) = assignment.tasks.next {
+        assignment.tasks.append(host.ledger.call(GetRecorded { job, from }).await?);
     }
     Ok(assignment)
 }

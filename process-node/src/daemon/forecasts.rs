@@ -197,11 +197,16 @@ async fn gather(host: &Arc<Host>, managers: &[HostId]) -> FxHashMap<JobId, Outli
     let ask = |&manager: &HostId| {
         let host = host.clone();
         timeout(PATIENCE / 2, async move {
-            match manager == host.identity.host.id {
-                true => host.node.ask(Node::outlines).await.ok(),
-                false if may_answer(&host, manager).await => host.peers.call(manager, GetOutlines {}).await.ok(),
-                false => None,
+            let here = host.identity.host.id;
+            if manager == here {
+                return host.node.ask(Node::outlines).await.ok();
             }
+            let first_step = move |node: &mut Node, now| {
+                let may_answer = |&other: &HostId| node.view().may_answer(now, other);
+                let gateway = node.gateways(manager).into_iter().find(may_answer).filter(|&gateway| gateway != here);
+                may_answer(&manager).then(|| gateway.unwrap_or(manager))
+            };
+            host.peers.call(host.node.ask(first_step).await.ok()??, GetOutlines { host: manager }).await.ok()
         })
     };
     let answers = JoinSet::from_iter(managers.iter().map(ask)).join_all().await;

@@ -2,6 +2,7 @@
 //! Every daemon has a [`Replica`], which stays empty until a leader makes it a voter or a learner.
 
 mod feed;
+mod gateway;
 mod raft_calls;
 
 use std::collections::BTreeSet;
@@ -15,9 +16,10 @@ use apollo_shared::stored::spec::Segment;
 use apollo_shared::transport::Channel;
 use apollo_shared::wire::client::rpc::{
     Backup, Call, DataStream, GetRetention, LedgerRequest, LedgerStatus, ListSegments, Propose, Refusal, RenewLeases,
-    Request, Response,
+    RenewPacked, Request, Response,
 };
 use apollo_shared::wire::peer::lease::{Grant, Renewal};
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
@@ -26,6 +28,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 pub(crate) use self::feed::Passing;
 use super::context::{LedgerContext, MOST_PROBED, PROBE_TIME, probe_all};
 use super::disk::{self, Damaged};
+use super::packing::{LEAST_RENEWALS, pack, unpack};
 use super::replica::Replica;
 use crate::clock::Clock;
 use crate::net::peers::Peers;
@@ -56,6 +59,8 @@ pub(crate) struct Ledger {
     passed_on: watch::Sender<Passing>,
     /// The relay that this host's feed comes through, if any.
     relay: Mutex<Option<HostId>>,
+    /// This host's gateways, each with the time from which it may be tried.
+    gateways: Mutex<Vec<(HostId, Instant)>>,
     is_closed: watch::Sender<bool>,
 }
 
@@ -80,6 +85,7 @@ impl Ledger {
             leader: watch::Sender::new(None),
             voters: watch::Sender::new(membership.voters.clone()),
             assigned: Notify::new(),
+            staged: Default::default(),
         };
         let ledger = Arc::new(Self {
             context: Arc::new(context),
@@ -88,6 +94,7 @@ impl Ledger {
             seek: Notify::new(),
             passed_on: watch::Sender::default(),
             relay: Mutex::default(),
+            gateways: Mutex::default(),
             is_closed: watch::Sender::new(false),
         });
         let (replica, damage) = ledger.open_replica(is_new).await?;
@@ -317,9 +324,9 @@ impl Ledger {
         R::unwrap(self.forward(request.into()).await?)
     }
 
-    /// Sends a request to the leader. Every request is idempotent, so it is repeated if the leader changes.
-    pub async fn forward(&self, request: LedgerRequest) -> Response {
-        self.with_leader(PATIENCE, |leader| self.ask(leader, &request)).await
+    /// The future is boxed, since it is large and is part of a great many others.
+    fn ask_leader<'a>(&'a self, request: &'a LedgerRequest) -> BoxFuture<'a, Response> {
+        Box::pin(self.with_leader(PATIENCE, |leader| self.ask(leader, request)))
     }
 
     /// All the segments that a job has added to its plan, which may be more than its record counts by now.
@@ -351,7 +358,9 @@ impl Ledger {
         for own in renewals.iter_mut().filter(|renewal| renewal.host == self.context.here) {
             own.voter_id = self.voter_id();
         }
-        let request = RenewLeases { renewals }.into();
+        let is_packed = renewals.len() >= LEAST_RENEWALS;
+        let request =
+            if is_packed { RenewPacked { packed: pack(&renewals) }.into() } else { RenewLeases { renewals }.into() };
         let mut renewing = std::pin::pin!(self.with_leader(RENEWAL_TIME * 2, |leader| self.ask(leader, &request)));
         let reply = match timeout(RENEWAL_TIME, &mut renewing).await {
             Ok(reply) => reply,
@@ -360,7 +369,11 @@ impl Ledger {
                 timeout(RENEWAL_TIME * 8, renewing).await.ok()?
             }
         };
-        reply.and_then(RenewLeases::unwrap).ok()
+        if is_packed {
+            unpack(&RenewPacked::unwrap(reply.ok()?).ok()?).ok()
+        } else {
+            RenewLeases::unwrap(reply.ok()?).ok()
+        }
     }
 
     /// Answers a request if this host is the leader, and refuses it otherwise.

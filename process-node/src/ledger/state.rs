@@ -14,6 +14,7 @@ mod prune;
 mod read;
 mod revisions;
 mod software;
+mod summary;
 #[cfg(test)]
 pub(crate) mod tests;
 mod updates;

@@ -1,6 +1,7 @@
 //! When this host renews its lease, and what it makes of the leader's grants. Either may be lost, repeated or late.
 //!
-//! In a large cluster, a host with no manager asks through a relay, which gathers its block's renewals for the leader.
+//! In a large cluster, a host with no manager asks through a relay, which gathers its block's renewals for the leader. In a
+//! very large one, every host asks through its gateway.
 
 use std::collections::BTreeSet;
 
@@ -17,13 +18,19 @@ use super::{Effect, Node};
 const SHARING_GAP: Micros = Micros::from_millis(100);
 const LEAST_GAP: Micros = Micros::from_millis(5);
 const JOBS_GAP: Micros = Micros::from_secs(2);
+/// With gateways, a renewal lists the host's jobs and its activity only this often, since those are most of its bytes.
+const SPARING_JOBS_GAP: Micros = Micros::from_secs(8);
 const JOBS_AT_ONCE: usize = 256;
 /// A grant that took longer than this to come is not used to set the cluster's clock.
 const PROMPT: Micros = Micros::from_secs(1);
 
 /// A relay keeps other hosts' renewals for this long, to send them to the leader together.
 const GATHERING: Micros = Micros::from_millis(250);
+/// It keeps that of a host with managers only for this long, since they may be waiting for tokens.
+const BRIEF_GATHERING: Micros = Micros::from_millis(50);
 const MOST_GATHERED: usize = 256;
+/// A host with managers asks the leader directly after this many unanswered renewals, before it could be suspected.
+const MOST_UNANSWERED: usize = 2;
 /// With less than this of its lease left, a host asks the leader directly and not through a relay.
 const LEAST_LEFT: Micros = Micros::from_secs(4);
 
@@ -61,8 +68,13 @@ impl Renewer {
     }
 
     pub fn pass_on(&mut self, now: Moment, renewal: Renewal) {
-        self.passed.extend((self.passed.len() < MOST_GATHERED).then_some(renewal));
-        self.pass_at.get_or_insert(now + GATHERING);
+        let at = match renewal.is_calm {
+            _ if self.passed.len() + 1 >= MOST_GATHERED => now,
+            true => now + GATHERING,
+            false => now + BRIEF_GATHERING,
+        };
+        self.passed.extend((self.passed.len() < 2 * MOST_GATHERED).then_some(renewal));
+        self.pass_at = Some(self.pass_at.map_or(at, |earlier| earlier.min(at)));
     }
 
     pub fn hurry(&mut self) {
@@ -91,7 +103,7 @@ impl Renewer {
         if Some(lease) <= self.held {
             return None;
         }
-        (self.held, self.activity) = (Some(lease), grant.activity);
+        (self.held, self.activity) = (Some(lease), grant.activity.or(self.activity));
         if grant.asked == self.asked {
             self.unanswered = 0;
             // A calm host may wait longer, unless something has brought its next renewal forward meanwhile.
@@ -124,9 +136,12 @@ impl Node {
         let is_gathered = renewer.pass_at.take_if(|at| *at <= now).is_some();
         let mut renewals = if is_gathered { std::mem::take(&mut renewer.passed) } else { Vec::new() };
         if renewer.due <= now {
-            let relay = renewer.relay(now, roster.relays(roster.block_of(self.here))).filter(|_| roster.is_large());
-            let renewal = self.own_renewal(now);
-            match relay.filter(|_| renewal.is_calm) {
+            let gateways = roster.gateway_block(self.here, self.tuning.gateways).filter(|_| roster.is_large());
+            let relays = roster.relays(gateways.unwrap_or(roster.block_of(self.here)));
+            let relay = renewer.relay(now, relays).filter(|_| roster.is_large());
+            let is_gateway_answering = gateways.is_some() && renewer.unanswered < MOST_UNANSWERED;
+            let renewal = self.own_renewal(now, gateways.is_some());
+            match relay.filter(|_| renewal.is_calm || is_gateway_answering) {
                 Some(relay) => self.note(now, relay, Note::Renew(Box::new(renewal))),
                 None => renewals.push(renewal),
             }
@@ -136,19 +151,20 @@ impl Node {
         }
     }
 
-    fn own_renewal(&mut self, now: Moment) -> Renewal {
+    fn own_renewal(&mut self, now: Moment, is_sparing: bool) -> Renewal {
         let demands = self.managers.demands(now, &self.view);
         let (renewer, is_large) = (&mut self.renewer, self.view.roster().is_large());
         (renewer.asked, renewer.due) = (now, now + RENEWAL_GAP);
         renewer.unanswered = renewer.unanswered.saturating_add(1);
         renewer.is_calm = self.managers.count() == 0 && (is_large || self.queue.is_idle());
-        let mut jobs = Vec::new();
-        if renewer.jobs_due.0 <= now {
+        let (mut jobs, lists_jobs) = (Vec::new(), renewer.jobs_due.0 <= now);
+        let (gap, tells_activity) = if is_sparing { (SPARING_JOBS_GAP, lists_jobs) } else { (JOBS_GAP, is_large) };
+        if lists_jobs {
             let fenced = self.queue.fences.doubtful().chain(self.managers.fences.doubtful());
             let all: BTreeSet<_> = self.queue.jobs().chain(self.managers.jobs()).chain(fenced).collect();
             let mut rest = all.range(renewer.jobs_due.1..).copied();
             jobs.extend(rest.by_ref().take(JOBS_AT_ONCE));
-            renewer.jobs_due = rest.next().map_or((now + JOBS_GAP, JobId(0)), |next| (now, next));
+            renewer.jobs_due = rest.next().map_or((now + gap, JobId(0)), |next| (now, next));
         }
         Renewal {
             host: self.here,
@@ -158,7 +174,7 @@ impl Node {
             asked: now,
             managers: self.managers.count() as u32,
             is_calm: renewer.is_calm,
-            activity: self.view.report(self.here).filter(|_| is_large).map(|(report, _)| report.into()),
+            activity: self.view.report(self.here).filter(|_| tells_activity).map(|(report, _)| report.into()),
             jobs,
             demands,
             allowed: renewer.allowed,

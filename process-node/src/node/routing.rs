@@ -1,4 +1,4 @@
-//! Which other host to turn to: for the ledger's feed, to read or keep a log, and to check a step's programs.
+//! Which other host to turn to: for the ledger and its feed, to read or keep a log, and to check a step's programs.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use apollo_shared::model::time::Moment;
 use apollo_shared::stored::record::{HostRecord, Presence};
 use apollo_shared::stored::spec::Step;
 use apollo_shared::view::ClusterView;
-use apollo_shared::wire::client::rpc::Refusal;
+use apollo_shared::wire::client::rpc::{Refusal, Way};
 use apollo_shared::wire::peer::note::RELAYS_TRIED;
 
 use super::Node;
@@ -17,8 +17,10 @@ use super::Node;
 #[derive(Default, PartialEq)]
 pub struct FeedSources {
     /// The relays to try before the leader. They are only those ahead of this host in its block, so that no feed goes
-    /// round in a circle.
-    pub relays: Vec<HostId>,
+    /// round in a circle, and then its gateways.
+    pub relays: Vec<(HostId, Way)>,
+    /// See [`Node::gateways`].
+    pub gateways: Vec<HostId>,
     /// The hosts that this one passes the feed on to, if it is a relay itself.
     pub block: Option<Range<HostId>>,
 }
@@ -43,8 +45,20 @@ impl Node {
             return FeedSources::default();
         }
         let block = roster.block_of(self.here);
-        let relays: Vec<_> = roster.relays(block).take(RELAYS_TRIED).take_while(|&relay| relay != self.here).collect();
-        FeedSources { block: (relays.len() < RELAYS_TRIED).then(|| roster.ids(block)), relays }
+        let ahead = roster.relays(block).take(RELAYS_TRIED).take_while(|&relay| relay != self.here);
+        let (mut relays, gateways) = (Vec::from_iter(ahead.map(|relay| (relay, Way::Relay))), self.gateways(self.here));
+        let passed_to = (relays.len() < RELAYS_TRIED).then(|| roster.ids(block));
+        let elsewhere = gateways.iter().filter(|&&gateway| roster.block_of(gateway) != block);
+        relays.extend(elsewhere.map(|&gateway| (gateway, Way::Gateway)));
+        FeedSources { block: passed_to, relays, gateways }
+    }
+
+    /// The hosts through which `host` and the ledger's leader talk, in the order in which they are tried. Only a very large
+    /// cluster has any. They keep the leader's connections from growing with the hosts and the jobs.
+    pub fn gateways(&self, host: HostId) -> Vec<HostId> {
+        let roster = self.view.roster();
+        let block = roster.gateway_block(host, self.tuning.gateways).filter(|_| roster.is_large());
+        block.into_iter().flat_map(|block| roster.relays(block).take(RELAYS_TRIED)).collect()
     }
 
     pub fn log_sources(&self, writer: HostId) -> LogSources {

@@ -1,5 +1,7 @@
 //! The view's answers to managers: its implementation of [`ClusterView`].
 
+use std::hint::black_box;
+
 use apollo_shared::model::ids::HostId;
 use apollo_shared::model::matrix::{CPU_SIZES, MEM_SIZES};
 use apollo_shared::model::named::Named;
@@ -22,6 +24,8 @@ use crate::shortlist::shortlist;
 
 /// In a view of more hosts than this, only a shortlist from the matrix cell is examined closely.
 const LOOKED_AT: usize = 256;
+/// The reports of a view of up to this many hosts stay in the CPU's cache.
+const CACHED: usize = 1_024;
 /// In a large cluster, this many hosts from the roster, in view or not, are also candidates for holding a second copy.
 const ROSTER_CANDIDATES: usize = 64;
 
@@ -52,6 +56,10 @@ impl ClusterView for View {
 
     fn host_ids(&self) -> Vec<HostId> {
         self.records().map(|record| record.id).collect()
+    }
+
+    fn in_view(&self) -> Vec<HostId> {
+        self.ids().collect()
     }
 
     fn may_answer(&self, now: Moment, id: HostId) -> bool {
@@ -181,7 +189,7 @@ impl ClusterView for View {
             // Other managers may have acted on a report for up to a broadcast gap without this host hearing of it.
             // Random noise of that size keeps managers with the same reports from all picking the same hosts.
             let unseen = (now - host.heard).min(LEAST_GAP) + LOOKAHEAD;
-            Some((free_at.max(now) + self.silence_of(now, host) + Micros(rng.u64(..unseen.0)), host.record.id))
+            Some((free_at.max(now) + self.silence_of(now, host) + Micros(rng.u64(..unseen.0)), host.id))
         };
         let mut found = Vec::new();
         let is_in_matrix = class == Class::Regular && needs.named.is_empty() && needs.amount.named == Named::NONE;
@@ -199,6 +207,18 @@ impl ClusterView for View {
         }
         found.sort_unstable();
         found.into_iter().map(|(_, id)| id).collect()
+    }
+
+    fn prefetch(&self, ids: &[HostId]) {
+        let hosts =
+            Vec::from_iter(ids.iter().take_while(|_| self.hosts.len() > CACHED).filter_map(|&id| self.host(id)));
+        let reports = || hosts.iter().filter_map(|host| Some(&*host.report.as_ref()?.0));
+        // Each loop is short, and has no load that depends on an earlier host's, so the CPU waits for many at once.
+        hosts.iter().for_each(|host| _ = black_box((host.record.profile.capacity.cpus, host.record.lease_generation)));
+        reports().for_each(|report| _ = black_box((report.load, report.claim, report.doubt)));
+        reports().for_each(|report| _ = black_box((report.timeline.free_now().cpus, report.timeline.drained_in())));
+        reports()
+            .for_each(|report| _ = black_box(report.timeline.levels().iter().step_by(2).map(|level| level.0).max()));
     }
 
     fn outlook(&self, now: Moment, id: HostId, class: Class, offered: Option<&Timeline>) -> Option<Timeline> {

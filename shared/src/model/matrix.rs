@@ -53,12 +53,13 @@ impl WaitMatrix {
         sizes(&MEM_SIZES, self.capacity.mem)
     }
 
-    /// What [`Self::wait`] gives for each of the common sizes, where a host with less than one CPU counts as having one.
-    pub fn common_cell(&self, row: usize, column: usize) -> Option<Micros> {
-        let fits =
-            (row == 0 || *CPU_SIZES.get(row)? <= self.capacity.cpus) && *MEM_SIZES.get(column)? <= self.capacity.mem;
-        let columns = MEM_SIZES.partition_point(|&mem| mem < self.capacity.mem) + 1;
-        self.wait_ms.get(row * columns + column).filter(|_| fits).map(|&cell| Micros::from_millis(cell.into()))
+    /// The waits for one of the common CPU sizes and each common memory size that fits. A host with less than one CPU
+    /// counts as having one.
+    pub fn common_row(&self, row: usize) -> impl Iterator<Item = Micros> {
+        let fits = row == 0 || CPU_SIZES.get(row).is_some_and(|&cpus| cpus <= self.capacity.cpus);
+        let fitting = if fits { MEM_SIZES.iter().filter(|&&mem| mem <= self.capacity.mem).count() } else { 0 };
+        let cells = self.wait_ms.iter().skip(row * self.mem_sizes().count()).take(fitting);
+        cells.map(|&cell| Micros::from_millis(cell.into()))
     }
 
     pub fn cells(&self) -> impl Iterator<Item = Micros> {

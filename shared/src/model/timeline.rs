@@ -39,6 +39,10 @@ impl Timeline {
         Self(vec![(Micros::ZERO, free), (change.max(SHORTEST), capacity)])
     }
 
+    pub fn levels(&self) -> &[(Micros, Resources)] {
+        &self.0
+    }
+
     pub fn first_change(&self) -> Option<Micros> {
         self.0.get(1).map(|level| level.0)
     }

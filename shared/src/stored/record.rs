@@ -5,6 +5,7 @@ mod command;
 mod host;
 mod job;
 mod pool;
+mod summary;
 mod task;
 mod update;
 
@@ -12,6 +13,7 @@ pub use self::command::{Batch, Command, Ended, FileLocations, JobEnd, Retention,
 pub use self::host::{HostProfile, HostRecord, Isolation, Pool, Presence, Relabelling};
 pub use self::job::{Corrections, JobRecord, JobState, Lack, PastForecasts, Progress, TaskCounts};
 pub use self::pool::{PoolId, PoolSettings, Temporary};
+pub use self::summary::{Outcome, Recorded, Summary};
 pub use self::task::{
     AttemptRecord, Candidate, Checkpoint, DispatchInfo, Ending, GangFollower, Intent, KeptCheckpoint, Placement,
     Readiness, Remains, Replica, TaskRecord, TaskState, Usage,

@@ -223,7 +223,11 @@ impl Channel {
 
     /// Sends a request that streams, and gives the token with which to read or write the stream.
     pub async fn open<R: Streaming>(&mut self, request: R) -> Result<R::Stream, FrameError> {
-        self.send(&request.into()).await.map(|()| R::Stream::default())
+        // The request is freed before the wait, since it may be one of several large appends to the ledger's followers.
+        let mut bytes = Vec::new();
+        frame(&request.into(), &mut bytes)?;
+        self.writer.write_all(&bytes).await?;
+        Ok(R::Stream::default())
     }
 
     /// Reads the reply to a request that was sent by [`Self::open`].

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use apollo_job_manager::manager::Assignment;
 use apollo_process_node::ledger::leader::controller::Controller;
 use apollo_process_node::ledger::state::{self, Change, Reader};
 use apollo_process_node::node::Input;
 use apollo_shared::model::directory::Visibility;
 use apollo_shared::model::files::{Blob, Digest, Pin};
-use apollo_shared::model::ids::{Boot, Epoch, FileId, JobId, JobKey};
+use apollo_shared::model::ids::{Boot, Epoch, FileId, JobId, JobKey, TaskId};
 use apollo_shared::model::time::Micros;
 use apollo_shared::stored::record::{Command, JobRecord, Update, Verdict};
 use apollo_shared::stored::reuse::CacheKey;
@@ -157,12 +157,12 @@ impl Cluster<'_> {
 
     pub(super) fn load(&mut self, host: usize, record: JobRecord) -> Result<()> {
         let read = |cluster: &mut Self| {
-            let (job, ledger, mut tasks) = (record.id, Reader(&cluster.records), Vec::new());
-            ledger.visit_tasks(job, |task| tasks.push(task))?;
+            let (job, ledger) = (record.id, Reader(&cluster.records));
+            let tasks = ledger.recorded(job, TaskId(0))?;
+            ensure!(tasks.next.is_none(), "a simulated job has more than a page of tasks");
             let submission = ledger.submission(job)?.context("the ledger lost a job")?;
             let (segments, watermarks) = (ledger.all_segments(job)?, ledger.watermarks(job)?);
-            let mut assignment = Assignment { segments, watermarks, ..Assignment::new(record, submission) };
-            assignment.add_tasks(tasks);
+            let assignment = Assignment { record, submission, segments, tasks, watermarks, scope: ledger.scope(job)? };
             Ok(Input::Loaded(Box::new(assignment)))
         };
         self.ask_ledger(host, read, Input::LoadFailed)

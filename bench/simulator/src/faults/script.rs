@@ -227,6 +227,8 @@ impl Script {
             script.steer_jobs(rng);
         }
         script.has_executor = seed % 37 >= 27;
+        // So few examples that even these small jobs have summaries.
+        script.tuning.examples = if seed % 5 < 3 { 1 } else { script.tuning.examples };
         // Blocks so small that the hosts are a large cluster, and most have only a part of it in view.
         if seed % 4 == 3 {
             script.tuning = script.tuning.with_blocks_of(1 + (seed / 4) as u32 % (script.hosts as u32 - 1));

@@ -3,7 +3,7 @@
 use apollo_shared::model::time::Moment;
 
 use super::*;
-use crate::meter::{Meter, Traffic, VOTERS};
+use crate::meter::{LEADER, Meter, Traffic, VOTERS};
 
 fn large(hosts: u32, cpus: u32) -> Setup {
     Setup { tuning: Tuning::default().with_blocks_of(8), ..Setup::new(hosts, cpus) }
@@ -19,7 +19,9 @@ fn one_job_fills_a_cluster_of_many_times_its_sample() {
 #[test]
 fn under_the_same_load_a_host_has_no_more_traffic_or_connections_in_a_cluster_four_times_the_size() {
     let measure = |hosts: u32| {
-        let (setup, span) = (large(hosts, 2), Micros::from_secs(6));
+        let (mut setup, span) = (large(hosts, 2), Micros::from_secs(6));
+        // A gateway has a share of all hosts.
+        setup.tuning.gateways = usize::MAX;
         let one = |number| Job {
             arrival: Micros::from_secs(1) * u64::from(number) / u64::from(hosts),
             ..job(
@@ -38,4 +40,25 @@ fn under_the_same_load_a_host_has_no_more_traffic_or_connections_in_a_cluster_fo
     };
     let (small, large) = (measure(64), measure(256));
     assert!(large.0 < 1.25 * small.0 && large.1 < 1.25 * small.1 && large.2 <= 32, "{small:?} {large:?}");
+}
+
+#[test]
+fn with_gateways_the_leader_has_no_more_connections_in_a_larger_cluster_and_gets_records_once() {
+    let measure = |hosts: u32| {
+        let (setup, span) = (large(hosts, 2), Micros::from_secs(8));
+        let one = |number| Job {
+            arrival: Micros::from_millis(number.into()),
+            ..job("axes.i.range = '1-200'\nstep.a = { each = ['i'], estimate = '1s', max_parallel = 16 }")
+        };
+        let jobs = Vec::from_iter((0..hosts / 16).map(one));
+        let mut meter = Meter::new(hosts as usize, Moment(0) + span / 2..Moment(0) + span);
+        apollo::run(World::new(&setup, &jobs, None).keeping_segments(span), Some(&Groups::new()), Some(&mut meter))
+            .unwrap();
+        assert!(meter.writes.task_records > 0 && meter.hosts[1].bytes > meter.writes.sent_bytes, "{:?}", meter.writes);
+        assert!(meter.writes.sent_bytes < meter.writes.bytes, "{:?}", meter.writes);
+        meter.hosts[LEADER].connections
+    };
+    // The leader runs tasks too, for some of the managers.
+    let (small, large) = (measure(64), measure(256));
+    assert!(small <= 16 && large <= 16, "{small} {large}");
 }

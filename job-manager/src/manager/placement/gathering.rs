@@ -91,8 +91,10 @@ impl Round<'_> {
             return decided.hold_shape(want.ready);
         };
         choices.sort_by_key(|choice| cx.view.record(choice.host).map(|host| &host.profile.name));
+        let outside = choices.iter().map(|choice| choice.host).find(|&host| !self.job.scope.covers(host));
         let budget = |choice: &&Choice| cx.view.report(choice.host).map(|(report, _)| report.load.disk.budget);
-        match self.preflight(cx, &want, choices.iter().min_by_key(budget).map_or(cx.here, |choice| choice.host)) {
+        let smallest = choices.iter().min_by_key(budget).map_or(cx.here, |choice| choice.host);
+        match self.preflight(cx, &want, outside.unwrap_or(smallest)) {
             Checked::Passed => {}
             Checked::Paused => return decided.held.push(want.ready),
             Checked::Withheld => return,

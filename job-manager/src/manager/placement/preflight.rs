@@ -49,6 +49,7 @@ impl Round<'_> {
         // Attempts of an earlier pass that wait for their intents have no room booked yet, so no more may join them.
         let has_unsent = job.tasks.unsent().next().is_some();
         let mut is_paused = has_unsent && needs_intent(cx, job, want, host, dispatcher.last_serial());
+        is_paused |= !job.may_use(cx, host);
         if needs_watermark(want.step) {
             let ids = job.tasks.plan().layout(step).tasks.clone();
             let position = task.0 - ids.start;

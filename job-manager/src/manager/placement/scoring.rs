@@ -31,6 +31,7 @@ use crate::manager::files::{Locality, Portion};
 /// they were thought to be, and never more than `MOST_DRAWN`.
 const CONFIRMED: usize = 3;
 const MOST_DRAWN: usize = 16;
+const PREFETCHED: usize = 16;
 /// What any fetch costs, and what each file adds.
 const FETCH_LATENCY: Micros = Micros(500);
 const FILE_LATENCY: Micros = Micros(100);
@@ -105,6 +106,10 @@ pub struct Choice {
     pub is_crowded_out: bool,
     /// The host has a lease, or the task needs none. And if the host is temporary, the task would not start too late.
     pub is_able: bool,
+    /// These three are of the host without the task, and settle ties.
+    free_cpus: MilliCpus,
+    drained_in: Micros,
+    has_wide_work: bool,
 }
 
 impl Choice {
@@ -259,20 +264,19 @@ impl<'a, 'cx> Pass<'a, 'cx> {
         }
         // Among equals: the faster host, the one that fetches less, the emptier, and this one, which needs no round trip.
         // But where there is wide work, first the host that will be busy for as long anyway, so that others empty.
-        let packs = choices.iter().any(|choice| self.hosts[&choice.host].load.has_wide_work);
-        choices.sort_by_key(|choice| {
-            let timeline = &self.hosts[&choice.host].timeline;
-            let (free, outlasts) =
-                (timeline.free_now().cpus, packs.then(|| choice.timing.total() - timeline.drained_in()));
+        let packs = choices.iter().any(|choice| choice.has_wide_work);
+        let mut ranked = Vec::from_iter(&choices);
+        ranked.sort_by_key(|choice| {
+            let outlasts = packs.then(|| choice.timing.total() - choice.drained_in);
             let fetch = if is_local { choice.fetch } else { Micros::ZERO };
-            (choice.cost, choice.slowness, fetch, outlasts, Reverse(free), choice.host != self.cx.here)
+            (choice.cost, choice.slowness, fetch, outlasts, Reverse(choice.free_cpus), choice.host != self.cx.here)
         });
-        let best = *choices.first()?;
+        let best = **ranked.first()?;
         Some(Decision {
             best,
-            regret: choices.get(1).map_or(Micros::MAX, |second| second.cost - best.cost),
+            regret: ranked.get(1).map_or(Micros::MAX, |second| second.cost - best.cost),
             room_somewhere,
-            runners_up: [1, 2].map(|place| choices.get(place).map(Choice::candidate)),
+            runners_up: [1, 2].map(|place| ranked.get(place).map(|choice| choice.candidate())),
         })
     }
 
@@ -309,8 +313,11 @@ impl<'a, 'cx> Pass<'a, 'cx> {
         let (mut choices, mut confirmed) = (Vec::with_capacity(2 * CONFIRMED), 0);
         while confirmed < CONFIRMED
             && choices.len() < MOST_DRAWN
-            && let Some(Reverse((thought, _, host))) = pool.queue.pop()
+            && let Some(Reverse((thought, turn, host))) = pool.queue.pop()
         {
+            if turn.is_multiple_of(PREFETCHED) && turn < pool.hosts.len() {
+                self.cx.view.prefetch(&pool.hosts[turn..pool.hosts.len().min(turn + PREFETCHED)]);
+            }
             if let Some(choice) = self.score(host, want) {
                 confirmed += usize::from(choice.delay <= thought);
                 choices.push(choice);
@@ -381,7 +388,7 @@ impl<'a, 'cx> Pass<'a, 'cx> {
             need = need.squeezed_into(state.capacity - state.load.outside);
         }
         let beside_regular = state.capacity - state.load.used.regular;
-        let is_most_of_host = need.dominant_share(state.capacity) > 0.5 && beside_regular.cpus > MilliCpus(0);
+        let is_most_of_host = || need.dominant_share(state.capacity) > 0.5 && beside_regular.cpus > MilliCpus(0);
         let claimed_for = match state.claim.filter(|claim| *claim < self.job_rank) {
             Some(claim) => Some(self.cx.view.cpus_up().time_for(claim.work).max(LOOKAHEAD * 2)),
             None => state.rival.filter(|&rival| rival < self.job_rank.share).map(|_| LOOKAHEAD * 2),
@@ -448,8 +455,11 @@ impl<'a, 'cx> Pass<'a, 'cx> {
             slack: (wait - own_fetch - lead).max(link_slack),
             claimed: claimed_for.is_some(),
             is_able,
+            free_cpus: state.timeline.free_now().cpus,
+            drained_in: state.timeline.drained_in(),
+            has_wide_work: state.load.has_wide_work,
             is_crowded_out: self.class == Class::Opportunistic
-                && is_most_of_host
+                && is_most_of_host()
                 && wait > LOOKAHEAD
                 && !beside_regular.covers(need),
             is_wide: wait > lead

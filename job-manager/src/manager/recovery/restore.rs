@@ -1,81 +1,96 @@
 //! Takes up what earlier managers recorded, so that no finished task runs again.
 
+use std::collections::BTreeSet;
+
 use apollo_shared::model::files::Blob;
-use apollo_shared::model::ids::{AttemptId, FileId, HostId};
+use apollo_shared::model::ids::{AttemptId, FileId, HostId, TaskId};
 use apollo_shared::model::time::Moment;
-use apollo_shared::stored::record::{AttemptRecord, DispatchInfo, GangFollower, JobRecord, TaskRecord, TaskState};
+use apollo_shared::stored::record::{
+    AttemptRecord, DispatchInfo, GangFollower, JobRecord, Recorded, TaskRecord, TaskState,
+};
 
 use crate::graph::{Phase, Ready, Tier};
-use crate::manager::files::is_remembered;
+use crate::manager::files::{is_final, is_remembered};
 use crate::manager::job::{Gang, ManagedJob};
 use crate::manager::tasks::Attempt;
 
-/// `inputs` are the submitted files, and `records` all that the ledger has of the job's tasks.
-pub fn restore_job(
-    now: Moment,
-    job: &mut ManagedJob,
-    stored: &JobRecord,
-    inputs: Vec<Blob>,
-    mut records: Vec<TaskRecord>,
-) {
-    let plan = job.tasks.plan().clone();
-    let step_of = |record: &TaskRecord| plan.step(plan.step_of(record.task));
+/// `inputs` are the submitted files.
+pub fn restore_job(now: Moment, job: &mut ManagedJob, stored: &JobRecord, inputs: Vec<Blob>, recorded: Recorded) {
+    let (plan, Recorded { summary, records, .. }) = (job.tasks.plan().clone(), recorded);
     job.out.hosts_used.extend(&stored.input_holders);
     for (position, blob) in (0..).zip(inputs) {
         job.files.catalog.add(FileId::submitted(position), blob, &stored.input_holders, None);
         job.replicator.add(None);
     }
-    records.retain(|record| plan.contains(record.task));
-    for record in &mut records {
+    // The records of successes, which may be millions, are not copied. `others` has the rest as the ledger has them.
+    let (mut succeeded, mut others, mut viewers) = (Vec::new(), Vec::new(), BTreeSet::new());
+    for mut record in records.into_iter().filter(|record| plan.contains(record.task)) {
         record.has_succeeded &= record.outputs.len() == plan.output_count(record.task);
         if record.state == TaskState::Succeeded && !record.has_succeeded {
             record.state = TaskState::Waiting;
         }
         job.out.hosts_used.extend(record.attempts.iter().flat_map(AttemptRecord::hosts).chain(record.holders.clone()));
         job.out.hosts_used.extend(record.checkpoints.iter().flat_map(|kept| &kept.holders));
-        job.tasks.journal.restore(record.clone());
         if !stored.is_repairing {
-            job.checkpoints.restore(record);
+            job.checkpoints.restore(&record);
             record.attempts.iter().for_each(|attempt| job.replicator.on_logged(attempt.host, attempt.usage));
         }
+        if job.tasks.step_of(record.task).needs_directory() {
+            viewers.extend(record.attempts.iter().map(|attempt| attempt.host));
+        }
+        if record.has_succeeded {
+            succeeded.push((
+                record.task,
+                record.reuse().map_or(Phase::Succeeded, |_| Phase::Reused),
+                is_final(&record),
+            ));
+        }
+        if record.state != TaskState::Succeeded {
+            others.push(record.clone());
+        }
+        job.tasks.journal.restore(record);
     }
-    let in_place = records.iter().filter(|record| step_of(record).needs_directory());
-    job.viewers.add(in_place.flat_map(|record| &record.attempts).map(|attempt| attempt.host));
+    job.viewers.add(viewers.into_iter());
     // All successes come first, so that no failure skips a task that has run.
-    for record in records.iter().filter(|record| record.has_succeeded) {
-        job.tasks.restore_end(now, record.task, record.reuse().map_or(Phase::Succeeded, |_| Phase::Reused));
-        job.publish(record.task);
+    let runs = summary.0.iter().map(|(tasks, outcome)| (tasks.clone(), Phase::from(*outcome)));
+    job.tasks.restore_runs(now, runs.clone().filter(|(_, phase)| phase.has_succeeded()));
+    for &(task, phase, _) in &succeeded {
+        job.tasks.restore_end(now, task, phase);
+        job.publish(task);
     }
-    for record in &records {
-        match record.state {
-            TaskState::Succeeded => learn_from(job, record),
-            _ if record.has_succeeded => job.tasks.reopen(now, record.task),
-            _ => {}
+    for &(task, ..) in &succeeded {
+        match job.tasks.record(task).is_some_and(|record| record.state == TaskState::Succeeded) {
+            true => learn_from(job, task),
+            false => job.tasks.reopen(now, task),
         }
     }
-    for record in records.iter().filter(|record| record.state == TaskState::Failed) {
+    job.tasks.restore_runs(now, runs.filter(|(_, phase)| !phase.has_succeeded()));
+    for record in others.iter().filter(|record| record.state == TaskState::Failed) {
         job.tasks.restore_end(now, record.task, Phase::Failed);
     }
+    if !summary.0.is_empty() {
+        job.tasks.on_summary_restored(&summary);
+    }
     // The earlier manager has told the hosts to unpin these already.
-    job.files.release_inputs(&job.tasks, &records);
+    job.files.release_inputs(&job.tasks, succeeded.iter().filter(|(.., is_final)| *is_final).map(|&(task, ..)| task));
     if !stored.is_repairing {
-        records.iter().for_each(|record| restore_attempts(now, job, record));
+        others.iter().for_each(|record| restore_attempts(now, job, record));
         // The earlier manager may have recorded a new output, and died before recording who must run again for it.
-        job.files.redo_stale(now, &mut job.tasks, records.iter().map(|record| record.task).collect(), &[]);
+        job.files.redo_stale(now, &mut job.tasks, succeeded.into_iter().map(|(task, ..)| task).collect(), &[]);
     }
     job.tasks.journal.forget(|record| record.state == TaskState::Succeeded && !is_remembered(&plan, record));
 }
 
 /// Notes what a task that has succeeded read, where, and how long it took.
-fn learn_from(job: &mut ManagedJob, record: &TaskRecord) {
-    job.files.on_read(job.tasks.plan(), record.task);
-    let Some(accepted) = record.deciding().filter(|_| record.replica.is_none()) else { return };
-    job.files.catalog.on_fetched(record.task, accepted.host);
-    let (step, input) = (job.tasks.plan().step_of(record.task), job.files.catalog.locality(record.task).input());
-    let runtime = job.tasks.whole_runtime(record.task, accepted.actual.runtime);
-    job.tasks.estimator_mut().observe(step, input, runtime, accepted.usage.peak_mem);
-    let plan = job.tasks.plan().clone();
-    job.tasks.estimator_mut().observe_outputs(&plan, record.task, input, &record.outputs);
+fn learn_from(job: &mut ManagedJob, task: TaskId) {
+    job.files.on_read(job.tasks.plan(), task);
+    let Some(record) = job.tasks.record(task).filter(|record| record.replica.is_none()) else { return };
+    let Some(&AttemptRecord { host, actual, usage, .. }) = record.deciding() else { return };
+    let (plan, outputs) = (job.tasks.plan().clone(), record.outputs.clone());
+    job.files.catalog.on_fetched(task, host);
+    let (input, runtime) = (job.files.catalog.locality(task).input(), job.tasks.whole_runtime(task, actual.runtime));
+    job.tasks.estimator_mut().observe(plan.step_of(task), input, runtime, usage.peak_mem);
+    job.tasks.estimator_mut().observe_outputs(&plan, task, input, &outputs);
 }
 
 /// The attempts that were running, or had an intent, count as live until their hosts say otherwise.

@@ -51,13 +51,6 @@ impl TaskTable {
         self.end(now, call, end_phase(state));
     }
 
-    /// Ends a call as an earlier manager recorded it.
-    pub fn restore_call(&mut self, now: Moment, call: TaskId, state: TaskState) {
-        if self.plan().contains(call) && self.claim(now, call).is_some() {
-            self.restore_end(now, call, end_phase(state));
-        }
-    }
-
     pub fn take_ended_calls(&mut self) -> Vec<TaskId> {
         std::mem::take(&mut self.ended_calls)
     }

@@ -81,6 +81,10 @@ impl ClusterView for FakeCluster {
         self.0.iter().map(|host| host.record.id).collect()
     }
 
+    fn in_view(&self) -> Vec<HostId> {
+        self.host_ids()
+    }
+
     fn host_count(&self) -> usize {
         self.0.len()
     }

@@ -9,10 +9,11 @@ use std::sync::Arc;
 use apollo_shared::model::estimate::{Fit, StepHistory};
 use apollo_shared::model::files::{Blob, Digest};
 use apollo_shared::model::ids::{AttemptId, Epoch, HostId, JobId, JobKey, TaskId};
+use apollo_shared::model::ranges;
 use apollo_shared::model::resources::{Bytes, MilliCpus, Resources};
 use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::{Micros, Moment, Timing};
-use apollo_shared::stored::record::{Batch, Ending, JobRecord, JobState, Presence, TaskRecord};
+use apollo_shared::stored::record::{Batch, Ending, JobRecord, JobState, Outcome, Presence, TaskRecord};
 use apollo_shared::stored::spec::{JobSpec, Submission};
 use apollo_shared::wire::peer::message::{Body, Dispatch, Exit, FetchFailure, Held, ToHost, ToManager};
 use apollo_shared::wire::peer::quota::{Allowance, TokenLimit};
@@ -36,6 +37,7 @@ pub struct Harness {
     now: Moment,
     /// The job as the ledger has it.
     stored: Assignment,
+    pub summarised: BTreeSet<TaskId>,
     dispatches: Vec<(u32, Arc<Dispatch>)>,
     /// The serial numbers of each host's unanswered orders to keep files.
     orders: BTreeMap<u32, Vec<u64>>,
@@ -114,8 +116,8 @@ impl Harness {
         let stored = Assignment::new(record, submission);
         let mut cluster = FakeCluster::new(hosts);
         let manager = new_manager(now, &mut cluster, &stored);
-        let (interests, dispatches, orders, unread) = Default::default();
-        let mut harness = Self { manager, cluster, interests, now, stored, dispatches, orders, unread };
+        let (interests, summarised, dispatches, orders, unread) = Default::default();
+        let mut harness = Self { manager, cluster, interests, now, stored, summarised, dispatches, orders, unread };
         harness.act();
         harness
     }
@@ -172,6 +174,11 @@ impl Harness {
         assert_eq!(std::mem::take(&mut self.unread), lines);
     }
 
+    /// The messages that have been sent since the last call, for a script that has too many to list.
+    pub fn take_sent(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.unread)
+    }
+
     /// Gives the manager any input, and lets it act.
     #[track_caller]
     pub fn input(&mut self, input: impl FnOnce(&mut Manager, &mut Context)) -> &mut Self {
@@ -205,7 +212,7 @@ impl Harness {
 
     /// The ledger's record of a task.
     pub fn stored(&self, name: &str) -> &TaskRecord {
-        self.stored.tasks.iter().find(|record| record.task == self.task(name)).expect("the task is recorded")
+        self.stored.tasks.records.iter().find(|record| record.task == self.task(name)).expect("the task is recorded")
     }
 
     /// The last dispatch of a task to a host.
@@ -338,10 +345,13 @@ impl Harness {
         assert!(self.manager.batch_due().is_some(), "no batch is due");
         let batch = self.manager.take_batch(self.now, &self.cluster);
         for new in &batch.tasks {
-            let old = self.stored.tasks.extract_if(.., |old| old.task == new.task).next();
-            self.stored.tasks.push(new.filled_in(old.as_ref()));
+            let old = self.stored.tasks.records.extract_if(.., |old| old.task == new.task).next();
+            self.stored.tasks.records.push(new.filled_in(old.as_ref()));
         }
-        self.stored.tasks.sort_by_key(|record| record.task);
+        self.stored.tasks.records.sort_by_key(|record| record.task);
+        self.summarised.retain(|&task| batch.tasks.iter().all(|record| record.task != task));
+        self.summarised.extend(batch.summarised.iter().cloned().flatten().map(TaskId));
+        ranges::unite(&mut self.stored.scope, batch.scope.iter().cloned());
         self.stored.watermarks.extend(&batch.watermarks);
         (self.stored.record.batches, self.stored.record.progress) = (batch.number + 1, batch.progress);
         self.input(|manager, cx| assert_eq!(manager.on_recorded(cx, &batch), batch.end.is_some()));
@@ -352,7 +362,11 @@ impl Harness {
     #[track_caller]
     pub fn take_over(&mut self) -> &mut Self {
         self.stored.record.epoch.0 += 1;
-        self.manager = new_manager(self.now, &mut self.cluster, &self.stored);
+        let mut read = self.stored.clone();
+        for record in read.tasks.records.extract_if(.., |record| self.summarised.contains(&record.task)) {
+            read.tasks.summary.push(record.task.0..record.task.0 + 1, Outcome::of(&record).unwrap());
+        }
+        self.manager = new_manager(self.now, &mut self.cluster, &read);
         self.input(|_, _| {})
     }
 }

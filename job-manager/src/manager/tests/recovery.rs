@@ -5,6 +5,7 @@ use apollo_shared::model::ids::HostId;
 use apollo_shared::model::time::Micros;
 use apollo_shared::stored::record::Ending;
 
+use super::cluster::FakeCluster;
 use super::harness::{Harness, SUCCESS};
 use super::{CHAIN, SINGLE};
 use crate::graph::Phase;
@@ -169,4 +170,37 @@ fn a_task_that_left_nothing_is_forgotten_and_still_runs_again_if_its_input_chang
     job.expect(&["2: recorded a b"]);
     let attempts = &job.stored("b").attempts;
     assert_eq!((attempts.len(), attempts[0].id, &attempts[0].ending), (2, first, &Some(Ending::Superseded)));
+}
+
+#[test]
+fn a_new_manager_reads_few_records_of_a_large_step_and_goes_on_where_the_last_left_off() {
+    let steps = "axes.i.range = '1-1000'\nstep = { a.each = ['i'], b = { each = ['i'], after = ['a'] } }";
+    let mut job = Harness::new(1, steps);
+    for i in 1..1_000 {
+        assert_eq!(job.take_sent(), [format!("1: dispatch a[i={i}]")]);
+        job.finish(1, &format!("a[i={i}]"), if i % 100 == 0 { Ending::Exited(1) } else { SUCCESS });
+    }
+    job.take_sent();
+    job.record();
+    job.take_sent();
+    assert!(job.summarised.len() > 700, "{}", job.summarised.len());
+    let counts = job.manager.job.tasks.graph().own_counts();
+    job.take_over().expect(&["1: adopt"]);
+    assert_eq!(job.manager.job.tasks.graph().own_counts(), counts);
+    assert_eq!(job.manager.job.tasks.graph().backlog(), 1 + 990);
+    assert_eq!(
+        ["a[i=900]", "b[i=900]", "a[i=901]"].map(|task| job.phase(task)),
+        [Phase::Failed, Phase::Skipped, Phase::Succeeded]
+    );
+    job.holding(1, &[]).expect(&["1: dispatch a[i=1000]"]);
+}
+
+#[test]
+fn in_a_large_cluster_hosts_are_recorded_before_they_are_used_and_a_new_manager_asks_no_others() {
+    let mut job = Harness::new(600, SINGLE);
+    job.expect(&[]);
+    assert_eq!(job.record().scope, Vec::from_iter(Some(1..601)));
+    job.expect(&["1: dispatch a"]);
+    job.cluster = FakeCluster::new(700);
+    assert_eq!(job.take_over().take_sent(), Vec::from_iter((1..=600).map(|host| format!("{host}: adopt"))));
 }

@@ -71,6 +71,8 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
     let here = host.identity.host.id;
     match request {
         Request::Ledger(request) => channel.working(host.ledger.forward(request)).await?,
+        Request::Gateway(request) => channel.working(host.ledger.pass_to_leader(request)).await?,
+        Request::Stage { packed, reply } => reply.with(host.ledger.stage(packed).await?),
         Request::Leader(request) => channel.working(host.ledger.lead(request)).await?,
         Request::Follow { following, stream } => host.ledger.serve_feed(following, channel, stream).await,
         Request::Raft { message, reply, stream } => {
@@ -182,7 +184,9 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
             reply.with(runs)
         }
         Request::ListRunning { hosts, reply } => reply.with(channel.working(super::running::on(host, hosts)).await??),
-        Request::GetOutlines { reply } => reply.with(host.node.ask(Node::outlines).await?),
+        Request::GetOutlines { host: asked, reply } if asked == here => {
+            reply.with(host.node.ask(Node::outlines).await?)
+        }
         Request::GetForecasts { jobs, is_optional, is_forwarded, reply } => {
             let forwarded =
                 (!is_forwarded).then(|| GetForecasts { jobs: jobs.clone(), is_optional, is_forwarded: true });
@@ -214,6 +218,7 @@ async fn answer(host: &Host, request: Request, channel: &mut Channel, uploads: &
         Request::HasBlobs { holder: other, .. }
         | Request::GetPoolStatus { pool: PoolId { owner: other, .. }, .. }
         | Request::GetCheckup { host: other, .. }
+        | Request::GetOutlines { host: other, .. }
         | Request::BuildSoftware { host: other, .. }
         | Request::NudgeAttempt { host: other, .. }
         | Request::WriteStdin { write: StdinWrite { host: other, .. }, .. } => {

@@ -9,7 +9,7 @@ use apollo_shared::stored::record::{Command, Submit, Verdict};
 use apollo_shared::stored::spec::{JobSpec, Submission};
 use apollo_shared::transport::Channel;
 use apollo_shared::view::ClusterView;
-use apollo_shared::wire::client::rpc::{Following, GetFeedStart, KeepInputs, Refusal, check_awaited};
+use apollo_shared::wire::client::rpc::{Following, GetFeedStart, KeepInputs, Refusal, Way, check_awaited};
 use apollo_shared::wire::peer::message::{InputFile, Keep};
 
 use crate::daemon::Host;
@@ -25,7 +25,7 @@ pub(crate) async fn admit(host: &Host, spec: Arc<JobSpec>) -> Result<(), Refusal
     if host.node.ask(move |node, _| node.admit(&checked, &[])).await?.is_ok() {
         return Ok(());
     }
-    let following = Following { host: host.identity.host.id, since, is_relayed: false, block: None };
+    let following = Following { host: host.identity.host.id, since, way: Way::Leader, block: None };
     let (roster, _) = host.ledger.call(GetFeedStart { following }).await?;
     host.node.ask(move |node, _| node.admit(&spec, &roster.hosts)).await?.map_err(Refusal::Invalid)
 }

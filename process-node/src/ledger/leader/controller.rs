@@ -145,7 +145,7 @@ impl Controller {
             slack: if renewal.is_calm { CALM_GAP } else { Micros::ZERO },
             voter_id: renewal.voter_id,
             managers: renewal.managers,
-            activity: renewal.activity,
+            activity: renewal.activity.or(before.and_then(|heard| heard.activity)),
             skew: Skew::between(now, renewal.asked),
         };
         // Each tick sets the clock too, so in a large cluster only the first few hosts need do it here.

@@ -26,6 +26,7 @@ fn each_stored_kind_has_the_layout_of_its_version() {
             "submission" => describe::<(Submission, Variables)>(),
             "segment" => describe::<apollo_shared::stored::spec::Segment>(),
             "task record" => describe::<TaskRecord>(),
+            "summary" => describe::<apollo_shared::stored::record::Summary>(),
             "custody record" => describe::<(JobId, FileLocations)>(),
             "step history" => describe::<((StepHistory, JobId), Vec<HistoryKey>)>(),
             "forecast record" => describe::<apollo_shared::stored::record::PastForecasts>(),

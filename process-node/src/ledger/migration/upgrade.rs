@@ -176,7 +176,8 @@ impl Upgrade<record::FileLocations> for v1::Custody {
     }
 }
 upgrade_struct!(Batch => record::Batch { job, epoch, number, tasks, progress, input_holders, cleared as watermarks, end;
-    segments: Vec::new(), supersession: None, functions: Vec::new(), calls: Vec::new()
+    segments: Vec::new(), supersession: None, functions: Vec::new(), calls: Vec::new(), summarised: Vec::new(),
+    scope: Vec::new()
 });
 upgrade_struct!(JobEnd => record::JobEnd { state, cause, at, learnt, custody as file_locations; is_abrupt: false });
 upgrade_struct!(Group => sharing::Group { cpus, mem, weight });

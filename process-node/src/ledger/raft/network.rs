@@ -55,6 +55,8 @@ pub(crate) enum Appended {
     All,
     Conflict,
     HigherVote(Ballot),
+    /// A command was left out that is not [staged](crate::ledger::staging) there.
+    Unstaged,
 }
 
 #[derive(Clone)]
@@ -127,14 +129,20 @@ impl RaftNetwork<Types> for Network {
             bytes += encoded_size(entry);
             is_first || bytes <= APPEND_BYTES
         };
-        let entries: Vec<_> = request.entries.into_iter().map(LogEntry::from).take_while(fits).collect();
+        let mut entries: Vec<_> = request.entries.into_iter().map(LogEntry::from).take_while(fits).collect();
         let last_of_part = entries.last().filter(|_| entries.len() < count).map(|last| last.position.into());
         // The append may have been cut short, and the follower must not commit past the entries that it is known to have.
         let committed =
             request.leader_commit.min(entries.last().map(|last| last.position.into()).or(request.prev_log_id));
         let previous = request.prev_log_id.map(Position::from);
-        let call = Call::Append { previous, entries, committed: committed.map(Position::from) };
-        Ok(match self.call(&request.vote, call).await? {
+        let append = |entries| Call::Append { previous, entries, committed: committed.map(Position::from) };
+        let whole = self.context.staged.leave_out(&mut entries);
+        let appended = match (self.call(&request.vote, append(entries)).await?, whole) {
+            (Appended::Unstaged, Some(whole)) => self.call(&request.vote, append(whole)).await?,
+            (appended, _) => appended,
+        };
+        Ok(match appended {
+            Appended::Unstaged => return Err(unreachable(Refusal::unexpected()).into()),
             Appended::All if last_of_part.is_some() => AppendEntriesResponse::PartialSuccess(last_of_part),
             Appended::All => AppendEntriesResponse::Success,
             Appended::Conflict => AppendEntriesResponse::Conflict,

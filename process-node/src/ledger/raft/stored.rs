@@ -50,7 +50,7 @@ impl From<Ballot> for Vote<u64> {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Members {
     /// One set of voters, or two during a change of membership (joint consensus).
     pub voters: Vec<BTreeSet<u64>>,
@@ -97,14 +97,16 @@ impl Applied {
 }
 
 /// A command as it is in the log. It stays encoded, because it is copied many times and only applying it looks inside.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Encoded {
     bytes: ByteBuf,
     /// Distinguishes a command that is damaged on one replica from a command that no replica can decode.
-    checksum: [u8; 8],
+    checksum: Checksum,
 }
 
-fn checksum(bytes: &[u8]) -> [u8; 8] {
+pub(crate) type Checksum = [u8; 8];
+
+fn checksum(bytes: &[u8]) -> Checksum {
     let hash = blake3::hash(bytes);
     std::array::from_fn(|place| hash.as_bytes()[place])
 }
@@ -122,18 +124,27 @@ impl Encoded {
         self.bytes.len()
     }
 
+    pub fn checksum(&self) -> Checksum {
+        self.checksum
+    }
+
+    /// Leaves only the checksum, for an append to a follower that has the rest.
+    pub fn leave_out(&mut self) {
+        self.bytes.clear();
+    }
+
     pub fn decode(&self) -> Result<Command, CodecError> {
         COMMAND.decode(&self.bytes)
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct LogEntry {
     pub position: Position,
     pub payload: Payload,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Payload {
     Blank,
     Commands(Vec<Encoded>),

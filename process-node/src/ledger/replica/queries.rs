@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use super::{Replica, accuracy, not_leading};
 use crate::ledger::leader::controller;
+use crate::ledger::packing::{pack, unpack};
 use crate::ledger::state::{self, Reader};
 use crate::ledger::{image, secrets};
 use crate::net::stream::send_rest;
@@ -51,7 +52,10 @@ impl Replica {
                 }
                 self.leader_lease().await?;
             }
-            LedgerRequest::RenewLeases { .. } | LedgerRequest::GetGroups { .. } => self.leader_lease().await?,
+            LedgerRequest::ProposeStaged { .. }
+            | LedgerRequest::RenewLeases { .. }
+            | LedgerRequest::RenewPacked { .. }
+            | LedgerRequest::GetGroups { .. } => self.leader_lease().await?,
             // A client that follows a job keeps asking, so an answer only has to be no older than the last one that it saw.
             LedgerRequest::WatchJob { job, seen: Some(seen), .. } if self.has_as_much_as(*job, seen)? => {
                 self.leader_lease().await?
@@ -65,7 +69,9 @@ impl Replica {
         use LedgerRequest::*;
         match request {
             Propose { command, reply } => reply.with(self.propose(command).await?),
+            ProposeStaged { packed, reply } => reply.with(self.propose(self.context.staged.add(packed).await?).await?),
             RenewLeases { renewals, reply } => reply.with(self.on_renewals(&renewals)?),
+            RenewPacked { packed, reply } => reply.with(pack(&self.on_renewals(&unpack::<Vec<_>>(&packed)?)?)),
             GetFeedStart { following: Following { host, since, .. }, reply } => {
                 // One transaction, because a manager must know every host that had joined before the job was assigned to it.
                 let read = move |reader: Reader| {
@@ -90,7 +96,12 @@ impl Replica {
             ListSegments { job, from, reply } => {
                 reply.with(self.read_job(job, move |reader, _| reader.segments(job, from).map(Some)).await?)
             }
-            GetWatermarks { job, reply } => reply.with(self.read(move |reader| reader.watermarks(job)).await?),
+            GetRecorded { job, from, reply } => {
+                reply.with(self.read_job(job, move |reader, _| reader.recorded(job, from).map(Some)).await?)
+            }
+            GetDispatchLimits { job, reply } => {
+                reply.with(self.read(move |reader| Ok((reader.watermarks(job)?, reader.scope(job)?))).await?)
+            }
             WatchJob { job, seen, tasks_from, reply } => reply.with(self.changes(job, seen, tasks_from).await?),
             GetHistory { steps, reply } => reply.with(self.read(move |reader| reader.history(steps)).await?),
             GetSoftware { key, reply } => reply.with(self.read(move |reader| reader.software(key)).await?),

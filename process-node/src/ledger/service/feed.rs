@@ -1,5 +1,5 @@
 //! The feed: the stream by which a host learns of changes to the roster, and to the jobs that it manages. It comes from
-//! the leader, or in a large cluster through a relay of the host's block.
+//! the leader, or in a large cluster through a relay of the host's block, or a gateway.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use apollo_shared::model::ids::HostId;
 use apollo_shared::stored::record::JobRecord;
 use apollo_shared::transport::{Channel, SILENCE};
 use apollo_shared::wire::client::rpc::{
-    Call, EventStream, FeedEvent, Follow, Following, GetFeedStart, HostRecords, LedgerRequest, Refusal, Response,
+    Call, EventStream, FeedEvent, Follow, Following, GetFeedStart, HostRecords, LedgerRequest, Refusal, Response, Way,
 };
 use tokio::sync::broadcast;
 use tokio::time::timeout;
@@ -33,6 +33,14 @@ impl Ledger {
         following: Following,
     ) -> Result<(Channel, EventStream), Refusal> {
         *self.relay.lock() = relay;
+        self.open_feed(relay, following).await
+    }
+
+    async fn open_feed(
+        self: &Arc<Self>,
+        relay: Option<HostId>,
+        following: Following,
+    ) -> Result<(Channel, EventStream), Refusal> {
         let open = async |source| {
             if source != self.context.here {
                 let mut channel = self.context.peers.channel(source).await?;
@@ -43,7 +51,7 @@ impl Ledger {
             let [ours, mut theirs] =
                 [ours, theirs].map(tokio::io::split).map(|(reader, writer)| Channel::new(reader, writer));
             let stream = EventStream::default();
-            tokio::spawn(async move { ledger.serve_feed(following, &mut theirs, stream).await });
+            tokio::spawn(async move { ledger.serve_as_leader(following, &mut theirs, stream).await });
             Ok((ours, stream))
         };
         match relay {
@@ -70,17 +78,54 @@ impl Ledger {
     }
 
     /// Streams the feed to another host. Fails with [`Refusal::Invalid`] if it is asked to relay, and is no relay.
-    pub async fn serve_feed(&self, following: Following, channel: &mut Channel, stream: EventStream) -> Response {
-        if !following.is_relayed {
-            let replica = self.working_replica()?;
-            let changes = replica.feed.subscribe();
-            let present = channel.working(replica.call(GetFeedStart { following: following.clone() })).await??;
-            return tokio::select! {
-                biased;
-                () = replica.leadership_lost() => Err(not_leading()),
-                ended = self.send_feed(&following, present, changes, || replica.voters(), channel, stream) => ended,
-            };
+    pub async fn serve_feed(
+        self: &Arc<Self>,
+        following: Following,
+        channel: &mut Channel,
+        stream: EventStream,
+    ) -> Response {
+        match following.way {
+            Way::Leader => self.serve_as_leader(following, channel, stream).await,
+            Way::Relay => self.serve_as_relay(following, channel, stream).await,
+            Way::Gateway => self.serve_as_gateway(following, channel, stream).await,
         }
+    }
+
+    async fn serve_as_leader(&self, following: Following, channel: &mut Channel, stream: EventStream) -> Response {
+        let replica = self.working_replica()?;
+        let changes = replica.feed.subscribe();
+        let present = channel.working(replica.call(GetFeedStart { following: following.clone() })).await??;
+        tokio::select! {
+            biased;
+            () = replica.leadership_lost() => Err(not_leading()),
+            ended = self.send_feed(&following, present, changes, || replica.voters(), channel, stream) => ended,
+        }
+    }
+
+    async fn serve_as_gateway(
+        self: &Arc<Self>,
+        following: Following,
+        channel: &mut Channel,
+        stream: EventStream,
+    ) -> Response {
+        // The follower may reach the leader though this host cannot, so it is told to look elsewhere.
+        let cut_off = |error: Refusal| Refusal::Invalid(error.to_string());
+        let opening = self.open_feed(None, Following { way: Way::Leader, ..following });
+        let (mut feed, incoming) = channel.working(opening).await?.map_err(cut_off)?;
+        let mut leader_changed = std::pin::pin!(self.leader_changed());
+        loop {
+            let next = async {
+                tokio::select! {
+                    event = feed.event(incoming) => event.map_err(|error| cut_off(error.into()))?,
+                    () = &mut leader_changed => Err(not_leading()),
+                }
+            };
+            let event = channel.working(next).await??;
+            channel.send_event(stream, event).await?;
+        }
+    }
+
+    async fn serve_as_relay(&self, following: Following, channel: &mut Channel, stream: EventStream) -> Response {
         let mut passing = self.passed_on.subscribe();
         let subscribing = async {
             match timeout(SILENCE, passing.wait_for(|passing| !matches!(passing, Passing::Soon))).await.ok()?.as_deref()

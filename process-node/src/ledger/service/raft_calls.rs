@@ -37,7 +37,10 @@ impl Ledger {
         }
         let (raft, vote) = (&replica.raft, Vote::from(vote));
         let answer = match call {
-            Call::Append { previous, entries, committed } => {
+            Call::Append { previous, mut entries, committed } => {
+                if !replica.context.staged.fill_in(&mut entries) {
+                    return Ok(WIRE.encode(&Appended::Unstaged).into());
+                }
                 let (prev_log_id, leader_commit) = (previous.map(Into::into), committed.map(Into::into));
                 let entries = entries.into_iter().map(Into::into).collect();
                 let request = AppendEntriesRequest { vote, prev_log_id, entries, leader_commit };

@@ -5,6 +5,7 @@ use std::ops::Range;
 use apollo_job_manager::plan::Plan;
 use apollo_shared::codec::STORED;
 use apollo_shared::model::ids::{Epoch, HostId, JobId, LeaseGeneration, TaskId};
+use apollo_shared::model::ranges;
 use apollo_shared::model::time::Moment;
 use apollo_shared::stored::record::{
     Batch, Command, Ending, HostRecord, JobEnd, JobRecord, JobState, Presence, Progress, Submit, TaskCounts, TaskState,
@@ -17,6 +18,7 @@ use super::{Change, Reader, RecordsMut, Result, Writer, keys, prune};
 
 /// A job's record is rewritten with each batch, so its list of cancelled task ranges has to stay small.
 const MOST_DROPPED_RANGES: usize = 4_096;
+const TASKS_AT_ONCE: usize = 4_096;
 
 pub fn apply(records: &mut dyn RecordsMut, command: Command, changes: &mut Vec<Change>) -> Result<Verdict> {
     let mut ledger = Writer { records, changes };
@@ -220,12 +222,10 @@ impl Writer<'_> {
         for task in batch.tasks.iter_mut().filter(|task| task.has_blank()) {
             *task = task.filled_in(self.read().value(&keys::task(job.id, task.task))?.as_ref());
         }
-        let mut sorted = Vec::from_iter(&batch.tasks);
-        sorted.sort_by_key(|task| task.task);
-        for run in sorted.chunk_by(|task, next| task.task.0.checked_add(1) == Some(next.task.0)) {
-            let run = run.iter().map(|task| (keys::task(job.id, task.task), STORED.encode(task)));
-            self.records.put_run(&Vec::from_iter(run))?;
-        }
+        let mut sorted =
+            Vec::from_iter(batch.tasks.iter().map(|it| (it, ranges::contains(&batch.summarised, it.task.0))));
+        sorted.sort_by_key(|(task, _)| task.task);
+        self.put_tasks(job.id, &sorted)?;
         for task in &batch.tasks {
             // A repair only moves files, so its records must not displace a newer cached result.
             if let Some((_, Some(cache_key))) = task.basis().filter(|_| !job.is_repairing) {
@@ -235,6 +235,11 @@ impl Writer<'_> {
         self.put(&keys::batch(job.id, job.batches), &batch.tasks.iter().map(|task| task.task).collect::<Vec<_>>())?;
         for watermarks in &batch.watermarks {
             self.put(&keys::watermarks(job.id, watermarks.0), watermarks)?;
+        }
+        if !batch.scope.is_empty() {
+            let mut scope = self.read().scope(job.id)?;
+            ranges::unite(&mut scope, batch.scope);
+            self.put(&keys::scope(job.id), &scope)?;
         }
         (job.batches, job.input_holders) = (job.batches + 1, batch.input_holders);
         if let Some(JobEnd { file_locations, .. }) = &batch.end {
@@ -302,13 +307,7 @@ impl Writer<'_> {
         if job.state.has_ended() {
             return Ok(Verdict::Job(job));
         }
-        job.dropped.extend(tasks);
-        job.dropped.sort_unstable_by_key(|range| range.start);
-        job.dropped.dedup_by(|next, kept| {
-            let touches = next.start <= kept.end;
-            kept.end = if touches { kept.end.max(next.end) } else { kept.end };
-            touches
-        });
+        ranges::unite(&mut job.dropped, tasks);
         if job.dropped.len() > MOST_DROPPED_RANGES {
             let advice = "cancel runs of neighbours, or the whole job";
             return Ok(Verdict::Refused(format!("a job can have {MOST_DROPPED_RANGES} gaps at most; {advice}")));
@@ -364,7 +363,7 @@ impl Writer<'_> {
                 again.push(task);
             }
         })?;
-        for mut task in again {
+        for task in &mut again {
             if std::mem::take(&mut task.incomplete) {
                 (task.has_succeeded, task.outputs, task.holders) = (false, Vec::new(), Vec::new());
                 task.revoke(&Ending::Superseded);
@@ -372,7 +371,9 @@ impl Writer<'_> {
             (task.state, task.retries_spent, task.crashes, task.host_errors, task.cause) =
                 (TaskState::Waiting, 0, 0, 0, None);
             task.replica.iter_mut().for_each(|replica| (replica.short_runs, replica.failed_starts) = (0, 0));
-            self.put(&keys::task(id, task.task), &task)?;
+        }
+        for part in again.chunks(TASKS_AT_ONCE) {
+            self.put_tasks(id, &Vec::from_iter(part.iter().map(|task| (task, false))))?;
         }
         prune::ended(&job).map(|ended| self.list_ended(ended, false)).transpose()?;
         job.progress.tasks = kept;

@@ -44,12 +44,10 @@ impl Writer<'_> {
         for mut ids in tasks {
             while !ids.is_empty() {
                 let [from, to] = [ids.start, ids.end - 1].map(|id| keys::task(job.id, TaskId(id)));
-                let page: Vec<TaskRecord> = self.read().values(&from, &to, PAGE)?;
+                let mut page: Vec<TaskRecord> = self.read().values(&from, &to, PAGE)?;
                 ids.start = page.last().map_or(ids.end, |last| last.task.0 + 1);
-                for mut record in page {
-                    record.void();
-                    self.put(&keys::task(job.id, record.task), &record)?;
-                }
+                page.iter_mut().for_each(TaskRecord::void);
+                self.put_tasks(job.id, &Vec::from_iter(page.iter().map(|record| (record, false))))?;
             }
         }
         if let Some((cause, at)) = failure.filter(|_| !job.state.has_ended()) {

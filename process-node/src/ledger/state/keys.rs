@@ -74,6 +74,16 @@ pub fn task(job: JobId, task: TaskId) -> Vec<u8> {
     key(b't', &[job.0, task.0.into()])
 }
 
+/// A page of the job's `Summary`.
+pub fn summary(job: JobId, page: u32) -> Vec<u8> {
+    key(b'u', &[job.0, page.into()])
+}
+
+/// The ranges of host ids that the job's managers may dispatch to.
+pub fn scope(job: JobId) -> Vec<u8> {
+    key(b'o', &[job.0])
+}
+
 /// The `TaskId`s that a batch changed.
 pub fn batch(job: JobId, number: u64) -> Vec<u8> {
     key(b'b', &[job.0, number])

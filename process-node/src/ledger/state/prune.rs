@@ -60,6 +60,7 @@ impl Writer<'_> {
                 keys::fence,
                 keys::file_locations,
                 keys::forecasts,
+                keys::scope,
             ]
             .map(|key| key(id));
             for key in own.iter().chain(&[keys::job_by_key(job.key), keys::managed(job.manager, id)]) {
@@ -71,6 +72,7 @@ impl Writer<'_> {
         let mut left = if self.prune_tasks(id)? { AT_ONCE } else { 0 };
         for (from, to) in [
             (keys::batch(id, 0), keys::batch(id, u64::MAX)),
+            (keys::summary(id, 0), keys::summary(id, u32::MAX)),
             (keys::segment(id, 0), keys::segment(id, u32::MAX)),
             (keys::watermarks(id, StepId(0)), keys::watermarks(id, StepId(u32::MAX))),
         ] {

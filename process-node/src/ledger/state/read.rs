@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
-use std::ops::{ControlFlow, RangeInclusive};
+use std::ops::{ControlFlow, Range, RangeInclusive};
 
 use apollo_shared::codec::{STORED, encoded_size};
 use apollo_shared::model::estimate::StepHistory;
@@ -204,6 +204,10 @@ impl Reader<'_> {
 
     pub fn watermarks(self, job: JobId) -> Result<Vec<(StepId, u32)>> {
         self.values(&keys::watermarks(job, StepId(0)), &keys::watermarks(job, StepId(u32::MAX)), usize::MAX)
+    }
+
+    pub fn scope(self, job: JobId) -> Result<Vec<Range<u32>>> {
+        Ok(self.value(&keys::scope(job))?.unwrap_or_default())
     }
 
     pub fn retention(self) -> Result<Retention> {

@@ -1,5 +1,5 @@
 //! Starts a task's process. Unlike `posix_spawn`, it can start the process in a cgroup and as the OOM killer's first
-//! choice, and it does not wait long for the `exec`. Where neither is needed, it copies none of the reaper's memory.
+//! choice, and it waits for the `exec` briefly or not at all. Where neither is needed, it copies none of the reaper's memory.
 //!
 //! Only the new process touches the task's directory, program and files, so a mount that hangs holds up that task alone.
 
@@ -13,7 +13,7 @@ use std::rc::Rc;
 
 use apollo_shared::model::sharing::Class;
 use apollo_shared::stored::record::Ending;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::Mode;
 use rustix::pipe::PipeFlags;
@@ -25,19 +25,21 @@ use crate::runner::DEFAULT_PATH;
 
 const STACK_BYTES: usize = 64 << 10;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
-/// How long the reaper waits for a new process to call `exec`, before it goes on with other work.
+/// Each process whose `exec` has yet to be seen holds a descriptor and a stack, so with this many they are looked at.
+const MOST_UNSEEN: usize = 16;
+/// How long the reaper waits for an opportunistic process to call `exec`, after which it lowers its session's priority.
 const EXEC_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 pub(super) struct Spawner {
     /// The daemon's variables: each name, and its `NAME=value`.
     inherited: Rc<[(OsString, CString)]>,
     path: OsString,
-    /// A stack that no process is using.
-    spare_stack: Option<Vec<u128>>,
+    /// The stacks that no process is using.
+    spare_stacks: Vec<Vec<u128>>,
     /// The limit on open files for tasks, if it is lower than the reaper's.
     open_files: Option<u64>,
-    /// The processes that were slow to start or have failed to, until they are known to have succeeded, or are reaped.
-    slow: FxHashMap<Pid, Starting>,
+    /// The new processes, until they are known to have called `exec`, or are reaped.
+    unseen: FxHashMap<Pid, Starting>,
 }
 
 /// The descriptors that a new process starts with.
@@ -55,6 +57,7 @@ struct Starting {
     _inherited: Rc<[(OsString, CString)]>,
     /// A pipe that closes at `exec`. A process that fails writes the reason first.
     report: OwnedFd,
+    was_awaited: bool,
 }
 
 impl Starting {
@@ -71,7 +74,7 @@ impl Starting {
 }
 
 fn assignment(name: &OsStr, value: &OsStr) -> io::Result<CString> {
-    Ok(CString::new([name.as_bytes(), b"=", value.as_bytes()].concat())?)
+    CString::from_vec_with_nul([name.as_bytes(), b"=", value.as_bytes(), b"\0"].concat()).map_err(io::Error::other)
 }
 
 impl Spawner {
@@ -80,8 +83,8 @@ impl Spawner {
     pub fn new(settings: &Settings) -> Self {
         let maximum = getrlimit(Resource::Nofile).maximum;
         let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-        let (inherited, path, spare_stack, open_files, slow) = Default::default();
-        let mut spawner = Self { inherited, path, spare_stack, open_files, slow };
+        let (inherited, path, spare_stacks, open_files, unseen) = Default::default();
+        let mut spawner = Self { inherited, path, spare_stacks, open_files, unseen };
         spawner.configure(settings);
         spawner
     }
@@ -99,28 +102,42 @@ impl Spawner {
 
     /// Starts the command in a session of its own. If it cannot, [`Self::on_reaped`] mostly says why.
     pub fn spawn(&mut self, launch: &Launch, descriptors: Descriptors) -> Result<Pid, Ending> {
-        self.slow.retain(|_, starting| starting.poll(&Timespec::default()) != PollFlags::HUP);
+        // In a burst, each is given time to get there once, so that no more descriptors are taken.
+        if self.unseen.len() >= MOST_UNSEEN {
+            let has_started = |_: &Pid, starting: &mut Starting| {
+                let is_stuck = std::mem::replace(&mut starting.was_awaited, true);
+                starting.poll(&if is_stuck { Timespec::default() } else { EXEC_TIME }) == PollFlags::HUP
+            };
+            Vec::from_iter(self.unseen.extract_if(has_started)).into_iter().for_each(|(_, done)| self.keep_stack(done));
+        }
         let (pid, starting) = self.begin(launch, descriptors).map_err(|error| child::unstartable(launch, &error))?;
         // Even a process that has failed is not waited for, since it may hang in closing its files.
-        match starting.poll(&EXEC_TIME) {
-            PollFlags::HUP => self.spare_stack = Some(starting.stack),
-            _ => _ = self.slow.insert(pid, starting),
+        if launch.class == Class::Opportunistic {
+            starting.poll(&EXEC_TIME);
         }
+        self.unseen.insert(pid, starting);
         Ok(pid)
     }
 
     /// Whether the process has yet to call `exec`. Until then it may lack a session, and share the reaper's memory.
     pub fn is_starting(&self, pid: Pid) -> bool {
-        self.slow.get(&pid).is_some_and(|starting| starting.poll(&Timespec::default()) != PollFlags::HUP)
+        self.unseen.get(&pid).is_some_and(|starting| starting.poll(&Timespec::default()) != PollFlags::HUP)
     }
 
     /// Gives why the process could not start, if it could not.
     pub fn on_reaped(&mut self, pid: Pid) -> Option<Ending> {
-        self.slow.remove(&pid)?.failure()
+        let starting = self.unseen.remove(&pid)?;
+        let failure = starting.failure();
+        self.keep_stack(starting);
+        failure
+    }
+
+    fn keep_stack(&mut self, done: Starting) {
+        self.spare_stacks.extend((self.spare_stacks.len() < MOST_UNSEEN).then_some(done.stack));
     }
 
     fn begin(&mut self, launch: &Launch, descriptors: Descriptors) -> io::Result<(Pid, Starting)> {
-        let mut set = FxHashSet::default();
+        let mut set = FxHashSet::with_capacity_and_hasher(launch.env.len() + launch.unset.len(), FxBuildHasher);
         let own = launch.env.iter().rev().filter(|(name, _)| set.insert(OsStr::new(name)));
         let own = own.map(|(name, value)| assignment(name.as_ref(), value)).collect::<io::Result<Vec<_>>>()?;
         set.extend(launch.unset.iter().map(OsString::as_os_str));
@@ -129,7 +146,7 @@ impl Spawner {
         let (report, inlet) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let fds = (descriptors.streams.map(|fd| fd.as_raw_fd()), inlet.as_raw_fd());
         let start = Box::new(Start::new(launch, path, inherited, own, fds, self.open_files)?);
-        let mut stack = self.spare_stack.take().unwrap_or_else(|| vec![0; STACK_BYTES / size_of::<u128>()]);
+        let mut stack = self.spare_stacks.pop().unwrap_or_else(|| vec![0; STACK_BYTES / size_of::<u128>()]);
         let pid = match descriptors.cgroup {
             // The process starts in its cgroup, because moving it there later would take milliseconds in the kernel.
             Some(cgroup) => {
@@ -152,14 +169,14 @@ impl Spawner {
             }
         };
         let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
-        Ok((pid, Starting { start, stack, _inherited: self.inherited.clone(), report }))
+        Ok((pid, Starting { start, stack, _inherited: self.inherited.clone(), report, was_awaited: false }))
     }
 }
 
 impl Drop for Spawner {
     /// A process that is stuck in the kernel may outlast the reaper, and keeps the memory that they share.
     fn drop(&mut self) {
-        self.slow.drain().for_each(std::mem::forget);
+        self.unseen.drain().for_each(std::mem::forget);
     }
 }
 

@@ -235,7 +235,7 @@ pub fn run() -> io::Result<()> {
         supervisor.on_deadlines();
         supervisor.measure();
         supervisor.sweep();
-        // Endings are sent before new launches, for each of which this thread waits a moment.
+        // Endings are sent before new launches, which take this thread a while.
         supervisor.send();
         if has_orders {
             supervisor.greet_caller();

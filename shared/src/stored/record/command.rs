@@ -147,6 +147,8 @@ pub struct Batch {
     /// The value of [`JobRecord::batches`] before this batch.
     pub number: u64,
     pub tasks: Vec<TaskRecord>,
+    /// Those of `tasks` that go into the job's [summary](super::Summary), as sorted ranges. The others leave it.
+    pub summarised: Vec<Range<u32>>,
     pub segments: Vec<Segment>,
     /// The last of `segments` supersedes an earlier one. The job then gets a new manager, which starts from that.
     pub supersession: Option<Supersession>,
@@ -158,6 +160,8 @@ pub struct Batch {
     /// For each step, how many of its first tasks may be dispatched in place from now on. If the manager is cut off,
     /// its successor knows that no task beyond this watermark can be running on a silent host.
     pub watermarks: Vec<(StepId, u32)>,
+    /// The ids of further hosts that the job's managers may dispatch to. Once a job has named any, they use no others.
+    pub scope: Vec<Range<u32>>,
     pub end: Option<JobEnd>,
 }
 

@@ -33,6 +33,8 @@ requests! {
     enum Request {
         /// Any host forwards this to the ledger's leader.
         Ledger(LedgerRequest),
+        /// As [`Self::Ledger`], for a gateway, which goes through no other.
+        Gateway(LedgerRequest),
         /// Only the leader answers this. Any other host gives [`Refusal::Unreachable`].
         Leader(LedgerRequest),
     }
@@ -88,8 +90,8 @@ requests! {
     LinkFile { digest: Digest, path: String } -> ();
 
     // Forecasts. The ledger's leader makes them, and any other host forwards a request that has not been forwarded yet.
-    /// The outlines of the jobs that the receiver manages.
-    GetOutlines {} -> Vec<Outline>;
+    /// The outlines of the jobs that `host` manages.
+    GetOutlines { host: HostId } -> Vec<Outline>;
     /// The forecasts of those of `jobs` that have one. An `is_optional` request, which may be one of thousands, gets new
     /// ones only if they cost little. With no `jobs`, it waits for the forecasts of jobs that have just ended to be recorded.
     GetForecasts { jobs: Vec<JobId>, is_optional: bool, is_forwarded: bool } -> Vec<Forecast>;
@@ -144,6 +146,8 @@ requests! {
     Follow { following: Following } => EventStream;
     /// A message between copies of the ledger, in an encoding of their own. Only a snapshot uses the stream.
     Raft { message: ByteBuf } -> ByteBuf => DataStream;
+    /// Gives a voter a compressed command that is about to be proposed.
+    Stage { packed: ByteBuf } -> ();
     /// What the receiver knows of the ledger's leader.
     ProbeLedger {} -> LedgerStatus;
     /// An image of the ledger. With `may_forward`, a host that does not lead gets it from the leader.

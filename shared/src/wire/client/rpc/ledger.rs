@@ -2,16 +2,17 @@
 //!
 //! Where a reply is a page, the caller asks again from after its last item, until a page is empty.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use super::{Call, Changes, Following, Frame, HostRecords, JobStage, Refusal, Reply, ReplyTo, Request, requests};
 use crate::model::estimate::StepHistory;
 use crate::model::files::{Blob, Contents};
 use crate::model::ids::{HistoryKey, HostId, JobId, JobKey, StepId, TaskId};
 use crate::model::time::Moment;
-use crate::stored::record::{Command, FileLocations, JobRecord, Retention, TaskRecord, Verdict};
+use crate::stored::record::{Command, FileLocations, JobRecord, Recorded, Retention, TaskRecord, Verdict};
 use crate::stored::reuse::{CacheKey, CachedResult};
 use crate::stored::spec::{Segment, Software, Submission};
 use crate::wire::client::accuracy::{Accuracy, AccuracyPage, Part, Split};
@@ -26,10 +27,14 @@ requests! {
 
     /// Commits a command to the Raft log, and applies it.
     Propose { command: Command } -> Verdict;
+    /// As [`Propose`], for a compressed command that the other voters have been sent too.
+    ProposeStaged { packed: ByteBuf } -> Verdict;
 
     // The cluster.
     /// There is no grant for a start of a daemon that the ledger does not know.
     RenewLeases { renewals: Vec<Renewal> } -> Vec<Grant>;
+    /// As [`RenewLeases`], with the renewals and the grants compressed.
+    RenewPacked { packed: ByteBuf } -> ByteBuf;
     GetRoster {} -> HostRecords;
     /// What a feed begins with: the hosts that have changed, and the jobs that the follower manages.
     GetFeedStart { following: Following } -> (HostRecords, Vec<JobRecord>);
@@ -48,8 +53,10 @@ requests! {
     ListTasks { job: JobId, from: TaskId } -> Vec<TaskRecord>;
     /// The records of those of `tasks` that have one, without their outputs.
     GetTasks { job: JobId, tasks: Vec<TaskId> } -> Vec<TaskRecord>;
-    /// Each step's dispatch watermark.
-    GetWatermarks { job: JobId } -> Vec<(StepId, u32)>;
+    /// A page of what a new manager needs of the job's tasks.
+    GetRecorded { job: JobId, from: TaskId } -> Recorded;
+    /// What earlier managers may have dispatched: each step's watermark, and the job's scope.
+    GetDispatchLimits { job: JobId } -> (Vec<(StepId, u32)>, Vec<Range<u32>>);
 
     // Many jobs.
     /// A page of all jobs.

@@ -29,10 +29,19 @@ pub struct Following {
     pub host: HostId,
     /// The version of the roster that the follower has already.
     pub since: u64,
-    /// The follower is asking a relay, not the leader.
-    pub is_relayed: bool,
+    pub way: Way,
     /// If the follower is a relay, the hosts whose assignments it passes on.
     pub block: Option<Range<HostId>>,
+}
+
+/// As what a follower asks a host for the feed.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Way {
+    Leader,
+    /// The host passes its own feed on to its block.
+    Relay,
+    /// The host opens a feed at the leader for the follower.
+    Gateway,
 }
 
 /// Whether a given host has the only copy of some of a job's files. Copies on hosts that are silent or leaving do not

@@ -1,0 +1,45 @@
+//! Counts what daemons and their reapers do for a job, by `perf`, which needs root for this. Counts are steady where times are not.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::cluster::Cluster;
+use crate::usage;
+
+const EVENTS: [(&str, &str); 3] = [
+    ("wake-ups and preemptions", "context-switches"),
+    ("system calls", "raw_syscalls:sys_enter"),
+    ("sends to other hosts", "syscalls:sys_enter_sendmsg"),
+];
+const ALLOCATIONS: (&str, &str) = ("allocations", "apollo_bench:allocation");
+
+fn perf(command: &mut Command) -> Result<String> {
+    let output = command.output().context("cannot run perf")?;
+    let text = String::from_utf8_lossy(&output.stderr).into_owned();
+    ensure!(output.status.success(), "perf failed: {text}");
+    Ok(text)
+}
+
+fn count(cluster: &Cluster, dir: &Path, events: &[(&'static str, &str)]) -> Result<Vec<(&'static str, f64)>> {
+    let mut processes = cluster.daemons();
+    processes.extend(processes.clone().into_iter().flat_map(usage::children));
+    processes.sort_unstable();
+    processes.dedup();
+    let (mut stat, pids) = (Command::new("perf"), Vec::from_iter(processes.iter().map(u32::to_string)).join(","));
+    stat.args(["stat", "-x,", "--no-inherit", "-p", &pids]).args(events.iter().flat_map(|(_, event)| ["-e", event]));
+    let text = perf(cluster.add_command(stat.arg("--"), &["run", "--quiet", "job.toml"]).current_dir(dir))?;
+    let counted = |event: &str| text.lines().find(|line| line.contains(event))?.split(',').next()?.parse().ok();
+    events.iter().map(|&(name, event)| Ok((name, counted(event).with_context(|| text.clone())?))).collect()
+}
+
+/// Runs the `job.toml` in `dir`. Allocations are counted in a second run, since a probe on them slows all else.
+pub fn of_job(binary: &Path, cluster: &Cluster, dir: &Path) -> Result<Vec<(&'static str, f64)>> {
+    let mut counts = count(cluster, dir, &EVENTS)?;
+    perf(Command::new("perf").args(["probe", "-x"]).arg(binary).arg(format!("{}=mi_malloc", ALLOCATIONS.1)))?;
+    let allocations = count(cluster, dir, &[ALLOCATIONS]);
+    perf(Command::new("perf").args(["probe", "--del", ALLOCATIONS.1]))?;
+    counts.extend(allocations?);
+    Ok(counts)
+}
