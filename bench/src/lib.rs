@@ -6,7 +6,6 @@ pub mod binary;
 pub mod browser;
 pub mod cluster;
 pub mod cores;
-pub mod counts;
 pub mod far;
 pub mod fleet;
 pub mod floor;

@@ -475,7 +475,7 @@ impl Manager {
         for (id, Attempt { ready, host, .. }) in tasks.attempts() {
             ensure!(!self.is_ending(), "the job is ending while attempt {id} is live");
             ensure!(out.hosts_used.contains(host), "the host of attempt {id} would not hear of the job's end");
-            ensure!(id.epoch < out.epoch || self.job.scope.covers(*host), "attempt {id} is outside the job's scope");
+            ensure!(id.epoch != out.epoch || self.job.scope.covers(*host), "attempt {id} is outside the job's scope");
             let is_gang = tasks.plan().step(ready.step).is_gang();
             ensure!(is_gang == self.job.gangs.get(*id).is_some(), "attempt {id} and its gang have parted");
             let position = ready.task.0 - tasks.plan().layout(ready.step).tasks.start;

@@ -15,7 +15,6 @@ mod recovery;
 mod replica;
 mod secrets;
 mod service;
-mod staging;
 pub mod state;
 
 pub use self::migration::check_backup;

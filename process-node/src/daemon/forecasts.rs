@@ -204,9 +204,15 @@ async fn gather(host: &Arc<Host>, managers: &[HostId]) -> FxHashMap<JobId, Outli
             let first_step = move |node: &mut Node, now| {
                 let may_answer = |&other: &HostId| node.view().may_answer(now, other);
                 let gateway = node.gateways(manager).into_iter().find(may_answer).filter(|&gateway| gateway != here);
-                may_answer(&manager).then(|| gateway.unwrap_or(manager))
+                may_answer(&manager).then_some(gateway)
             };
-            host.peers.call(host.node.ask(first_step).await.ok()??, GetOutlines { host: manager }).await.ok()
+            let ask = |other| host.peers.call(other, GetOutlines { host: manager });
+            if let Some(gateway) = host.node.ask(first_step).await.ok()??
+                && let Ok(Ok(outlines)) = timeout(PATIENCE / 4, ask(gateway)).await
+            {
+                return Some(outlines);
+            }
+            ask(manager).await.ok()
         })
     };
     let answers = JoinSet::from_iter(managers.iter().map(ask)).join_all().await;

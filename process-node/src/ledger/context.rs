@@ -11,7 +11,6 @@ use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::staging::Staged;
 use crate::clock::Clock;
 use crate::net::peers::Peers;
 
@@ -31,7 +30,6 @@ pub(super) struct LedgerContext {
     pub voters: watch::Sender<Vec<HostId>>,
     /// Signalled when this host's replica has given some job to a manager.
     pub assigned: Notify,
-    pub staged: Staged,
 }
 
 impl LedgerContext {

@@ -2,6 +2,7 @@
 
 pub(super) mod network;
 mod runtime;
+pub(super) mod staging;
 pub(super) mod storage;
 pub(super) mod stored;
 

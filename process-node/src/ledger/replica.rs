@@ -47,6 +47,7 @@ pub(super) struct Replica {
     pub voter_id: VoterId,
     pub ledger_generation: LedgerGeneration,
     pub raft: Raft<Types>,
+    pub network: Network,
     pub disk: LedgerDb,
     pub feed: broadcast::Sender<Arc<Change>>,
     pub watchers: Arc<Watchers>,
@@ -113,8 +114,8 @@ impl Replica {
         };
         let mut storage = Storage::new(disk.clone(), Arc::new(on_applied))?;
         let opened_with = storage.get_log_state().await?.last_log_id;
-        let network = Network { context: context.clone(), ledger_generation, to: VoterId(0) };
-        let raft = Raft::new(voter_id.0, Arc::new(config()), network, storage.clone(), storage.clone())
+        let network = Network { context: context.clone(), staged: Arc::default(), ledger_generation, to: VoterId(0) };
+        let raft = Raft::new(voter_id.0, Arc::new(config()), network.clone(), storage.clone(), storage.clone())
             .await
             .context("cannot start Raft")?;
         let (proposals, queued) = mpsc::channel(PROPOSAL_QUEUE);
@@ -124,6 +125,7 @@ impl Replica {
             voter_id,
             ledger_generation,
             raft,
+            network,
             disk,
             feed,
             watchers,

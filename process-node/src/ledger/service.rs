@@ -85,7 +85,6 @@ impl Ledger {
             leader: watch::Sender::new(None),
             voters: watch::Sender::new(membership.voters.clone()),
             assigned: Notify::new(),
-            staged: Default::default(),
         };
         let ledger = Arc::new(Self {
             context: Arc::new(context),
@@ -325,8 +324,8 @@ impl Ledger {
     }
 
     /// The future is boxed, since it is large and is part of a great many others.
-    fn ask_leader<'a>(&'a self, request: &'a LedgerRequest) -> BoxFuture<'a, Response> {
-        Box::pin(self.with_leader(PATIENCE, |leader| self.ask(leader, request)))
+    fn ask_leader<'a>(&'a self, request: &'a LedgerRequest, patience: Duration) -> BoxFuture<'a, Response> {
+        Box::pin(self.with_leader(patience, |leader| self.ask(leader, request)))
     }
 
     /// All the segments that a job has added to its plan, which may be more than its record counts by now.

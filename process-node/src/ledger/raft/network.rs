@@ -15,6 +15,7 @@ use openraft::{EmptyNode, RaftNetwork, RaftNetworkFactory, Snapshot, SnapshotMet
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::staging::Staged;
 use super::stored::{Applied, Ballot, LogEntry, Position};
 use super::{Image, Types};
 use crate::ledger::context::LedgerContext;
@@ -55,13 +56,14 @@ pub(crate) enum Appended {
     All,
     Conflict,
     HigherVote(Ballot),
-    /// A command was left out that is not [staged](crate::ledger::staging) there.
+    /// A command was left out that is not [staged](super::staging) there.
     Unstaged,
 }
 
 #[derive(Clone)]
 pub(crate) struct Network {
     pub context: Arc<LedgerContext>,
+    pub staged: Arc<Staged>,
     pub ledger_generation: LedgerGeneration,
     pub to: VoterId,
 }
@@ -136,7 +138,7 @@ impl RaftNetwork<Types> for Network {
             request.leader_commit.min(entries.last().map(|last| last.position.into()).or(request.prev_log_id));
         let previous = request.prev_log_id.map(Position::from);
         let append = |entries| Call::Append { previous, entries, committed: committed.map(Position::from) };
-        let whole = self.context.staged.leave_out(&mut entries);
+        let whole = self.staged.leave_out(&mut entries);
         let appended = match (self.call(&request.vote, append(entries)).await?, whole) {
             (Appended::Unstaged, Some(whole)) => self.call(&request.vote, append(whole)).await?,
             (appended, _) => appended,

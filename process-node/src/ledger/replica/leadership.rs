@@ -80,10 +80,7 @@ impl Replica {
                 sleep(HEARTBEAT).await;
                 let server = self.raft.server_metrics().borrow().clone();
                 let others = server.membership_config.voter_ids().map(VoterId).filter(|&to| to != self.voter_id);
-                let say = |to| {
-                    Network { context: self.context.clone(), ledger_generation: self.ledger_generation, to }
-                        .say_busy(server.vote)
-                };
+                let say = |to| Network { to, ..self.network.clone() }.say_busy(server.vote);
                 let mut said: JoinSet<_> = others.map(say).collect();
                 let mut needed = said.len().div_ceil(2);
                 while needed > 0 {

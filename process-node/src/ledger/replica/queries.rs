@@ -69,7 +69,7 @@ impl Replica {
         use LedgerRequest::*;
         match request {
             Propose { command, reply } => reply.with(self.propose(command).await?),
-            ProposeStaged { packed, reply } => reply.with(self.propose(self.context.staged.add(packed).await?).await?),
+            ProposeStaged { packed, reply } => reply.with(self.propose(self.network.staged.add(packed).await?).await?),
             RenewLeases { renewals, reply } => reply.with(self.on_renewals(&renewals)?),
             RenewPacked { packed, reply } => reply.with(pack(&self.on_renewals(&unpack::<Vec<_>>(&packed)?)?)),
             GetFeedStart { following: Following { host, since, .. }, reply } => {

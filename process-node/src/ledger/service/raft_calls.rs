@@ -38,7 +38,7 @@ impl Ledger {
         let (raft, vote) = (&replica.raft, Vote::from(vote));
         let answer = match call {
             Call::Append { previous, mut entries, committed } => {
-                if !replica.context.staged.fill_in(&mut entries) {
+                if !replica.network.staged.fill_in(&mut entries) {
                     return Ok(WIRE.encode(&Appended::Unstaged).into());
                 }
                 let (prev_log_id, leader_commit) = (previous.map(Into::into), committed.map(Into::into));

@@ -90,6 +90,8 @@ pub fn recover(records: &mut dyn RecordsMut, now: Moment) -> Result<HostId> {
         let (id, lease_generation) = (host.id, LeaseGeneration(leap(host.lease_generation.0)));
         ledger.save_host(HostRecord { lease_generation, presence: Presence::Lost, ..host })?;
         for job in ledger.read().managed_by(id)? {
+            // The scope may have grown since, so the job's managers ask every host from now on.
+            ledger.records.remove(&keys::scope(job.id))?;
             ledger.reassign(JobRecord { epoch: Epoch(leap(job.epoch.0)), ..job }, id)?;
         }
     }

@@ -229,3 +229,13 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_recovered_ledger_forgets_a_scope_that_may_have_grown_since() {
+    let scope = Vec::from_iter(Some(1..9));
+    let batch = Batch { job: JobId(1), epoch: Epoch(1), scope: scope.clone(), ..Batch::default() };
+    let mut records = after([join(1, 1), submit(1, None), Command::Record(vec![batch])]);
+    assert_eq!(Reader(&records).scope(JobId(1)).unwrap(), scope);
+    recover(&mut records, Moment(0)).unwrap();
+    assert_eq!(Reader(&records).scope(JobId(1)).unwrap(), []);
+}

@@ -27,7 +27,7 @@ const STACK_BYTES: usize = 64 << 10;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 /// Each process whose `exec` has yet to be seen holds a descriptor and a stack, so with this many they are looked at.
 const MOST_UNSEEN: usize = 16;
-/// How long the reaper waits for an opportunistic process to call `exec`, after which it lowers its session's priority.
+/// The longest that the reaper waits for one process to call `exec`.
 const EXEC_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
 pub(super) struct Spawner {
@@ -64,6 +64,12 @@ impl Starting {
     fn poll(&self, patience: &Timespec) -> PollFlags {
         let mut polled = [PollFd::new(&self.report, PollFlags::IN)];
         rustix::event::poll(&mut polled, Some(patience)).map_or(PollFlags::empty(), |_| polled[0].revents())
+    }
+
+    /// Waits for that only the first time.
+    fn has_started(&mut self) -> bool {
+        let was_awaited = std::mem::replace(&mut self.was_awaited, true);
+        self.poll(&if was_awaited { Timespec::default() } else { EXEC_TIME }) == PollFlags::HUP
     }
 
     /// Call it only once the process has ended.
@@ -104,19 +110,18 @@ impl Spawner {
     pub fn spawn(&mut self, launch: &Launch, descriptors: Descriptors) -> Result<Pid, Ending> {
         // In a burst, each is given time to get there once, so that no more descriptors are taken.
         if self.unseen.len() >= MOST_UNSEEN {
-            let has_started = |_: &Pid, starting: &mut Starting| {
-                let is_stuck = std::mem::replace(&mut starting.was_awaited, true);
-                starting.poll(&if is_stuck { Timespec::default() } else { EXEC_TIME }) == PollFlags::HUP
-            };
+            let has_started = |_: &Pid, starting: &mut Starting| starting.has_started();
             Vec::from_iter(self.unseen.extract_if(has_started)).into_iter().for_each(|(_, done)| self.keep_stack(done));
         }
         let (pid, starting) = self.begin(launch, descriptors).map_err(|error| child::unstartable(launch, &error))?;
-        // Even a process that has failed is not waited for, since it may hang in closing its files.
-        if launch.class == Class::Opportunistic {
-            starting.poll(&EXEC_TIME);
-        }
         self.unseen.insert(pid, starting);
         Ok(pid)
+    }
+
+    /// Gives a new process time to call `exec`, unless it has had that. Before then it should not be frozen, since it may
+    /// hold other tasks' pipes. One that has failed is not waited for, since it may hang in closing its files.
+    pub fn await_exec(&mut self, pid: Pid) {
+        self.unseen.get_mut(&pid).map(Starting::has_started);
     }
 
     /// Whether the process has yet to call `exec`. Until then it may lack a session, and share the reaper's memory.

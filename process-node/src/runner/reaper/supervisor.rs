@@ -323,6 +323,7 @@ impl Supervisor {
             Some(descriptors.streams[0]).filter(|stdin| stdin.as_raw_fd() != null.as_raw_fd()).and_then(Inode::of);
         let main = self.spawner.spawn(&launch, descriptors)?;
         if launch.class == Class::Opportunistic {
+            self.spawner.await_exec(main);
             let uses_nice = cgroup.as_ref().is_none_or(|cgroup| cgroup.weigh(launch.class, launch.cpus).is_err());
             if self.spawner.is_starting(main) {
                 priority::set(&[main], launch.class, uses_nice);

@@ -101,6 +101,7 @@ impl Supervisor {
             _ => {}
         }
         if std::mem::replace(&mut task.class, class) != class {
+            self.spawner.await_exec(task.main);
             let uses_nice = task.cgroup.as_ref().is_none_or(|cgroup| cgroup.weigh(class, task.launch.cpus).is_err());
             let roots = self.tasks[&mark].roots(&mut self.orphans());
             let scan = ProcessScan::take(roots, self.settings.most_processes, &Family::new(&self.children));
@@ -119,6 +120,9 @@ impl Supervisor {
                 Phase::Running => {
                     task.has_lapsed = leased.is_some_and(|own| has_lapsed || own != lease_generation);
                     let is_frozen = task.has_lapsed || task.paused.is_some();
+                    if is_frozen {
+                        self.spawner.await_exec(task.main);
+                    }
                     if std::mem::replace(&mut task.is_frozen, is_frozen) != is_frozen
                         && task.cgroup.as_ref().is_none_or(|cgroup| cgroup.freeze(is_frozen).is_err())
                     {

@@ -1,12 +1,13 @@
 //! `cargo bench -p apollo-bench`: real daemons, beside a bare spawn loop and the peers that are installed.
 
+mod counts;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use apollo_bench::binary::build;
 use apollo_bench::cluster::Cluster;
-use apollo_bench::counts;
 use apollo_bench::floor::{spawn_loop, xargs_sleep};
 use apollo_bench::peers::{self, Peer};
 use apollo_bench::replay;

@@ -4,9 +4,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-
-use crate::cluster::Cluster;
-use crate::usage;
+use apollo_bench::cluster::Cluster;
+use apollo_bench::usage;
 
 const EVENTS: [(&str, &str); 3] = [
     ("wake-ups and preemptions", "context-switches"),

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde_bytes::ByteBuf;
 
-use super::packing::{inflate, malformed};
-use super::raft::stored::{Checksum, Encoded, LogEntry, Payload};
+use super::stored::{Checksum, Encoded, LogEntry, Payload};
+use crate::ledger::packing::{inflate, malformed};
 use crate::store::blocking;
 
 /// About two seconds of what 50,000 busy hosts record.
@@ -57,11 +57,13 @@ impl Staged {
     }
 
     /// For the leader: takes the staged commands out of the entries, and leaves their checksums. Gives the entries as
-    /// they were, unless nothing is staged.
+    /// they were, unless none of their commands is staged.
     pub fn leave_out(&self, entries: &mut [LogEntry]) -> Option<Vec<LogEntry>> {
         let staged = self.0.lock();
-        let whole = (staged.bytes > 0).then(|| entries.to_vec())?;
-        commands_of(entries).filter(|it| staged.by_checksum.contains_key(&it.checksum())).for_each(Encoded::leave_out);
+        let is_staged = |command: &Encoded| staged.by_checksum.contains_key(&command.checksum());
+        let has_any = commands_of(entries).any(|command| is_staged(command));
+        let whole = has_any.then(|| entries.to_vec())?;
+        commands_of(entries).filter(|command| is_staged(command)).for_each(Encoded::leave_out);
         Some(whole)
     }
 
