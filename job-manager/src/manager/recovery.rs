@@ -282,6 +282,8 @@ impl Recovery {
         });
         for (&host, inquiry) in &mut self.inquiries {
             if inquiry.sent_after.is_none() && view.is_up(host) {
+                // An attempt that reached the host after the request would be missing from its answer, and yet run.
+                job.take_back_unsent(cx.now, |_, attempt| attempt.host == host);
                 inquiry.sent_after = Some(last_serial);
                 job.out.defer(host, ToHost::Adopt);
             }

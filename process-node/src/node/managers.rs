@@ -109,7 +109,7 @@ impl Managers {
         if !self.fences.claim(job, epoch) {
             return;
         }
-        self.remove(job);
+        self.replace(job);
         // Failures of the job's earlier epochs are dropped. The ledger would refuse them, and since its answer names
         // only the job, that would depose the new manager too.
         self.rejections.retain(|batch| batch.job != job);
