@@ -11,6 +11,7 @@ use apollo_shared::wire::calls::python::Reply;
 use apollo_shared::wire::calls::{Body, Failure, Order, Stored, Value};
 
 use super::{Agent, DEEPEST, Effect, Front};
+use crate::plan::call_place;
 
 /// Past this many bytes of calls and arguments that are kept to be run again, a new result cannot be made again.
 const MOST_RECIPE_BYTES: usize = 256 << 20;
@@ -221,7 +222,15 @@ impl Agent {
     }
 
     pub(super) fn on_returned(&mut self, task: TaskId, lost: &[FileId]) {
-        let Some(id) = self.unsend(task) else { return };
+        let Some(id) = self.unsend(task) else {
+            // Its release has crossed the news of its end, so the manager holds it back for nothing.
+            let (step, position) = call_place(task);
+            let state = self.functions.get(step.index()).and_then(|it| it.states.get(position as usize));
+            if let Some(&state) = state.filter(|&&state| state != TaskState::Waiting) {
+                self.order(Order::End(task.0..task.0 + 1, state));
+            }
+            return;
+        };
         for &need in self.nodes.get(&id).map(Node::needs).unwrap_or_default().iter() {
             self.on_lost(need, |stored| lost.contains(&stored.file()));
         }

@@ -356,7 +356,7 @@ impl Recovery {
         let Held { attempt: id, task, .. } = listed.held;
         if job.gangs.is_follower(id) {
             if let Some(exit) = listed.held.exit {
-                job.on_follower_ended(cx.now, id, exit.ending, exit.usage);
+                job.on_follower_exited(cx.now, id, *exit);
             } else if job.gangs.member_mut(id).is_some_and(|member| member.ended.is_some()) {
                 // It was given up, and the word of that has been lost.
                 job.out.defer(listed.host, ToHost::Supersede(id));
@@ -442,8 +442,7 @@ impl Recovery {
         exit: Box<Exit>,
     ) {
         if job.gangs.is_follower(id) {
-            job.on_absent(now, &exit.absent);
-            return job.on_follower_ended(now, id, exit.ending, exit.usage);
+            return job.on_follower_exited(now, id, *exit);
         }
         if job.tasks.attempts().contains_key(&id) {
             job.tasks.journal.receipts_owed.insert(id);

@@ -327,7 +327,7 @@ impl Managers {
             let (job, epoch) = (batch.job, batch.epoch);
             if deposed.contains(&job) {
                 if self.has(job, epoch) {
-                    self.remove(job);
+                    self.replace(job);
                 }
                 continue;
             }

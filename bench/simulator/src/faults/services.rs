@@ -102,6 +102,14 @@ impl Cluster<'_> {
         if current.contains_key("db") {
             let mut wanted = Vec::from_iter(current.values().flat_map(|&version| plan.tasks_of(version)));
             wanted.sort_unstable();
+            // Replicas may wait for the room or the tokens of tasks that are still at work.
+            let mut processes = self.machines.iter().flat_map(|machine| machine.processes.values());
+            if running != wanted
+                && processes.any(|it| it.dispatch.work.key != job.key && it.dispatch.work.replica.is_none())
+            {
+                self.after(TO_REST, Event::Fault(Fault::Retire(number)));
+                return Ok(());
+            }
             ensure!(running == wanted, "the replicas {running:?} run, and not {wanted:?}: {tasks:?}");
             for task in wanted {
                 let replica =

@@ -15,11 +15,14 @@ fn seeds_with_rare_turns_pass() {
         (6_230, "a job waits for tokens that a service will never give back"),
         (14_845, "the word that a follower has been given up is lost"),
         (17_297, "an unrecorded attempt has followed from values that were then superseded"),
-        (20_569, "an agent's manager is replaced by the assignment of a later one to the same host"),
+        (20_569, "an agent's manager is deposed, and the next is on the same host"),
         (21_471, "a daemon dies after it has stopped a follower in order to shut down"),
         (22_976, "an agent reaches a manager just before another on its host replaces it"),
         (29_375, "a host is asked for its attempts while one for it awaits its intent"),
         (35_296, "the expected start of a gang passes while one of its hosts has yet to answer"),
+        (68_750, "a service waits for the tokens of a long job"),
+        (78_617, "a call is released again while the news of its end is on the way"),
+        (98_827, "a gang's followers lack an input"),
     ];
     seeds.into_iter().for_each(|(seed, turn)| _ = run(seed, None, None).expect(turn));
 }

@@ -33,7 +33,14 @@ impl Gangs {
 }
 
 impl ManagedJob {
-    /// A follower's host has reported its end, or will not answer for it.
+    /// A follower's host has reported its end. One that lacked an input is no mark against the task or the host.
+    pub fn on_follower_exited(&mut self, now: Moment, id: AttemptId, exit: Exit) {
+        self.on_absent(now, &exit.absent);
+        let ending = if exit.absent.is_empty() { exit.ending } else { Ending::Evicted };
+        self.on_follower_ended(now, id, ending, exit.usage);
+    }
+
+    /// A follower has ended, or its host will not answer for it.
     pub fn on_follower_ended(&mut self, now: Moment, id: AttemptId, ending: Ending, usage: Usage) {
         let Some((leader, rank)) = self.gangs.find(id) else { return };
         let Some(gang) = self.gangs.all.get_mut(&leader).filter(|gang| gang.members[rank].ended.is_none()) else {
