@@ -46,7 +46,7 @@ fn under_the_same_load_a_host_has_no_more_traffic_or_connections_in_a_cluster_fo
 fn with_gateways_the_leader_has_no_more_connections_in_a_larger_cluster_and_gets_records_once() {
     let measure = |hosts: u32| {
         let (setup, span) = (large(hosts, 2), Micros::from_secs(8));
-        let one = |number| Job {
+        let one = |number: u32| Job {
             arrival: Micros::from_millis(number.into()),
             ..job("axes.i.range = '1-200'\nstep.a = { each = ['i'], estimate = '1s', max_parallel = 16 }")
         };
