@@ -13,7 +13,7 @@ use serde_json::Value;
 
 pub use self::fixtures::{ONE_LINE_COUNT, assert_no_overlap, noise};
 pub use self::host::{APOLLO, Host, named};
-pub use self::process::{Ran, begin, finish, interruptible, is_alive, run, signal};
+pub use self::process::{Ran, begin, finish, interruptible, is_alive, parent_of, run, signal};
 pub use self::wait::wait_until;
 
 pub fn text(value: &Value) -> String {

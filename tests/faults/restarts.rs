@@ -183,17 +183,12 @@ fn a_daemon_that_cannot_adopt_a_task_in_its_new_cluster_kills_it() {
     host.submit(&["-c", "echo $$ >> pids; sleep 999"]);
     let task = host.pids("pids", 1)[0];
     host.apollo(&["restart"]).exits(2).says("private");
-    let reaper = parent_of(task);
-    signal(parent_of(reaper), Signal::KILL);
+    let reaper = parent_of(task).unwrap();
+    signal(parent_of(reaper).unwrap(), Signal::KILL);
     wait_until("the private daemon is gone", || host.apollo(&["restart"]).code == 3);
     host.join(other.address(), &other.token(), &["--name=b"]);
     wait_until("the task is gone", || !is_alive(task));
     assert_eq!(host.ok(&["run", "--on=name=b", "--", "echo", "fine"]), "fine\n");
-}
-
-fn parent_of(pid: u32) -> u32 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix("PPid:")).unwrap().trim().parse().unwrap()
 }
 
 #[test]

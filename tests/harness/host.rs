@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::process::{Ran, is_alive, run, signal};
+use super::process::{Ran, is_alive, parent_of, run, signal};
 use super::text;
 use super::wait::wait_until;
 
@@ -141,9 +141,18 @@ impl Host {
 
     /// The host dies, and its tasks get no TERM first. The daemon kills them once its reaper is dead.
     pub fn crash(&mut self) {
-        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.pid())).unwrap();
-        children.split_whitespace().for_each(|reaper| signal(reaper.parse().unwrap(), Signal::KILL));
+        signal(self.reaper(), Signal::KILL);
         self.exit_status();
+    }
+
+    /// A reaper that was adopted is no child of the daemon, but any has the home's lock as its standard output.
+    fn reaper(&self) -> u32 {
+        let lock = self.home.join("reaper.lock");
+        let holds_lock = |pid: &u32| fs::read_link(format!("/proc/{pid}/fd/1")).is_ok_and(|file| file == lock);
+        let pids = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let holders = Vec::from_iter(pids.filter(holds_lock));
+        // A task has the same until it has opened its own.
+        *holders.iter().find(|&&pid| parent_of(pid).is_some_and(|parent| !holders.contains(&parent))).unwrap()
     }
 
     /// Only the daemon dies.

@@ -72,3 +72,9 @@ pub fn finish(child: Child) -> Ran {
 pub fn run(command: &mut Command) -> Ran {
     finish(begin(command))
 }
+
+/// `None` once the process has gone.
+pub fn parent_of(pid: u32) -> Option<u32> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().parse().ok()
+}

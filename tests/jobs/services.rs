@@ -131,14 +131,14 @@ fn replicas_spread_outlive_their_daemons_and_leave_a_host_that_drains_or_dies() 
     wait_until("all are ready", || answers(&hosts[0]).len() == 3);
     assert_eq!((answers(&hosts[0]), hosts[0].attempts("1").len()), (before, 3));
 
-    let drained = hosts_of(&ready(&hosts[0])).pop_last().unwrap();
+    let mut adopters = hosts_of(&ready(&hosts[0]));
+    let (drained, killed) = (adopters.pop_last().unwrap(), adopters.pop_last().unwrap());
     hosts[0].ok(&["drain", &drained]);
     let is_whole_without = |host: &Host, name: &str| {
         let replicas = ready(host);
         replicas.len() == 3 && !hosts_of(&replicas).contains(name)
     };
     wait_until("the replica has moved", || is_whole_without(&hosts[0], &drained));
-    let killed = hosts_of(&ready(&hosts[0])).pop_last().unwrap();
     named(&mut hosts, &killed).crash();
     wait_until("the replica is replaced", || is_whole_without(&hosts[0], &killed));
     let pids = Vec::from_iter(answers(&hosts[0]).into_iter().map(|it| it.1));

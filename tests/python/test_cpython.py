@@ -5,7 +5,7 @@ import os
 
 import pytest
 from apollo_batch import Executor
-from hosts import Cluster
+from hosts import Cluster, wait_until
 
 # Each mixin, with its module where the tests are a package.
 MIXINS = {
@@ -45,6 +45,20 @@ class Pool(Executor):
         super().__init__(max_parallel=max_workers)
 
 
+class EagerPool(Pool):
+    """`test_cancel_futures` takes for granted that a call starts before the cancellation, which only a wait makes sure."""
+
+    has_begun = False
+
+    def submit(self, *args, **kwargs):
+        future = super().submit(*args, **kwargs)
+        if not self.has_begun:
+            wait_until(lambda: future.running() or future.done())
+            self.has_begun = True
+        return future
+
+
 for name, module in MIXINS.items():
     bases = (find(module, name), find("util", "ExecutorMixin"), importlib.import_module("unittest").TestCase)
-    globals()[name] = type(name, bases, {"executor_type": Pool, **dict.fromkeys(LEFT_OUT)})
+    pool = EagerPool if name == "ExecutorShutdownTest" else Pool
+    globals()[name] = type(name, bases, {"executor_type": pool, **dict.fromkeys(LEFT_OUT)})
