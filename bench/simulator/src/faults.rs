@@ -86,7 +86,8 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>, trace: Option<&mut dyn FnMut(S
     run_script(&script, rng, sabotage, trace).with_context(|| format!("seed {seed}"))
 }
 
-/// As [`run`], with 200 managers and gangs of up to 32 hosts. A seed takes far longer.
+/// As [`run`], with 200 managers and gangs of up to 32 hosts. A seed takes far longer, though invariants are
+/// checked after only some inputs.
 pub fn run_crowded(seed: u64, sabotage: Option<Sabotage>, trace: Option<&mut dyn FnMut(String)>) -> Result<Tally> {
     let mut rng = Rng::with_seed(seed);
     let script = Script::crowded(seed, &mut rng)?;

@@ -45,6 +45,8 @@ pub(super) struct Machine {
     last_fed: Moment,
     pub clock_offset: Micros,
     alarm: Moment,
+    /// How often a node has been given inputs.
+    feeds: u64,
     /// The events that have come while the daemon is paused. `None` unless it is.
     deferred: Option<Vec<Local>>,
     /// The stored files, each with whether it is synced to the disk.
@@ -261,7 +263,12 @@ impl Cluster<'_> {
     pub(super) fn feed(&mut self, host: usize, inputs: Vec<Input>) -> Result<()> {
         let (now, machine, mut effects) = (self.now(), &mut self.machines[host], Vec::new());
         let Some(node) = &mut machine.node else { return Ok(()) };
-        let check = |node: &Node| node.check_invariants().map_err(|broken| anyhow!("on host {host}, {broken}"));
+        machine.feeds += 1;
+        let is_checked = machine.feeds.is_multiple_of(self.script.feeds_per_check);
+        let check = |node: &Node| match is_checked {
+            true => node.check_invariants().map_err(|broken| anyhow!("on host {host}, {broken}")),
+            false => Ok(()),
+        };
         for input in inputs {
             node.handle(now + machine.clock_offset, input);
             check(node)?;

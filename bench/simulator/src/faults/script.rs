@@ -98,6 +98,8 @@ pub(super) struct Script {
     pub healed: Micros,
     pub groups: Groups,
     pub tuning: Tuning,
+    /// A node's invariants are checked in one of this many rounds of inputs.
+    pub feeds_per_check: u64,
     /// Only the machines with even numbers see the submit directory.
     pub is_directory_hidden: bool,
     /// A Python client runs beside the jobs.
@@ -240,6 +242,8 @@ impl Script {
     pub fn crowded(seed: u64, rng: &mut Rng) -> Result<Self> {
         let mut script = Self::draw(rng, 36)?;
         script.crowd(rng)?;
+        // Each check goes through all the managers of a host.
+        script.feeds_per_check = 32;
         if seed % 2 == 1 {
             script.keep_tasks(rng);
         }
@@ -293,6 +297,7 @@ impl Script {
             healed,
             groups: Groups::new(),
             tuning: Tuning::default(),
+            feeds_per_check: 1,
             is_directory_hidden: false,
             has_executor: false,
             stays: BTreeMap::new(),
