@@ -97,8 +97,12 @@ impl<'a> Row<'a> {
         self.attempt.as_ref().map(|(_, host)| host.clone())
     }
 
+    pub fn host_names(&self) -> impl Iterator<Item = &str> {
+        self.attempt.iter().map(|(_, first)| first).chain(&self.others).map(String::as_str)
+    }
+
     pub fn hosts(&self) -> Option<String> {
-        self.attempt.as_ref().map(|(_, first)| host_list([first].into_iter().chain(&self.others).map(String::as_str)))
+        self.attempt.as_ref().map(|_| host_list(self.host_names()))
     }
 
     pub fn nodes(&self) -> u32 {

@@ -19,6 +19,8 @@ use crate::client::local::user_name;
 use crate::output::{self, clock::now};
 
 const USUAL: &str = "JobID,JobName,Partition,Account,AllocCPUS,State,ExitCode";
+const LONG: &str =
+    "JobID,JobIDRaw,JobName,Partition,MaxRSS,AveRSS,NTasks,AllocCPUS,Elapsed,State,ExitCode,ReqMem,ReqTRES,AllocTRES";
 
 /// Lists Apollo's jobs, past and present, as Slurm would.
 #[derive(Parser)]
@@ -33,6 +35,9 @@ struct Flags {
     /// The same as --format JobID,State,ExitCode
     #[arg(short, long)]
     brief: bool,
+    /// Show more fields, among them what each job has used
+    #[arg(short, long)]
+    long: bool,
     /// List the fields
     #[arg(short = 'e', long)]
     helpformat: bool,
@@ -199,6 +204,7 @@ pub(super) async fn sacct() -> Result<()> {
     }
     flags.clusters.check()?;
     flags.format.extend(flags.brief.then(|| "JobID,State,ExitCode".into()));
+    flags.format.extend(flags.long.then(|| LONG.into()));
     let format = if flags.format.is_empty() { USUAL.into() } else { flags.format.join(",") };
     let columns = Columns::new(&format, &kinds, &flags.style)?;
     let ids = Vec::from_iter(flags.jobs.iter().map(|ids| ids.replace(".batch", "")));

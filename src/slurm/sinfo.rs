@@ -12,9 +12,10 @@ use clap::{ArgAction, Parser};
 
 use super::compile::{WHOLE_CLUSTER, values};
 use super::format::Format;
+use super::times::in_words;
 use super::{Clusters, connect, flags, site};
 use crate::client::Client;
-use crate::output;
+use crate::output::{self, clock::now};
 
 /// Lists Apollo's hosts as Slurm would. The partition `apollo` has them all.
 #[derive(Parser)]
@@ -32,6 +33,18 @@ struct Flags {
     /// A line for each partition
     #[arg(short, long)]
     summarize: bool,
+    /// Also show the time and more fields
+    #[arg(short, long)]
+    long: bool,
+    /// Only hosts that take no jobs, with the reason
+    #[arg(short = 'R', long)]
+    list_reasons: bool,
+    /// Only hosts that are down
+    #[arg(short, long)]
+    dead: bool,
+    /// Only hosts that are up
+    #[arg(short, long)]
+    responding: bool,
     /// Only these partitions
     #[arg(short, long, env = "SINFO_PARTITION", value_delimiter = ',')]
     partition: Vec<String>,
@@ -107,6 +120,11 @@ impl Node {
         }]
     }
 
+    /// Why it takes no jobs.
+    fn reason(&self) -> Option<&'static str> {
+        if self.0.up { self.0.host.is_draining.then_some("apollo drain") } else { Some("Not responding") }
+    }
+
     pub fn partitions(&self) -> impl Iterator<Item = &str> {
         [WHOLE_CLUSTER].into_iter().chain(self.0.host.profile.label(PARTITION).filter(|&name| name != WHOLE_CLUSTER))
     }
@@ -160,7 +178,7 @@ const SUMS: &str = "NDAFC";
 
 type Field = ((char, &'static str, &'static str), fn(&Line) -> String);
 
-const FIELDS: [Field; 20] = [
+const FIELDS: [Field; 30] = [
     (('P', "Partition", "PARTITION"), |line| {
         line.partition.to_owned() + if line.partition == WHOLE_CLUSTER { "*" } else { "" }
     }),
@@ -169,6 +187,10 @@ const FIELDS: [Field; 20] = [
     (('l', "Time", "TIMELIMIT"), |_| "infinite".into()),
     (('L', "DefaultTime", "DEFAULTTIME"), |_| "n/a".into()),
     (('p', "PriorityTier", "PRIO_TIER"), |_| "1".into()),
+    (('s', "Size", "JOB_SIZE"), |_| "1-infinite".into()),
+    (('r', "Root", "ROOT"), |_| "no".into()),
+    (('h', "OverSubscribe", "OVERSUBSCRIBE"), |_| "NO".into()),
+    (('g', "Groups", "GROUPS"), |_| "all".into()),
     (('D', "Nodes", "NODES"), |line| line.nodes.len().to_string()),
     (('A', "NodeAI", "NODES(A/I)"), |line| line.nodes_by_state()[..2].join("/")),
     (('F', "NodeAIOT", "NODES(A/I/O/T)"), |line| line.nodes_by_state().join("/")),
@@ -182,6 +204,12 @@ const FIELDS: [Field; 20] = [
     (('T', "StateLong", "STATE"), |line| line.nodes[0].state()[1].into()),
     (('c', "CPUs", "CPUS"), |line| line.nodes[0].cpus().to_string()),
     (('m', "Memory", "MEMORY"), |line| line.nodes[0].mebibytes().to_string()),
+    (('z', "SocketCoreThread", "S:C:T"), |line| format!("{}:1:1", line.nodes[0].cpus())),
+    (('d', "Disk", "TMP_DISK"), |_| "0".into()),
+    (('w', "Weight", "WEIGHT"), |_| "1".into()),
+    (('E', "Reason", "REASON"), |line| line.nodes[0].reason().unwrap_or("none").into()),
+    (('u', "User", "USER"), |_| "Unknown".into()),
+    (('H', "TimeStamp", "TIMESTAMP"), |_| "Unknown".into()),
     (('G', "Gres", "GRES"), |line| line.nodes[0].gres()),
     (('f', "Features", "AVAIL_FEATURES"), |line| line.nodes[0].features()),
     (('b', "features_act", "ACTIVE_FEATURES"), |line| line.nodes[0].features()),
@@ -195,8 +223,12 @@ pub(super) async fn sinfo() -> Result<()> {
     let (partition, node) =
         (widest(&mut nodes.iter().flat_map(Node::partitions), 9), widest(&mut nodes.iter().map(Node::name), 9));
     let usual = match (flags.by_node, flags.summarize) {
+        _ if flags.list_reasons && flags.long => "%20E %12u %19H %6t %N".into(),
+        _ if flags.list_reasons => "%20E %9u %19H %N".into(),
+        (true, _) if flags.long => format!("%{node}N %.6D %.{partition}P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E"),
         (true, _) => format!("%{node}N %.6D %.{partition}P %6t"),
         (false, true) => format!("%{partition}P %.5a %.10l %.16F %N"),
+        (false, false) if flags.long => format!("%{partition}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N"),
         (false, false) => format!("%{partition}P %.5a %.10l %.6D %.6t %N"),
     };
     let format = match &flags.by_name {
@@ -216,6 +248,8 @@ pub(super) async fn sinfo() -> Result<()> {
         if (flags.partition.is_empty() || flags.partition.iter().any(|name| name == partition))
             && only.as_ref().is_none_or(|only| only.iter().any(|name| name == node.name()))
             && (flags.states.is_empty() || flags.states.iter().any(|state| is_named(node.state(), state)))
+            && (!flags.list_reasons || node.reason().is_some())
+            && !(if node.0.up { flags.dead } else { flags.responding })
         {
             let alone = Line { partition, nodes: vec![node] };
             let own =
@@ -226,6 +260,9 @@ pub(super) async fn sinfo() -> Result<()> {
         }
     }
     if !flags.noheader {
+        if flags.long {
+            output::print(in_words(now()))?;
+        }
         output::print(format.header())?;
     }
     lines.values().try_for_each(|line| output::print(format.line(|field| FIELDS[field].1(line))))

@@ -1,6 +1,7 @@
 //! `squeue`, and the status command for Snakemake.
 
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{BufWriter, Write};
 use std::ops::RangeInclusive;
@@ -13,6 +14,7 @@ use apollo_shared::wire::forecast::{Forecast, Timetable};
 use clap::{ArgAction, Parser};
 
 use super::Clusters;
+use super::compile::values;
 use super::format::{Format, Names};
 use super::queue::{Filter, Partitions, Selection, State, entries, is_array, resolve, visit_members};
 use super::rows::Row;
@@ -78,6 +80,9 @@ struct Flags {
     jobs: Vec<String>,
     #[command(flatten)]
     filter: Filter,
+    /// Only jobs that have one of these hosts
+    #[arg(short = 'w', long)]
+    nodelist: Option<String>,
     /// Such as '%i %t'
     #[arg(short = 'o', long, env = "SQUEUE_FORMAT")]
     format: Option<String>,
@@ -133,6 +138,7 @@ pub(super) async fn squeue() -> Result<()> {
     let (format, user) = (format.map_err(Error::msg)?, user_name());
 
     let order = flags.sort.as_deref().map_or(Ok(Vec::new()), order)?;
+    let hosts = flags.nodelist.as_deref().map(values::hosts).transpose().map_err(Error::msg)?.map(BTreeSet::from_iter);
 
     let mut client = connect(&site()?).await?;
     let chosen = resolve(&mut client, chosen).await?;
@@ -164,6 +170,7 @@ pub(super) async fn squeue() -> Result<()> {
     }
     let mut unsorted = Vec::new();
     let mut show = |row: &Row| match order.is_empty() {
+        _ if hosts.as_ref().is_some_and(|hosts| !row.host_names().any(|name| hosts.contains(name))) => Ok(()),
         true => writeln!(out, "{}", line(&format, row)),
         false => {
             unsorted.push((

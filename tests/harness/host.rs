@@ -149,7 +149,8 @@ impl Host {
     fn reaper(&self) -> u32 {
         let lock = self.home.join("reaper.lock");
         let holds_lock = |pid: &u32| fs::read_link(format!("/proc/{pid}/fd/1")).is_ok_and(|file| file == lock);
-        let pids = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let pids =
+            fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         let holders = Vec::from_iter(pids.filter(holds_lock));
         // A task has the same until it has opened its own.
         *holders.iter().find(|&&pid| parent_of(pid).is_some_and(|parent| !holders.contains(&parent))).unwrap()

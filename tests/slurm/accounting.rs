@@ -81,4 +81,9 @@ gpu          up   infinite      1   idle b
     crate::harness::wait_until("the host is full", || {
         said(&a, "sinfo -h -N -p apollo -o '%N %t %C'") == "a idle 0/2/0/2\nb alloc 3/0/0/3\n"
     });
+    crate::harness::wait_until("the job is listed", || said(&a, "squeue -h -w b -o %N") == "b\n");
+    assert_eq!(said(&a, "squeue -h -w a"), "");
+    a.ok(&["drain", "a"]);
+    assert_eq!(said(&a, "sinfo -hR -o '%N %E'"), "a apollo drain\n");
+    assert!(said(&a, "sinfo -l").contains("1-infinite   no       NO        all      1     drained a\n"));
 }
