@@ -54,3 +54,24 @@ fn a_gang_outlives_its_manager_and_a_restart_of_its_daemons_and_a_cancel_ends_it
     wait_until("no process is left", || !pids.iter().any(|&pid| is_alive(pid)));
     hosts[1].ok(&["run", "--hosts=2", "--sandbox", "--", "true"]);
 }
+
+#[test]
+fn a_gang_whose_script_has_ended_keeps_its_result_if_a_follower_s_daemon_goes_while_it_is_being_stopped() {
+    let restart = |host: &mut Host| {
+        host.kill_daemon();
+        host.up(&[]);
+    };
+    for upset in [restart, Host::down_now] {
+        let (mut hosts, files) = (Host::cluster::<3>(1), Host::new());
+        let (pids, stopping) = (files.path("pids"), files.path("stopping"));
+        files.write("linger", format!("trap 'echo $$ >> {stopping}' TERM; echo $$ >> {pids}; {}", files.gate("never")));
+        let member = format!("[ $APOLLO_HOST = b ] || setsid sh {} <&- >/dev/null 2>&1 &", files.path("linger"));
+        files.write("member", member);
+        let script = format!("spread -- sh {}; until [ -s {pids} ]; do sleep 0.05; done", files.path("member"));
+        let job = hosts[0].submit(&["--hosts=2", "--sandbox", "--once", "--on=name!=a", "-c", &script]);
+        files.pids("stopping", 1);
+        upset(&mut hosts[2]);
+        hosts[0].ok(&["wait", &job]);
+        assert_eq!(hosts[0].outcomes(&job).concat(), ["succeeded"]);
+    }
+}

@@ -310,6 +310,7 @@ impl<'a> Cluster<'a> {
                 );
             }
             Effect::Stop(attempt) => self.stop(host, attempt, Ending::Cancelled, Micros::ZERO),
+            Effect::Evict(attempt) => self.stop(host, attempt, Ending::Evicted, Micros::ZERO),
             Effect::Preempt(attempt) => self.stop(host, attempt, Ending::Preempted, KILLING),
             Effect::Control(attempt, RunMode { class, is_frozen }) => {
                 if let Some(&process) = self.processes[host].get(&attempt) {

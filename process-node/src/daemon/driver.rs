@@ -127,6 +127,7 @@ impl Driver {
             Effect::Events(job, line, events) => host.lines.send(job, line, events),
             Effect::HangUp(job, line) => host.lines.hang_up(job, line),
             Effect::Stop(attempt) => runners.for_each(|runner| runner.signal(attempt, Signal::Stop)),
+            Effect::Evict(attempt) => host.processes.evict(attempt),
             Effect::Record(batches) => self.answer(|host| record(host, batches)),
             Effect::LookUp(job, epoch, lookups) => self.answer(|host| async move {
                 let found = resume::look_up(&host, lookups).await.unwrap_or_default();

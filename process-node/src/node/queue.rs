@@ -173,10 +173,7 @@ impl Queue {
             }
             ToHost::Halt(attempt) => {
                 self.recall(attempt, out);
-                if let Some(running) = self.running.get_mut(&attempt) {
-                    running.is_halted = true;
-                    out.effects.push(Effect::Stop(attempt));
-                }
+                out.effects.extend(self.running.contains_key(&attempt).then_some(Effect::Stop(attempt)));
             }
             ToHost::Adopt => self.on_adopt(now, sender, out),
             ToHost::NextCheckpoint(attempt) => {
@@ -292,9 +289,7 @@ impl Queue {
         if running.superseded {
             return out.effects.push(Effect::Forget(vec![attempt]));
         }
-        // A follower that no manager has halted was stopped by the host's last daemon, as that shut down.
-        let was_shut_down = task.dispatch.work.is_follower() && !running.is_halted;
-        if (self.is_closed || was_shut_down) && exit.ending == Ending::Cancelled {
+        if self.is_closed && exit.ending == Ending::Cancelled && !task.dispatch.work.is_follower() {
             exit.ending = Ending::Evicted;
         }
         if let Some(path) =

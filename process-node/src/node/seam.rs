@@ -118,6 +118,9 @@ pub enum Effect {
     HangUp(JobId, u32),
     /// End the attempt, with time to clean up.
     Stop(AttemptId),
+    /// The same for a gang's follower whose host shuts down. Unless it was being stopped already it ends as evicted, also
+    /// under a later daemon. A follower that ends as cancelled has lasted for as long as its leader needed it.
+    Evict(AttemptId),
     /// Kill the attempt at once, or within seconds if it has a checkpoint to save.
     Preempt(AttemptId),
     /// Freeze or thaw the attempt, or change its class.

@@ -78,6 +78,8 @@ struct Active {
     is_follower: bool,
     /// A script that requeues itself may exit before the reaper has read that order.
     is_requeued: bool,
+    /// It is a follower that is stopped because its host shuts down.
+    is_evicted: bool,
     checkpoint: Option<SharedDir>,
     software: Option<Arc<Installed>>,
     replica: Option<Box<Replica>>,
@@ -336,6 +338,7 @@ impl ProcessRunner {
             is_launched: false,
             is_follower: dispatch.work.is_follower(),
             is_requeued: false,
+            is_evicted: false,
             checkpoint,
             software: None,
             replica: None,
@@ -408,7 +411,7 @@ impl ProcessRunner {
                 end = &mut watched.end => break end.ok()?,
                 Ok(()) = watched.desired.changed() => *watched.desired.borrow_and_update(),
             };
-            self.order(Order::Control(attempt, new)).await;
+            self.order(self.order_for(attempt, new)).await;
         };
         let checkpoint = self.conclude(attempt, end, &mut finished.exit);
         self.last_checkpoint(attempt, checkpoint, &mut finished.exit).await;
@@ -425,6 +428,8 @@ impl ProcessRunner {
         let active = self.active.lock().remove(&attempt);
         self.stdins.close(attempt, stdin);
         let is_requeued = active.as_ref().is_some_and(|active| active.is_requeued);
+        let is_follower = active.as_ref().is_some_and(|active| active.is_follower);
+        let ending = if is_follower && ending == Ending::Requeued { Ending::Evicted } else { ending };
         let is_own = matches!(ending, Ending::Exited(_) | Ending::Signalled(_));
         (exit.ending, exit.usage) = (if is_requeued && is_own { Ending::Requeued } else { ending }, usage);
         // A task's stdin is no part of its cache key, so if it may have read any, even the end, its outputs are not reused.

@@ -330,10 +330,11 @@ impl Cluster<'_> {
             Effect::Stop(attempt) if machine.is_leaving && self.sabotage == Some(Sabotage::Stopping) => {
                 self.later(host, soon, Local::Input(Input::Exited(attempt, Box::new(Ending::Cancelled.into()))))
             }
-            Effect::Stop(attempt) => {
+            Effect::Stop(attempt) | Effect::Evict(attempt) => {
+                let why = if matches!(effect, Effect::Stop(_)) { Ending::Cancelled } else { Ending::Evicted };
                 if let Some(process) = machine.processes.get_mut(&attempt).filter(|process| process.why.is_none()) {
                     let grace = process.end.map_or(Micros::ZERO, |end| (end - now).min(soon * 15));
-                    (process.why, process.end) = (Some(Ending::Cancelled), process.end.map(|_| now + grace));
+                    (process.why, process.end) = (Some(why), process.end.map(|_| now + grace));
                     self.later(host, grace, Local::Reap);
                 }
             }

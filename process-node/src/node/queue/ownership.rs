@@ -125,6 +125,9 @@ impl Queue {
     }
 
     pub fn stop_all(&self, out: &mut Output) {
-        out.effects.extend(self.running.keys().map(|&attempt| Effect::Stop(attempt)));
+        for (&attempt, running) in &self.running {
+            let is_follower = running.task.dispatch.work.is_follower();
+            out.effects.push(if is_follower { Effect::Evict(attempt) } else { Effect::Stop(attempt) });
+        }
     }
 }

@@ -30,8 +30,6 @@ pub(super) struct Running {
     pub started: Moment,
     /// No manager wants the attempt's result any more.
     pub superseded: bool,
-    /// Its manager has told this daemon to stop it.
-    pub is_halted: bool,
     /// It is a call that has asked its agent for something, and one that now waits for the calls that it has submitted.
     pub is_caller: bool,
     pub is_lending: bool,
@@ -66,7 +64,6 @@ impl Running {
             task,
             started: now,
             superseded: false,
-            is_halted: false,
             is_caller: false,
             is_lending: false,
             state: State::Awake,

@@ -3,7 +3,6 @@
 use apollo_shared::model::ids::{Epoch, LeaseGeneration};
 use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::{Moment, Timing};
-use apollo_shared::stored::record::Ending;
 use apollo_shared::wire::peer::message::Held;
 
 use super::running::{Running, State};
@@ -24,10 +23,6 @@ impl Queue {
         task.lease_generation = LeaseGeneration(0);
         self.due = Some(now);
         if let Some(mut exit) = exit {
-            // The last daemon may have stopped a follower as it shut down, while the leader ran on.
-            if task.dispatch.work.is_follower() && exit.ending == Ending::Cancelled {
-                exit.ending = Ending::Evicted;
-            }
             (exit.usage.fetched, exit.usage.frozen) = (task.fetched, frozen_for);
             let actual = Timing { runtime: age - frozen_for, ..task.timing(started) };
             self.finished.insert(attempt, (Held { actual, exit: Some(exit), ..task.held(started) }, started));

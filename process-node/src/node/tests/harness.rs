@@ -291,7 +291,7 @@ impl Harness {
             Effect::Forget(_) => return,
             Effect::Extend(attempt, generation) => format!("extend {} to {}", attempt.serial, generation.0),
             Effect::Fetch(task) => format!("fetch {}", task.attempt.serial),
-            Effect::Stop(attempt) => format!("stop {}", attempt.serial),
+            Effect::Stop(attempt) | Effect::Evict(attempt) => format!("stop {}", attempt.serial),
             Effect::Preempt(attempt) => format!("kill {}", attempt.serial),
             Effect::Control(attempt, how) => {
                 format!("{} {}", if how.is_frozen { "freeze" } else { "thaw" }, attempt.serial)

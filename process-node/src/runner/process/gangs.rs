@@ -1,15 +1,19 @@
-//! What a host does for a member of a gang beyond running it: it gives it a secret, and learns where its agent listens.
+//! What a host does for a member of a gang beyond running it: it gives it a secret, learns where its agent listens, and
+//! notes why it stops it.
 
 use std::net::SocketAddr;
 
 use apollo_shared::model::ids::AttemptId;
 use apollo_shared::transport::Token;
+use apollo_shared::wire::client::running::Nudge;
 use apollo_shared::wire::client::streams::LogStream;
 use apollo_shared::wire::peer::message::{Dispatch, GangPlace, Probed};
 
 use super::ProcessRunner;
 use super::replicas::free_port;
+use crate::runner::Signal;
 use crate::runner::reaper::log_path;
+use crate::runner::reaper::protocol::{Desired, Order};
 
 impl ProcessRunner {
     /// This host's name and address, and the secret that every host of the gang derives alike. A leader gets a free port.
@@ -21,6 +25,24 @@ impl ProcessRunner {
             (self.host.name.clone(), (ip, port).into()),
             self.token.derive("gang", &leader.map(u64::to_le_bytes).concat()).into(),
         )
+    }
+
+    /// Stops a follower whose host shuts down.
+    pub fn evict(&self, attempt: AttemptId) {
+        if let Some(active) = self.active.lock().get_mut(&attempt) {
+            active.is_evicted |= matches!(*active.desired.borrow(), Desired::Run(_));
+        }
+        self.desire(attempt, Desired::End(Signal::Stop));
+    }
+
+    /// The reaper is told of an eviction as of a requeue, which no follower has otherwise. It keeps that as the cause of
+    /// the end, for whichever daemon hears of it.
+    pub(super) fn order_for(&self, attempt: AttemptId, desired: Desired) -> Order {
+        let is_evicted = || self.active.lock().get(&attempt).is_some_and(|active| active.is_evicted);
+        match desired {
+            Desired::End(Signal::Stop) if is_evicted() => Order::Nudge(attempt, Nudge::Requeue),
+            _ => Order::Control(attempt, desired),
+        }
     }
 
     /// Waits until a follower's agent has printed its port. `None` if the attempt ends first, or is no follower.

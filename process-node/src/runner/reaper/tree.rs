@@ -10,7 +10,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use apollo_shared::stored::launch::slurm_names::{STEP_LAUNCHER, STEP_RELAY};
-use rustix::process::{Pid, Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
+use rustc_hash::FxHashSet;
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, getpgid, getpid, getrlimit, kill_process, kill_process_group, setrlimit,
+};
 
 const MOST_PROCESSES: usize = 1 << 22;
 /// A mark has the task's number in this many low bits, a hash of the home above them, and a bit that no real limit has.
@@ -129,7 +132,8 @@ fn children_of(parent: Pid, parents: &[(i32, Pid)]) -> Vec<Pid> {
     from.iter().take_while(|&&(other, _)| other == parent.as_raw_pid()).map(|&(_, child)| child).collect()
 }
 
-/// Signals `roots` and all their descendants.
+/// Signals `roots` and all their descendants. A process group that one of them leads is signalled as a whole, which also
+/// reaches a process that is forked meanwhile.
 pub fn signal_trees(mut roots: Vec<Pid>, signals: &[Signal]) {
     if roots.is_empty() {
         return;
@@ -138,8 +142,15 @@ pub fn signal_trees(mut roots: Vec<Pid>, signals: &[Signal]) {
     while let Some(&pid) = roots.get(next).filter(|_| next < MOST_PROCESSES) {
         next += 1;
         roots.extend(children_of(pid, &parents));
+    }
+    let (found, mut signalled) = (FxHashSet::from_iter(roots.iter().copied()), FxHashSet::default());
+    for pid in roots {
         for &signal in signals {
-            let _ = kill_process(pid, signal);
+            match getpgid(Some(pid)).ok().filter(|group| found.contains(group)) {
+                Some(group) if signalled.insert((group, signal.as_raw())) => _ = kill_process_group(group, signal),
+                Some(_) => {}
+                None => _ = kill_process(pid, signal),
+            }
         }
     }
 }
