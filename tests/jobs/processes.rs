@@ -45,17 +45,6 @@ fn a_task_ends_with_its_main_process_and_the_rest_is_killed() {
 }
 
 #[test]
-fn a_process_that_is_forked_during_a_cancel_gets_term_too() {
-    let host = Host::alone(1);
-    host.write("child", "echo $$ >> pids; while kill -0 $1; do sleep 0.2; done 2>/dev/null; echo $$ >> missed");
-    let job = host.submit(&["-c", "for i in $(seq 300); do sh child $$ & sleep 0.001; done; wait"]);
-    wait_until("it forks", || host.lines("pids").len() > 1);
-    host.ok(&["cancel", &job]);
-    host.apollo(&["wait", &job]);
-    assert!(host.lines("missed").is_empty());
-}
-
-#[test]
 fn cancel_sends_term_then_kill_to_every_descendant_and_spares_the_neighbours() {
     let host = Host::alone(2);
     let neighbour = host.submit(&["-c", &format!("(setsid sleep 999 & echo $! > spared); {}", host.gate("go"))]);

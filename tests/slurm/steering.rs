@@ -19,6 +19,15 @@ fn a_job_waits_for_its_release_or_for_its_time() {
 }
 
 #[test]
+fn a_process_that_is_forked_just_as_its_job_is_cancelled_gets_term_too() {
+    let host = Host::alone(16);
+    host.write("child", "while kill -0 $1; do sleep 0.1; done; echo $$ >> missed");
+    sh(&host, "sbatch --wait --array=1-200 -o /dev/null --wrap 'scancel $SLURM_JOB_ID; sh child $$; true'");
+    assert_eq!(sh(&host, "sacct -XnP -o State").stdout, "CANCELLED\n".repeat(200));
+    assert!(host.lines("missed").is_empty());
+}
+
+#[test]
 fn a_script_that_requeues_itself_starts_again_whatever_it_then_exits_with() {
     let host = Host::alone(2);
     let script = "echo run ${SLURM_RESTART_COUNT-0}; trap '' TERM
