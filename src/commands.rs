@@ -38,7 +38,7 @@ pub async fn dispatch(cli: Cli) -> Result<u8> {
         Command::Up(args) if args.temporary && args.stay.is_none() && args.ssh.is_empty() && cluster.is_none() => {
             match up::temporary::start_anew(&args)? {}
         }
-        Command::Up(args) => return up::up(local()?, args, json).await,
+        Command::Up(args) => return Box::pin(up::up(local()?, args, json)).await,
         Command::Run(args) => return run::run(&site()?, args, json).await,
         Command::Apply(args) => return work::apply::apply(&site()?, args, json).await,
         Command::Wait { job } => return run::wait(&mut client().await?, job, json).await,

@@ -31,10 +31,15 @@ const DISK_THREADS: usize = 64;
 /// A freed block of this many KiB goes back to the system at once. Otherwise a daemon would keep each copy that it has
 /// made of a large message.
 const LARGE_BLOCK: std::ffi::c_long = 1024;
+/// With this, the allocator does not give its pages back one by one just before the kernel takes them all.
+const NO_WORK_AT_EXIT: std::ffi::c_long = 2;
 
 fn main() -> ExitCode {
-    // SAFETY: no other thread exists yet that might read the option.
-    unsafe { libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_arena_purge_immediate_size, LARGE_BLOCK) };
+    // SAFETY: no other thread exists yet that might read the options.
+    unsafe {
+        libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_arena_purge_immediate_size, LARGE_BLOCK);
+        libmimalloc_sys::mi_option_set(libmimalloc_sys::mi_option_destroy_on_exit, NO_WORK_AT_EXIT);
+    }
     if let Some(shim) = slurm::invoked() {
         return run(async { Ok(slurm::run(shim, 1).await) });
     }

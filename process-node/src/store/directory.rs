@@ -19,7 +19,7 @@ use super::foreign;
 static BOOT_ID: LazyLock<Option<String>> = LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").ok());
 
 /// The directory's identity on this machine, or `None` if this process cannot enter it.
-fn inode(dir: &Path) -> Option<Proof> {
+pub fn inode(dir: &Path) -> Option<Proof> {
     let meta = dir.join(".").metadata().ok().filter(|_| is_usable(dir))?;
     // Without a boot id, a random one keeps any two processes from concluding that they are on the same machine.
     let boot_id = BOOT_ID.clone().unwrap_or_else(|| random_u64().unwrap_or_default().to_string());
@@ -54,15 +54,13 @@ fn make_marker(dir: &str) -> Option<(TempPath, Proof)> {
     Some((marker.into_temp_path(), Proof::Marker(number)))
 }
 
-/// Finds which of `hosts` see at `dir` the same directory as this process. `ask` sends a challenge to some of them. If
-/// no file can be created in the directory, only hosts on this machine can prove it.
+/// Finds which of `hosts` see at `dir` the same directory as this process, which has found `proof` to be its [`inode`].
+/// `ask` sends a challenge to some of them. If no file can be created in the directory, only hosts on this machine can prove it.
 pub async fn survey<Asking: Future<Output = Result<Vec<DirectoryMatch>, Refusal>>>(
-    dir: Arc<str>,
+    (dir, proof): (Arc<str>, Option<Proof>),
     hosts: Vec<HostId>,
     mut ask: impl FnMut(Challenge, Vec<HostId>) -> Asking,
 ) -> Result<Vec<(HostId, DirectoryMatch)>, Refusal> {
-    let path = dir.clone();
-    let proof = foreign::look_at(&dir, move || inode(Path::new(&*path))).await.flatten();
     let proof = proof.ok_or_else(|| Refusal::Invalid(format!("cannot enter the directory {dir}")))?;
     let answers = ask(Challenge { dir: dir.clone(), proof }, hosts.clone()).await?;
     let mut sights = Vec::from_iter(hosts.into_iter().zip(answers));

@@ -1,6 +1,7 @@
 //! Settles where a job's in-place steps run: on the hosts that see its directory, or if none does, in sandboxes.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
@@ -22,7 +23,9 @@ pub async fn settle(client: &mut Client, spec: &mut JobSpec, warn: Warn<'_>) -> 
     let hosts = client.call(ListHostsFor { spec: Arc::new(spec.clone()) }).await?;
     let client = &Mutex::new(client);
     let ask = |challenge, hosts| async move { client.lock().await.call(CheckDirectory { challenge, hosts }).await };
-    let sights = directory::survey(spec.dir.clone(), hosts.iter().map(|host| host.id).collect(), ask).await;
+    // A command may wait for its own directory, and a second thread would make a short one a tenth slower.
+    let proof = directory::inode(Path::new(&*spec.dir));
+    let sights = directory::survey((spec.dir.clone(), proof), hosts.iter().map(|host| host.id).collect(), ask).await;
     // `sbatch --chdir` may name a directory that only the hosts have.
     if spec.launch.is_some() && matches!(sights, Err(Refusal::Invalid(_))) {
         return Ok(());

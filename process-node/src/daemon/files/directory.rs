@@ -1,5 +1,6 @@
 //! Asks hosts whether they see a submit directory. See [`crate::store::directory`].
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -66,7 +67,11 @@ pub(crate) async fn survey(host: &Host, survey: VisibilityQuery) -> Result<Vec<D
     if survey.witness != host.identity.host.id {
         return host.peers.call(survey.witness, SurveyDirectory { survey }).await;
     }
-    let surveying = directory::survey(survey.dir, survey.hosts, |challenge, hosts| look(host, challenge, hosts));
+    let surveying = async {
+        let path = survey.dir.clone();
+        let proof = foreign::look_at(&survey.dir, move || directory::inode(Path::new(&*path))).await.flatten();
+        directory::survey((survey.dir, proof), survey.hosts, |challenge, hosts| look(host, challenge, hosts)).await
+    };
     let sights = tokio::time::timeout(3 * PATIENCE, surveying).await;
     let sights = sights.map_err(|_| Refusal::Failed("the directory does not answer".into()))??;
     Ok(sights.into_iter().map(|(_, sight)| sight).collect())
