@@ -73,7 +73,8 @@ fn queued(cluster: &Cluster, dir: &Path) -> Result<()> {
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..9 {
         for (size, times) in ["i=1-10", "i=1-1000000"].into_iter().zip(&mut times) {
-            times.push(cluster.time(&["submit", "--json", "--each", size, "--", "sleep", "600"], dir)?);
+            // The id is JSON as it is. With `--json` the command would also wait for a forecast.
+            times.push(cluster.time(&["submit", "--each", size, "--", "sleep", "600"], dir)?);
             std::thread::sleep(Duration::from_millis(300));
         }
     }
