@@ -32,6 +32,7 @@ fn script(hosts: usize, jobs: Vec<Scripted>, faults: &[(f64, Fault)]) -> Script 
         faults,
         groups: Default::default(),
         tuning: Default::default(),
+        feeds_per_check: 1,
         is_directory_hidden: false,
         has_executor: false,
         stays: Default::default(),
