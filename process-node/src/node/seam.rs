@@ -118,8 +118,8 @@ pub enum Effect {
     HangUp(JobId, u32),
     /// End the attempt, with time to clean up.
     Stop(AttemptId),
-    /// The same for a gang's follower whose host shuts down. Unless it was being stopped already it ends as evicted, also
-    /// under a later daemon. A follower that ends as cancelled has lasted for as long as its leader needed it.
+    /// The same for a gang's follower that is given up, or whose host shuts down. If it runs, it ends as evicted, also
+    /// under a later daemon. A follower that has run and ends as cancelled has lasted for as long as its leader needed it.
     Evict(AttemptId),
     /// Kill the attempt at once, or within seconds if it has a checkpoint to save.
     Preempt(AttemptId),

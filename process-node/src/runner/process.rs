@@ -78,7 +78,7 @@ struct Active {
     is_follower: bool,
     /// A script that requeues itself may exit before the reaper has read that order.
     is_requeued: bool,
-    /// It is a follower that is stopped because its host shuts down.
+    /// It is a follower that is stopped while its leader may still need it.
     is_evicted: bool,
     checkpoint: Option<SharedDir>,
     software: Option<Arc<Installed>>,
@@ -428,8 +428,10 @@ impl ProcessRunner {
         let active = self.active.lock().remove(&attempt);
         self.stdins.close(attempt, stdin);
         let is_requeued = active.as_ref().is_some_and(|active| active.is_requeued);
-        let is_follower = active.as_ref().is_some_and(|active| active.is_follower);
-        let ending = if is_follower && ending == Ending::Requeued { Ending::Evicted } else { ending };
+        let ending = match (ending, &active) {
+            (Ending::Requeued, Some(active)) if active.is_follower => Ending::Evicted,
+            (ending, _) => ending,
+        };
         let is_own = matches!(ending, Ending::Exited(_) | Ending::Signalled(_));
         (exit.ending, exit.usage) = (if is_requeued && is_own { Ending::Requeued } else { ending }, usage);
         // A task's stdin is no part of its cache key, so if it may have read any, even the end, its outputs are not reused.

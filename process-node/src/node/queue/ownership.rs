@@ -64,9 +64,9 @@ impl Queue {
         if !forgotten.is_empty() {
             out.effects.push(Effect::Forget(forgotten));
         }
-        for (&attempt, running) in self.running.range_mut(attempts).filter(|(_, running)| !running.superseded) {
+        for (_, running) in self.running.range_mut(attempts).filter(|(_, running)| !running.superseded) {
             running.superseded = true;
-            out.effects.push(Effect::Stop(attempt));
+            out.effects.push(running.cut_short());
         }
     }
 
@@ -125,9 +125,6 @@ impl Queue {
     }
 
     pub fn stop_all(&self, out: &mut Output) {
-        for (&attempt, running) in &self.running {
-            let is_follower = running.task.dispatch.work.is_follower();
-            out.effects.push(if is_follower { Effect::Evict(attempt) } else { Effect::Stop(attempt) });
-        }
+        out.effects.extend(self.running.values().map(Running::cut_short));
     }
 }

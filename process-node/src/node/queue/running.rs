@@ -13,6 +13,7 @@ use apollo_shared::wire::peer::message::{Dispatch, Held, Probed};
 
 use super::devices::Portion;
 use super::waiting::Waiting;
+use crate::node::Effect;
 
 const LEAST_OVERRUN: Micros = Micros::from_secs(1);
 
@@ -53,6 +54,12 @@ pub(super) struct Running {
 }
 
 impl Running {
+    /// Stops the attempt, though no manager has halted it.
+    pub fn cut_short(&self) -> Effect {
+        let Dispatch { attempt, work, .. } = &*self.task.dispatch;
+        if work.is_follower() { Effect::Evict(*attempt) } else { Effect::Stop(*attempt) }
+    }
+
     /// `room` is what other programs leave of the host.
     pub fn new(now: Moment, task: Waiting, devices: Vec<Portion>, room: Resources) -> Self {
         let (need, runtime) = (task.dispatch.need, task.dispatch.runtime);

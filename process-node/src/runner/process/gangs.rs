@@ -27,7 +27,7 @@ impl ProcessRunner {
         )
     }
 
-    /// Stops a follower whose host shuts down.
+    /// Stops a follower that its leader may still need.
     pub fn evict(&self, attempt: AttemptId) {
         if let Some(active) = self.active.lock().get_mut(&attempt) {
             active.is_evicted |= matches!(*active.desired.borrow(), Desired::Run(_));

@@ -11,9 +11,7 @@ use std::path::Path;
 
 use apollo_shared::stored::launch::slurm_names::{STEP_LAUNCHER, STEP_RELAY};
 use rustc_hash::FxHashSet;
-use rustix::process::{
-    Pid, Resource, Rlimit, Signal, getpgid, getpid, getrlimit, kill_process, kill_process_group, setrlimit,
-};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getpid, getrlimit, kill_process, kill_process_group, setrlimit};
 
 const MOST_PROCESSES: usize = 1 << 22;
 /// A mark has the task's number in this many low bits, a hash of the home above them, and a bit that no real limit has.
@@ -106,6 +104,12 @@ fn parse_pid(text: &str) -> Option<Pid> {
     Pid::from_raw(text.parse().ok().filter(|&pid: &i32| pid > 0)?)
 }
 
+/// `None` also for a group whose leader is outside this PID namespace, which rustix's `getpgid` cannot express.
+fn group_of(pid: Pid) -> Option<Pid> {
+    // SAFETY: the call takes only a number.
+    Pid::from_raw(unsafe { libc::getpgid(pid.as_raw_pid()) }.max(0))
+}
+
 fn parent_of(pid: i32) -> Option<i32> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     // The command's name comes before the parent's id, and may hold any bytes.
@@ -146,7 +150,7 @@ pub fn signal_trees(mut roots: Vec<Pid>, signals: &[Signal]) {
     let (found, mut signalled) = (FxHashSet::from_iter(roots.iter().copied()), FxHashSet::default());
     for pid in roots {
         for &signal in signals {
-            match getpgid(Some(pid)).ok().filter(|group| found.contains(group)) {
+            match group_of(pid).filter(|group| found.contains(group)) {
                 Some(group) if signalled.insert((group, signal.as_raw())) => _ = kill_process_group(group, signal),
                 Some(_) => {}
                 None => _ = kill_process(pid, signal),
