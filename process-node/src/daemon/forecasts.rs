@@ -36,6 +36,8 @@ const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(3
 /// Whoever could have an older forecast waits at most this long for a new one.
 const BRIEF: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_secs(2);
+/// A new leader's first round waits only this long for the last leader's managers, since that host has most likely died.
+const LAST_LEADERS_PATIENCE: Duration = Duration::from_millis(100);
 const CHEAP: Duration = Duration::from_millis(2);
 /// What a round costs beside its plays: in all, for each host that is asked, each job, and each item of an outline.
 const COSTS: [Micros; 4] = [Micros(500), Micros(100), Micros(10), Micros(1)];
@@ -123,7 +125,7 @@ async fn may_answer(host: &Host, other: HostId) -> bool {
 pub(super) async fn run(host: Arc<Host>) {
     let (Forecasting { latest, wanted, .. }, mut forecaster) = (&host.forecasting, Forecaster::default());
     // How long until the next round. `None` while there is no job to forecast.
-    let mut pause = Some(PAUSES[0]);
+    let (mut pause, mut last_leader) = (Some(PAUSES[0]), None);
     loop {
         let (since, cost) = latest.borrow().as_ref().map_or((Instant::now(), Duration::ZERO), |it| (it.ended, it.cost));
         let rest = |times: u32| tokio::time::sleep_until((since + cost * times).into());
@@ -139,12 +141,13 @@ pub(super) async fn run(host: Arc<Host>) {
             () = wanted.notified() => rest(URGENT_REST).await,
             () = unasked => {}
         }
-        if host.ledger.leader() != Some(host.identity.host.id) {
-            (forecaster, pause) = (Forecaster::default(), None);
+        let leader = host.ledger.leader();
+        if leader != Some(host.identity.host.id) {
+            (forecaster, pause, last_leader) = (Forecaster::default(), None, leader.or(last_leader));
             latest.send_replace(None);
             continue;
         }
-        let (began, made) = (Instant::now(), round(&host, &mut forecaster).await);
+        let (began, made) = (Instant::now(), round(&host, &mut forecaster, last_leader.take()).await);
         let (forecasts, cost, next) = match made {
             Ok((forecasts, cost, next)) => (Some(forecasts), cost.into(), next.map(Duration::from)),
             Err(_) => (None, Duration::ZERO, Some(PATIENCE)),
@@ -158,6 +161,7 @@ pub(super) async fn run(host: Arc<Host>) {
 async fn round(
     host: &Arc<Host>,
     forecaster: &mut Forecaster,
+    last_leader: Option<HostId>,
 ) -> Result<(Arc<Forecasts>, Micros, Option<Micros>), Refusal> {
     let mut active = host.ledger.call(ListActiveJobs { since: Moment(u64::MAX) }).await?;
     score(host, forecaster, &active).await?;
@@ -171,7 +175,7 @@ async fn round(
     });
     let (groups, managers) = (host.ledger.call(GetGroups {}).await?, Forecaster::managers(&active));
     let (now, hosts) = host.node.ask(|node, now| (node.skew().to_cluster(now), node.hosts_to_forecast(now))).await?;
-    let published = gather(host, &managers).await;
+    let published = gather(host, &managers, last_leader).await;
     let mut submissions = Vec::new();
     for job in forecaster.lacking(&active, &published).into_iter().take(MOST_SUBMISSIONS) {
         submissions.extend(host.ledger.call(GetSubmission { job: job.id }).await.ok().map(|it| (job.clone(), it)));
@@ -193,10 +197,10 @@ async fn round(
 }
 
 /// The outlines that these hosts' managers give in time.
-async fn gather(host: &Arc<Host>, managers: &[HostId]) -> FxHashMap<JobId, Outline> {
+async fn gather(host: &Arc<Host>, managers: &[HostId], last_leader: Option<HostId>) -> FxHashMap<JobId, Outline> {
     let ask = |&manager: &HostId| {
         let host = host.clone();
-        timeout(PATIENCE / 2, async move {
+        timeout(if last_leader == Some(manager) { LAST_LEADERS_PATIENCE } else { PATIENCE / 2 }, async move {
             let here = host.identity.host.id;
             if manager == here {
                 return host.node.ask(Node::outlines).await.ok();
