@@ -23,7 +23,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use apollo_shared::model::ids::HostId;
 use apollo_shared::model::named::NamedResource;
 use apollo_shared::model::resources::{Bytes, MilliCpus};
 use apollo_shared::model::term::Tenure;
@@ -386,9 +385,8 @@ impl Daemon {
         }
         before_leaving(mode).await;
         let (host, mut voters) = (&self.host, self.host.ledger.voters());
-        let voting = |voters: &[HostId]| Input::Voting(voters.contains(&host.identity.host.id));
-        let is_voting = voting(&voters.borrow_and_update());
-        host.node.tell(is_voting).await;
+        let present = Input::Voters(voters.borrow_and_update().clone());
+        host.node.tell(present).await;
         host.node.tell(Input::Stop(mode)).await;
         let mut may_cut_short = mode != StopMode::AtOnce;
         loop {
@@ -400,7 +398,7 @@ impl Daemon {
                 },
                 () = host.stop.notified() => Input::Stop(StopMode::AtOnce),
                 () = host.leave.notified(), if mode == StopMode::Restart => Input::Stop(StopMode::AtOnce),
-                Ok(()) = voters.changed() => voting(&voters.borrow_and_update()),
+                Ok(()) = voters.changed() => Input::Voters(voters.borrow_and_update().clone()),
             };
             if matches!(input, Input::Stop(_)) {
                 (mode, may_cut_short) = (StopMode::AtOnce, false);

@@ -96,7 +96,6 @@ pub struct Node {
     last_flush: Moment,
     /// The number of managers in the last report.
     managers_reported: usize,
-    is_voter: bool,
     stay: Stay,
     shutdown: Option<Shutdown>,
 }
@@ -123,7 +122,6 @@ impl Node {
             out: Output::default(),
             last_flush: now,
             managers_reported: 0,
-            is_voter: false,
             stay: Stay::default(),
             shutdown: None,
         }
@@ -170,7 +168,7 @@ impl Node {
             Input::MostTasks(most) => self.queue.most_tasks = most.max(1),
             Input::Tenure(tenure) => (self.stay, self.queue.term) = (Stay::new(now, tenure), tenure.term()),
             Input::Measured(measurement) => self.queue.on_measured(now, measurement),
-            Input::Voting(is_voter) => self.is_voter = is_voter,
+            Input::Voters(voters) => self.view.voters = voters,
             Input::Stop(mode) => self.on_stop(now, mode),
             Input::Announced(presence, outcome) => self.on_announced(now, presence, outcome),
             Input::Answered(answer) => self.on_answered(now, *answer),

@@ -90,6 +90,10 @@ pub struct View {
     pressed: BTreeSet<HostId>,
     /// The round trip to each host that is far away, in view or not.
     far: FxHashMap<HostId, Micros>,
+    /// The ledger's voters.
+    pub voters: Vec<HostId>,
+    /// See [`Tuning::gateways`].
+    gateways: usize,
 }
 
 impl View {
@@ -106,6 +110,8 @@ impl View {
             sizes: Sizes::default(),
             pressed: BTreeSet::new(),
             far: FxHashMap::default(),
+            voters: Vec::new(),
+            gateways: tuning.gateways,
         }
     }
 

@@ -115,6 +115,12 @@ pub trait ClusterView {
     /// How long a message to the host and its answer take. It is zero for a host that is near.
     fn round_trip(&self, id: HostId) -> Micros;
 
+    /// How long it is worth waiting to keep a task from the host. It is zero but for the ledger's voters in a cluster with
+    /// gateways, whose CPUs and links all other hosts depend on.
+    fn sparing(&self, _: HostId) -> Micros {
+        Micros::ZERO
+    }
+
     /// How long the host's link should still be busy with fetches, ours included.
     fn fetching(&self, now: Moment, id: HostId) -> Micros;
 

@@ -31,7 +31,7 @@ use apollo_shared::wire::peer::message::{Dispatch, Exit, LOOKAHEAD, Probed};
 use apollo_shared::wire::peer::report::Sending;
 
 use crate::Outcome;
-use crate::meter::Meter;
+use crate::meter::{Meter, VOTERS};
 use crate::world::{Event, FIRST_ARRIVAL, Process, Run, World};
 
 /// How long a synced write takes: of the ledger's log, or of a job's results.
@@ -153,6 +153,7 @@ impl<'a> Cluster<'a> {
         let (roster, mut alarms) = (Arc::new(roster), Vec::new());
         for (host, node) in nodes.iter_mut().enumerate() {
             node.share_roster(Moment(0), roster.clone());
+            node.handle(Moment(0), Input::Voters(hosts.iter().take(VOTERS).map(|host| host.id).collect()));
             let start = Moment(0) + spread.times((host as f64 * 0.618).fract());
             world.at(*alarms.push_mut(start), Happened::Alarm(host));
             if world.jobs.iter().any(|job| !job.true_uses.is_empty()) {

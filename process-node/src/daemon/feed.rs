@@ -149,6 +149,7 @@ impl Follower<'_> {
         // The version moves only after all the records, since they are not in order and this future may be dropped half
         // way.
         self.since = self.since.max(newest.unwrap_or(0));
+        host.node.tell(Input::Voters(roster.voters.clone())).await;
         host.ledger.on_voters(roster.voters);
         self.remember().await;
         host.roster_version.send_replace(Some(self.since));

@@ -120,7 +120,7 @@ impl Node {
 
     /// The host that should manage a job which is submitted, retried or repaired through this one: that with the fewest
     /// managers. Among equals it prefers this one, which saves the job's first round trip, and then the one that runs the
-    /// fewest tasks.
+    /// fewest tasks. A host that is [spared](ClusterView::sparing) comes last.
     pub fn pick_manager(&mut self, now: Moment) -> HostId {
         let (view, here, own_managers) = (&self.view, self.here, self.managers.count());
         self.picks.retain(|&(_, at)| now - at < PICK_MEMORY);
@@ -128,10 +128,15 @@ impl Node {
             let load = view.report(host).map(|(report, _)| report.load).unwrap_or_default();
             let managers = if host == here { own_managers } else { load.managers as usize };
             let managers = managers + self.picks.iter().filter(|(picked, _)| *picked == host).count();
-            (view.record(host).map_or(managers, |record| record.manager_load(managers)), host != here, load.running)
+            let managers = view.record(host).map_or(managers, |record| record.manager_load(managers));
+            (view.sparing(host), managers, host != here, load.running)
         };
         let heard = view.ids().filter(|&host| view.is_working(host) && view.is_heard(now, host));
-        let best = heard.map(|host| (load(host), self.rng.u32(..), host)).min().map_or(here, |best| best.2);
+        let mut best = heard.map(|host| (load(host), self.rng.u32(..), host)).min().map_or(here, |best| best.2);
+        // A voter without managers has no other host in view, so one is drawn from the roster.
+        if view.sparing(best) > Micros::ZERO {
+            best = view.partner(now, &[], &view.voters, self.rng.u64(..)).unwrap_or(best);
+        }
         self.picks.push((best, now));
         best
     }

@@ -34,8 +34,8 @@ pub enum Input {
     Job(Box<JobRecord>),
     /// From the ledger's feed, first of all each time it is opened: this host manages no jobs but these.
     Managed(Vec<(JobId, Epoch)>),
-    /// Whether this host is one of the ledger's voters.
-    Voting(bool),
+    /// The ledger's voters.
+    Voters(Vec<HostId>),
     /// Answers [`Effect::Load`]. A driver whose jobs never move or change may give this in place of [`Self::Job`].
     Loaded(Box<Assignment>),
     /// Answers [`Effect::Load`] if the ledger was unreachable.

@@ -149,7 +149,9 @@ impl Node {
                 let have_moved = self.has_emptied() && (self.managers.count() == 0 || self.is_last_host(now));
                 (is_late || have_moved).then(|| self.start_announcing(now, Presence::Left))
             }
-            Step::MovingVote => (is_late || !self.is_voter || self.is_last_host(now)).then(|| self.exit()),
+            Step::MovingVote => {
+                (is_late || !self.view.voters.contains(&self.here) || self.is_last_host(now)).then(|| self.exit())
+            }
             Step::Detaching => is_late.then(|| Shutdown::of(Step::Flushing, now + FLUSHING_TIME)),
             Step::Flushing => (is_late || self.links.all().all(|(_, link)| link.is_acked()))
                 .then(|| Shutdown { step: Step::Exited { is_restart: true }, ..self.exit() }),

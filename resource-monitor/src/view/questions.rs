@@ -28,6 +28,8 @@ const LOOKED_AT: usize = 256;
 const CACHED: usize = 1_024;
 /// In a large cluster, this many hosts from the roster, in view or not, are also candidates for holding a second copy.
 const ROSTER_CANDIDATES: usize = 64;
+/// See [`ClusterView::sparing`].
+const SPARING: Micros = Micros::from_secs(1);
 
 impl ClusterView for View {
     fn record(&self, id: HostId) -> Option<&HostRecord> {
@@ -92,7 +94,8 @@ impl ClusterView for View {
         let order = |host: &&HostRecord| {
             let is_near = host.profile.label("rack").is_some_and(|rack| racks.contains(&rack));
             let lot = Rng::with_seed(salt ^ u64::from(host.id.0)).u64(..);
-            (host.is_temporary(), host.is_draining, self.pressed.contains(&host.id), is_near, !self.is_up(host.id), lot)
+            let is_burdened = self.pressed.contains(&host.id) || self.sparing(host.id) > Micros::ZERO;
+            (host.is_temporary(), host.is_draining, is_burdened, is_near, !self.is_up(host.id), lot)
         };
         // Among many temporary hosts, a few that are drawn at random might include no lasting one.
         let is_candidate = |host: &HostRecord| host.takes_work() && (self.roster.lasting == 0 || !host.is_temporary());
@@ -189,7 +192,8 @@ impl ClusterView for View {
             // Other managers may have acted on a report for up to a broadcast gap without this host hearing of it.
             // Random noise of that size keeps managers with the same reports from all picking the same hosts.
             let unseen = (now - host.heard).min(LEAST_GAP) + LOOKAHEAD;
-            Some((free_at.max(now) + self.silence_of(now, host) + Micros(rng.u64(..unseen.0)), host.id))
+            let handicap = self.silence_of(now, host) + self.sparing(host.id) + Micros(rng.u64(..unseen.0));
+            Some((free_at.max(now) + handicap, host.id))
         };
         let mut found = Vec::new();
         let is_in_matrix = class == Class::Regular && needs.named.is_empty() && needs.amount.named == Named::NONE;
@@ -243,6 +247,10 @@ impl ClusterView for View {
 
     fn round_trip(&self, id: HostId) -> Micros {
         self.far.get(&id).copied().unwrap_or_default()
+    }
+
+    fn sparing(&self, id: HostId) -> Micros {
+        if self.roster.block_count() > self.gateways && self.voters.contains(&id) { SPARING } else { Micros::ZERO }
     }
 
     fn fetching(&self, now: Moment, id: HostId) -> Micros {

@@ -58,7 +58,21 @@ fn with_gateways_the_leader_has_no_more_connections_in_a_larger_cluster_and_gets
         assert!(meter.writes.sent_bytes < meter.writes.bytes, "{:?}", meter.writes);
         meter.hosts[LEADER].connections
     };
-    // The leader runs tasks too, for some of the managers.
-    let (small, large) = (measure(64), measure(256));
-    assert!(small <= 16 && large <= 16, "{small} {large}");
+    // The other four voters and the two gateways, one of which is a voter.
+    assert_eq!((measure(64), measure(256)), (5, 5));
+}
+
+#[test]
+fn with_gateways_the_voters_run_tasks_only_when_the_other_hosts_are_full() {
+    // Jobs are submitted through random hosts, some of them voters.
+    let on_voters = |count: u64, tasks: u32| {
+        let one = |number| Job {
+            arrival: Micros::from_secs(15) * number,
+            ..job(&format!("axes.i.range = '1-{tasks}'\nstep.a = {{ each = ['i'], estimate = '10s' }}"))
+        };
+        let (setup, jobs) = (large(24, 1), Vec::from_iter((0..count).map(one)));
+        let outcome = apollo::run(World::new(&setup, &jobs, None).keeping_segments(Micros::from_secs(600)), None, None);
+        outcome.unwrap().segments.iter().filter(|segment| segment.host < VOTERS).count()
+    };
+    assert_eq!([on_voters(20, 3), on_voters(1, 24)], [0, VOTERS]);
 }

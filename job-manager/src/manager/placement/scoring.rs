@@ -185,6 +185,7 @@ struct HostState<'a> {
     /// How long the host's report is overdue. No room is counted on there until as long again has passed.
     silence: Micros,
     round_trip: Micros,
+    sparing: Micros,
     /// The job with the first claim on the host, if that is another.
     claim: Option<JobRank>,
     /// The host has offered its room, but only until this job's share has passed this one.
@@ -432,6 +433,7 @@ impl<'a, 'cx> Pass<'a, 'cx> {
         let (round_trip, lead) = (state.round_trip, lead(state.round_trip));
         let handicap = (extra + if is_replica { Micros::ZERO } else { round_trip } - want.spare)
             + displacing
+            + state.sparing
             + penalties.chain(too_small).max().unwrap_or_default();
         // Fetches that this pass has booked are left out of the cost. Counted, they would scatter a group of tasks away from its
         // data, and their sources, which are as likely to be the narrow link, would only have more to send.
@@ -491,6 +493,7 @@ impl<'a, 'cx> Pass<'a, 'cx> {
             risk: load.blame.map_or(0.0, |blame| blame.left.min(Blame::LASTS).secs_f64() / Blame::LASTS.secs_f64()),
             silence: view.silence(now, host),
             round_trip: view.round_trip(host),
+            sparing: view.sparing(host),
             claim,
             rival: offer.and_then(|offer| offer.rival),
             spare: spare.map(|timeline| timeline.free_now()),

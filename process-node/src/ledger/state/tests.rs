@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use apollo_shared::model::ids::{Boot, Epoch, HostId, HostKey, JobId, JobKey, LeaseGeneration, TaskId};
+use apollo_shared::model::ids::{Boot, Epoch, HostId, HostKey, JobId, JobKey, LeaseGeneration, TaskId, VoterId};
 use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::stored::record::*;
 use apollo_shared::stored::spec::Submission;
@@ -11,6 +11,7 @@ use proptest::sample::select;
 
 use super::*;
 use crate::ledger::leader::controller::Controller;
+use crate::ledger::leader::voters::VoterPlan;
 
 pub(crate) fn profile(host: u64) -> HostProfile {
     let (key, address) = (HostKey(host), ([127, 0, 0, 1], host as u16).into());
@@ -155,6 +156,23 @@ fn watch(times: impl Iterator<Item = u64>) -> Vec<(Micros, Command)> {
         }
     }
     proposed
+}
+
+#[test]
+fn of_two_hosts_with_no_manager_the_one_without_a_vote_takes_a_job_over() {
+    let (records, late) = (after([join(1, 1), join(2, 1), join(3, 1), submit(7, None)]), Moment(0) + LEASE / 4);
+    let successor = |voter: u32| {
+        let (mut controller, voter_id) = (Controller::new(Moment(0)), VoterId::new(HostId(voter), 1));
+        controller.plan_voters(Moment(0), &VoterPlan { voters: [voter_id].into(), spare: None }, voter_id);
+        (1..10).for_each(|tick| controller.note_running(Moment(0) + Controller::TICK * tick));
+        for host in [2, 3].map(HostId) {
+            let renewal = Renewal { host, boot: Boot(1), asked: late, ..Renewal::default() };
+            controller.on_renewal(late, Reader(&records), &renewal).unwrap();
+        }
+        controller.tick(late, Reader(&records)).unwrap()
+    };
+    let takeover = |host| [Command::Takeover { job: JobId(1), epoch: Epoch(1), manager: HostId(host) }];
+    assert_eq!([successor(2), successor(3)], [takeover(3), takeover(2)]);
 }
 
 #[test]

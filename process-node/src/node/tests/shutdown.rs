@@ -53,7 +53,7 @@ fn settled(host: &Harness, files: FileLocations) -> Answer {
 #[test]
 fn a_host_leaves_only_after_its_tasks_results_managers_and_vote_have_gone_in_that_order() {
     let mut host = Harness::new();
-    host.input(Input::Voting(true)).expect([]);
+    host.input(Input::Voters(vec![HERE])).expect([]);
     host.submit(HERE, &[]).expect(["load job 1 in epoch 1"]);
     host.load().expect([]);
     host.dispatch(task(1, 4, 60)).expect(["start 1", "1 started"]);
@@ -67,7 +67,7 @@ fn a_host_leaves_only_after_its_tasks_results_managers_and_vote_have_gone_in_tha
     host.command(Command::Takeover { job: JobId(1), epoch: host.job(1).epoch, manager: PEER })
         .expect(["announce Left"]);
     host.commit().expect([]);
-    host.input(Input::Voting(false)).expect(["exit"]);
+    host.input(Input::Voters(vec![PEER])).expect(["exit"]);
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn a_host_that_cannot_reach_the_ledger_exits_all_the_same() {
 #[test]
 fn the_last_host_hands_nothing_over_and_waits_for_nobody() {
     let mut host = Harness::new();
-    host.input(Input::Voting(true)).expect([]);
+    host.input(Input::Voters(vec![HERE])).expect([]);
     host.command(Command::Presence { host: PEER, lease_generation: LeaseGeneration(1), presence: Presence::Left })
         .expect([]);
     host.input(Input::Stop(StopMode::Thorough)).expect([NOTHING_LEFT, "announce Leaving"]);
