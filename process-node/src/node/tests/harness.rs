@@ -288,10 +288,11 @@ impl Harness {
                 format!("lease generation {}", generation.0)
             }
             Effect::Start(task, _, _) => format!("start {}", task.attempt.serial),
-            Effect::Forget(_) => return,
+            Effect::Forget(_) | Effect::Probe(_) => return,
             Effect::Extend(attempt, generation) => format!("extend {} to {}", attempt.serial, generation.0),
             Effect::Fetch(task) => format!("fetch {}", task.attempt.serial),
-            Effect::Stop(attempt) | Effect::Evict(attempt) => format!("stop {}", attempt.serial),
+            Effect::Stop(attempt) => format!("stop {}", attempt.serial),
+            Effect::Evict(attempt) => format!("evict {}", attempt.serial),
             Effect::Preempt(attempt) => format!("kill {}", attempt.serial),
             Effect::Control(attempt, how) => {
                 format!("{} {}", if how.is_frozen { "freeze" } else { "thaw" }, attempt.serial)
@@ -351,6 +352,7 @@ impl Harness {
             ToManager::Queued { attempt, start_in, .. } => {
                 return self.told_starts.push((attempt.serial, start_in.secs_f64().round() as u64));
             }
+            ToManager::Outlook(..) => return,
             ToManager::Started { attempt, requeued: false, .. } => format!("{} started", attempt.serial),
             ToManager::Started { attempt, .. } => format!("{} started out of turn", attempt.serial),
             ToManager::Bounced { attempt, recalled: false, .. } => format!("{} bounced", attempt.serial),

@@ -2,7 +2,7 @@ use apollo_shared::model::ids::{AttemptId, Epoch, JobId, LeaseGeneration};
 use apollo_shared::model::sharing::Class;
 use apollo_shared::model::time::Micros;
 use apollo_shared::stored::record::{Command, Ending, Presence};
-use apollo_shared::wire::peer::message::{Dispatch, ToHost};
+use apollo_shared::wire::peer::message::{Dispatch, GangOrder, GangPlace, ToHost};
 
 use super::harness::{HERE, Harness, room, task};
 
@@ -129,6 +129,19 @@ fn a_new_manager_adopts_what_runs_and_the_old_one_is_fenced_out() {
     host.dispatch(task(3, 1, 1)).expect([]);
     host.tell(11, 1, ToHost::Stop).expect([]);
     host.tell(11, 2, ToHost::Stop).expect(["stop 1"]);
+}
+
+#[test]
+fn a_follower_that_is_given_up_is_evicted_and_one_that_is_halted_is_only_stopped() {
+    let mut host = Harness::new();
+    for serial in [1, 2] {
+        let mut follower = task(serial, 1, 10);
+        follower.work.gang = Some(Box::new(GangPlace { rank: 1, size: 2, agents: Vec::new() }));
+        let commit = ToHost::Gang(follower.attempt, GangOrder::Commit);
+        host.dispatch(follower).tell(11, 1, commit).expect([&format!("start {serial}"), &format!("{serial} started")]);
+    }
+    host.tell(11, 1, ToHost::Supersede(host.attempt(1))).expect(["evict 1"]);
+    host.tell(11, 1, ToHost::Halt(host.attempt(2))).expect(["stop 2"]);
 }
 
 #[test]
