@@ -147,7 +147,8 @@ pub(super) async fn run(host: Arc<Host>) {
             latest.send_replace(None);
             continue;
         }
-        let (began, made) = (Instant::now(), round(&host, &mut forecaster, last_leader.take()).await);
+        let (began, made) = (Instant::now(), round(&host, &mut forecaster, last_leader).await);
+        last_leader = last_leader.filter(|_| made.is_err());
         let (forecasts, cost, next) = match made {
             Ok((forecasts, cost, next)) => (Some(forecasts), cost.into(), next.map(Duration::from)),
             Err(_) => (None, Duration::ZERO, Some(PATIENCE)),
