@@ -174,6 +174,7 @@ impl Node {
             asked: now,
             managers: self.managers.count() as u32,
             is_calm: renewer.is_calm,
+            is_spared: self.view.sparing(self.here) > Micros::ZERO,
             activity: self.view.report(self.here).filter(|_| tells_activity).map(|(report, _)| report.into()),
             jobs,
             demands,

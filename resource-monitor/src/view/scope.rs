@@ -2,7 +2,8 @@
 
 use apollo_shared::model::ids::HostId;
 use apollo_shared::model::resources::MilliCpus;
-use apollo_shared::model::time::Moment;
+use apollo_shared::model::time::{Micros, Moment};
+use apollo_shared::view::ClusterView;
 use apollo_shared::wire::peer::note::{Bulletin, Note};
 use fastrand::Rng;
 use ndarray::Array3;
@@ -43,9 +44,10 @@ impl View {
         rng: &mut Rng,
         notes: &mut Vec<(HostId, Note)>,
     ) {
+        let spared = Vec::from_iter(self.voters.iter().copied().filter(|&id| self.sparing(id) > Micros::ZERO));
         let Self { roster, sample, hosts, positions, .. } = self;
-        let free =
-            |host: &HostState| Some(host.report.as_ref().filter(|_| host.is_working())?.0.timeline.free_now().cpus);
+        let is_open = |host: &HostState| host.is_working() && !spared.contains(&host.id);
+        let free = |host: &HostState| Some(host.report.as_ref().filter(|_| is_open(host))?.0.timeline.free_now().cpus);
         let room = |block| {
             let rooms = roster.members(block).filter_map(|record| free(&hosts[*positions.get(&record.id)?]));
             rooms.fold(MilliCpus(0), |sum, cpus| sum + cpus)

@@ -257,6 +257,6 @@ pub struct Candidate {
     pub host: String,
     #[serde(flatten)]
     pub timing: Timing,
-    /// Failures, other programs' load or what it would preempt counted against it.
+    /// Failures, other programs' load, what it would preempt or its vote counted against it.
     pub avoided: bool,
 }

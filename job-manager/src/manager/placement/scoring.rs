@@ -257,7 +257,8 @@ impl<'a, 'cx> Pass<'a, 'cx> {
         let is_held =
             |host| want.shunned.iter().any(|&(shunned, penalty)| shunned == host && penalty >= SUSPECT_PENALTY);
         let has_room = |choice: &Choice| choice.timing.wait <= lead(choice.round_trip);
-        let room_somewhere = choices.iter().any(|choice| has_room(choice) && !is_held(choice.host));
+        let is_open = |host| !is_held(host) && self.cx.view.sparing(host) == Micros::ZERO;
+        let room_somewhere = choices.iter().any(|choice| has_room(choice) && is_open(choice.host));
         if self.cx.tuning.locality == Policy::Always {
             let missing = |choice: &Choice| want.locality.missing_on(choice.host).bytes;
             let least = choices.iter().map(missing).min();

@@ -49,6 +49,7 @@ struct LastRenewal {
     punctuality: Punctuality,
     voter_id: Option<VoterId>,
     managers: u32,
+    is_spared: bool,
     activity: Option<Activity>,
     skew: Skew,
 }
@@ -68,8 +69,6 @@ pub struct Controller {
     allocator: QuotaAllocator,
     hosts: BTreeMap<HostId, HostRecord>,
     heard: BTreeMap<HostId, LastRenewal>,
-    /// The voters when they were last planned.
-    voters: Vec<HostId>,
     /// When each host's present boot first appeared in the roster. The host cannot have asked for a lease before that.
     listed: BTreeMap<HostId, (Boot, Moment)>,
     /// The lease generations that are not renewed any more, though the ledger may not yet list their hosts as lost.
@@ -147,6 +146,7 @@ impl Controller {
             slack: if renewal.is_calm { CALM_GAP } else { Micros::ZERO },
             voter_id: renewal.voter_id,
             managers: renewal.managers,
+            is_spared: renewal.is_spared,
             activity: renewal.activity.or(before.and_then(|heard| heard.activity)),
             skew: Skew::between(now, renewal.asked),
         };
@@ -292,18 +292,13 @@ impl Controller {
         Ok(commands)
     }
 
-    /// The host with the fewest managers, and among equals one without a vote. With `in_need`, a draining host will do if there is no other.
+    /// The host with the fewest managers, but a spared one last. With `in_need`, a draining host will do if there is no other.
     fn pick_manager(&mut self, now: Moment, in_need: bool) -> Option<HostId> {
         let is_fit =
             |host: &&HostRecord| host.takes_work() || (in_need && host.presence == Presence::Up && !host.is_forgotten);
         let load = |host: &HostRecord| {
             let heard = self.just_heard(now, host.id).filter(|_| self.patience_left(now, host.id) > Micros::ZERO)?;
-            Some((
-                host.is_draining,
-                host.manager_load(heard.managers as usize),
-                self.voters.contains(&host.id),
-                host.id,
-            ))
+            Some((host.is_draining, heard.is_spared, host.manager_load(heard.managers as usize), host.id))
         };
         let (.., best) = self.hosts.values().filter(is_fit).filter_map(load).min()?;
         self.heard.entry(best).and_modify(|heard| heard.managers = heard.managers.saturating_add(1));
@@ -397,8 +392,7 @@ impl Controller {
     }
 
     /// Which hosts should hold the ledger, given those that do now.
-    pub fn plan_voters(&mut self, now: Moment, current: &VoterPlan, leader: VoterId) -> VoterPlan {
-        self.voters = current.voters.iter().map(|voter_id| voter_id.host()).collect();
+    pub fn plan_voters(&self, now: Moment, current: &VoterPlan, leader: VoterId) -> VoterPlan {
         if !self.has_heard_enough(now) {
             return current.clone();
         }

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use apollo_shared::model::ids::{Boot, Epoch, HostId, HostKey, JobId, JobKey, LeaseGeneration, TaskId, VoterId};
+use apollo_shared::model::ids::{Boot, Epoch, HostId, HostKey, JobId, JobKey, LeaseGeneration, TaskId};
 use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::stored::record::*;
 use apollo_shared::stored::spec::Submission;
@@ -11,7 +11,6 @@ use proptest::sample::select;
 
 use super::*;
 use crate::ledger::leader::controller::Controller;
-use crate::ledger::leader::voters::VoterPlan;
 
 pub(crate) fn profile(host: u64) -> HostProfile {
     let (key, address) = (HostKey(host), ([127, 0, 0, 1], host as u16).into());
@@ -99,19 +98,7 @@ fn one_fast_clock_of_two_prunes_nothing_and_both_do() {
             let now = Moment(0) + Controller::TICK * tick;
             for (host, years) in [1, 2].map(HostId).into_iter().zip(years_ahead) {
                 let asked = now + Micros::from_secs(years * 365 * 86_400);
-                let renewal = Renewal {
-                    is_calm: false,
-                    activity: None,
-                    host,
-                    boot: Boot(1),
-                    voter_id: None,
-                    lease_generation: None,
-                    asked,
-                    managers: 0,
-                    jobs: Vec::new(),
-                    demands: Vec::new(),
-                    allowed: Moment(0),
-                };
+                let renewal = Renewal { host, boot: Boot(1), asked, ..Renewal::default() };
                 controller.on_renewal(now, Reader(&ended), &renewal).unwrap();
             }
             controller.tick(now, Reader(&ended)).unwrap().iter().any(|command| matches!(command, Command::Prune(_)))
@@ -137,19 +124,7 @@ fn watch(times: impl Iterator<Item = u64>) -> Vec<(Micros, Command)> {
         (after([join(1, 1), join(2, 1), submit(7, None)]), Controller::new(Moment(0)), Vec::new());
     for time in times.map(Micros::from_millis) {
         let now = Moment(0) + time;
-        let renewal = Renewal {
-            is_calm: false,
-            activity: None,
-            host: HostId(2),
-            boot: Boot(1),
-            voter_id: None,
-            lease_generation: None,
-            asked: now,
-            managers: 0,
-            jobs: Vec::new(),
-            demands: Vec::new(),
-            allowed: Moment(0),
-        };
+        let renewal = Renewal { host: HostId(2), boot: Boot(1), asked: now, ..Renewal::default() };
         controller.on_renewal(now, Reader(&records), &renewal).unwrap();
         for command in controller.tick(now, Reader(&records)).unwrap() {
             run(&mut records, proposed.push_mut((time, command)).1.clone());
@@ -159,20 +134,19 @@ fn watch(times: impl Iterator<Item = u64>) -> Vec<(Micros, Command)> {
 }
 
 #[test]
-fn of_two_hosts_with_no_manager_the_one_without_a_vote_takes_a_job_over() {
+fn a_spared_host_takes_no_job_over_while_a_busier_one_can() {
     let (records, late) = (after([join(1, 1), join(2, 1), join(3, 1), submit(7, None)]), Moment(0) + LEASE / 4);
-    let successor = |voter: u32| {
-        let (mut controller, voter_id) = (Controller::new(Moment(0)), VoterId::new(HostId(voter), 1));
-        controller.plan_voters(Moment(0), &VoterPlan { voters: [voter_id].into(), spare: None }, voter_id);
+    let successor = |is_spared| {
+        let mut controller = Controller::new(Moment(0));
         (1..10).for_each(|tick| controller.note_running(Moment(0) + Controller::TICK * tick));
-        for host in [2, 3].map(HostId) {
-            let renewal = Renewal { host, boot: Boot(1), asked: late, ..Renewal::default() };
+        let idle = Renewal { host: HostId(2), boot: Boot(1), asked: late, is_spared, ..Renewal::default() };
+        for renewal in [Renewal { host: HostId(3), managers: 5, is_spared: false, ..idle.clone() }, idle] {
             controller.on_renewal(late, Reader(&records), &renewal).unwrap();
         }
         controller.tick(late, Reader(&records)).unwrap()
     };
     let takeover = |host| [Command::Takeover { job: JobId(1), epoch: Epoch(1), manager: HostId(host) }];
-    assert_eq!([successor(2), successor(3)], [takeover(3), takeover(2)]);
+    assert_eq!([successor(false), successor(true)], [takeover(2), takeover(3)]);
 }
 
 #[test]

@@ -37,6 +37,8 @@ pub struct Renewal {
     pub managers: u32,
     /// The host's next renewal will come after [`CALM_GAP`].
     pub is_calm: bool,
+    /// The host is [spared](crate::view::ClusterView::sparing), and so is the last choice to manage a job.
+    pub is_spared: bool,
     /// The host's load. It is sent only in a large cluster, where no host hears from every other.
     pub activity: Option<Activity>,
     /// The jobs that the host is working for, in case it has missed that one has ended or has a new manager.

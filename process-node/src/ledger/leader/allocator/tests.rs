@@ -49,6 +49,7 @@ impl Job {
         let (demands, allowed) = (vec![self.demand.clone()], self.allowed);
         let renewal = Renewal {
             is_calm: false,
+            is_spared: false,
             activity: None,
             host,
             boot: Boot(1),
