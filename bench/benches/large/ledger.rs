@@ -85,7 +85,9 @@ async fn measure(fleet: &Fleet, voters: usize, records: u32) -> Result<()> {
         StandIn::join(&Endpoint::bind(([127, 0, 0, 1], 0).into(), &token)?, fleet.address(0, "address")?, 1).await?;
     let (manager, connection) = (host.id, host.connection.clone());
     let renewing = tokio::spawn(async move {
-        while host.renew(None).await.is_ok() {
+        // As a daemon does, it goes on after a renewal that has failed.
+        loop {
+            host.renew(None).await.unwrap_or_else(|error| eprintln!("  a renewal failed: {error}"));
             tokio::time::sleep(Duration::from_millis(300)).await;
         }
     });

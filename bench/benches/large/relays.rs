@@ -46,7 +46,8 @@ pub fn run(binary: &Path, hosts: usize) -> Result<()> {
     let status = || fleet.json(own, &["status", &job]);
     wait_until("every host runs a task", || Ok(status()?["tasks"]["running"] == hosts))?;
     println!("  a job of {tasks} tasks of 3 s fills every host after {:.2?}", start.elapsed());
-    traffic(&fleet, hosts, "busy")?;
+    traffic(&fleet, hosts, "in its first seconds")?;
+    traffic(&fleet, hosts, "in the next")?;
 
     let subscribers =
         (0..own).map(|host| Ok((fleet.metrics(host, ["relay_subscribers"])?[0] as u32, std::cmp::Reverse(host))));
