@@ -13,7 +13,7 @@ use apollo_shared::stored::spec::{Input, Source};
 use rustc_hash::FxHashMap;
 
 use super::phase::Phase;
-use crate::plan::{Grown, Numbering, PerTask, Plan, Space, path};
+use crate::plan::{Grown, Numbering, PerTask, Plan, Point, Space, path};
 
 /// What a task that has ended leaves to those that wait for it. A gate keeps the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,11 +24,16 @@ pub enum Completion {
     Missing,
 }
 
-/// The gates of one input or one `after`: one for each combination of the `key` axes.
+/// The axes that tell a link's gates apart. Links with the same axes share one, since a job may have a million links.
+struct Key {
+    space: Space,
+    numbering: Numbering,
+}
+
+/// The gates of one input or one `after`: one for each combination of its key's axes.
 struct Link {
     consumer: StepId,
-    key: Space,
-    numbering: Numbering,
+    key: usize,
     /// For each gate: the producers that have yet to end, their worst completion so far, and [`Mark::Fresh`] if one had it.
     gates: Vec<(u32, Completion, u8)>,
 }
@@ -55,6 +60,8 @@ pub(super) struct Released {
 
 pub(super) struct Dag {
     links: Vec<Link>,
+    keys: Vec<Key>,
+    key_ids: FxHashMap<Space, usize>,
     /// For each step, the links whose gate follows from a producer's axes.
     joined: Vec<Vec<usize>>,
     /// The links and gates of producers that were matched path by path.
@@ -73,6 +80,8 @@ impl Dag {
         let steps = plan.spec().steps.len();
         let mut dag = Self {
             links: Vec::new(),
+            keys: Vec::new(),
+            key_ids: FxHashMap::default(),
             joined: vec![Vec::new(); steps],
             listed: FxHashMap::default(),
             gates_in: Vec::from_iter(plan.spec().steps.iter().map(|step| step.takes_calls.into())),
@@ -121,16 +130,16 @@ impl Dag {
             ids.filter(|&task| plan.contains(task)).map(move |task| (task, layout.point_of(task)))
         };
         let old_gates = Vec::from_iter(self.links.iter().map(|link| link.gates.len()));
-        for Link { numbering, gates, .. } in &mut self.links {
-            let numbers = numbering.append(numbering.added_by(&plan.axes, *axis, place, u64::MAX));
-            gates.resize(numbers.end as usize, (0, Completion::Whole, 0));
+        for Key { numbering, .. } in &mut self.keys {
+            numbering.append(numbering.added_by(&plan.axes, *axis, place, u64::MAX));
+        }
+        for Link { key, gates, .. } in &mut self.links {
+            gates.resize(self.keys[*key].numbering.size() as usize, (0, Completion::Whole, 0));
         }
         for &(step, _) in tasks {
             for link in self.joined[step.index()].clone() {
                 for (_, point) in points(step) {
-                    let Some(gate) = self.links[link].numbering.number(&point).map(|gate| gate as usize) else {
-                        continue;
-                    };
+                    let Some(gate) = self.gate_at(link, &point) else { continue };
                     let left = &mut self.links[link].gates[gate].0;
                     if std::mem::replace(left, *left + 1) == 0 && gate < old_gates[link] {
                         self.close(plan, link, gate, new_of(self.links[link].consumer));
@@ -140,8 +149,7 @@ impl Dag {
         }
         for link in 0..self.links.len() {
             for (task, point) in points(self.links[link].consumer) {
-                let gate = self.links[link].numbering.number(&point).map(|gate| gate as usize);
-                if let Some(gate) = gate.filter(|&gate| self.links[link].gates[gate].0 == 0) {
+                if let Some(gate) = self.gate_at(link, &point).filter(|&gate| self.links[link].gates[gate].0 == 0) {
                     self.pass(plan, link, gate, task, released);
                 }
             }
@@ -163,17 +171,31 @@ impl Dag {
         self.flags[call] &= !SETTLED;
     }
 
+    fn key_of(&mut self, plan: &Plan, space: Space) -> usize {
+        *self.key_ids.entry(space).or_insert_with_key(|space| {
+            self.keys.push(Key { space: space.clone(), numbering: Numbering::new(&plan.axes, space) });
+            self.keys.len() - 1
+        })
+    }
+
+    /// The link's gate for the tasks at `point`, if that is known.
+    fn gate_at(&self, link: usize, point: &Point) -> Option<usize> {
+        Some(self.keys[self.links[link].key].numbering.number(point)? as usize)
+    }
+
     fn link_joined(&mut self, plan: &Plan, consumer: StepId, producer: StepId, key: Space) {
-        let (rest, numbering) = (plan.layout(producer).space.without(&key), Numbering::new(&plan.axes, &key));
+        let (rest, key) = (plan.layout(producer).space.without(&key), self.key_of(plan, key));
+        let numbering = &self.keys[key].numbering;
         let gate = |number| (plan.count_tasks(producer, &rest, &numbering.point(number)), Completion::Whole, 0);
         let gates = (0..numbering.size()).map(gate).collect();
         self.joined[producer.index()].push(self.links.len());
-        self.add(Link { consumer, key, numbering, gates });
+        self.add(Link { consumer, key, gates });
     }
 
     fn link_listed(&mut self, plan: &Plan, consumer: StepId, input: &Input) {
-        let key = plan.layout(consumer).space.shared_with(&path::space_of(&plan.axes, &input.pattern));
-        let (numbering, mut gates) = (Numbering::new(&plan.axes, &key), Vec::new());
+        let key =
+            self.key_of(plan, plan.layout(consumer).space.shared_with(&path::space_of(&plan.axes, &input.pattern)));
+        let (numbering, mut gates) = (&self.keys[key].numbering, Vec::new());
         for point in (0..numbering.size()).map(|number| numbering.point(number)) {
             let (gate, mut producers) = ((self.links.len(), gates.len() as u32), 0);
             plan.visit_input(consumer, input, &point, |_, files| {
@@ -187,7 +209,7 @@ impl Dag {
             });
             gates.push((producers, Completion::Whole, 0));
         }
-        self.add(Link { consumer, key, numbering, gates });
+        self.add(Link { consumer, key, gates });
     }
 
     fn add(&mut self, link: Link) {
@@ -258,9 +280,7 @@ impl Dag {
         let joined = &self.joined[plan.step_of(task).index()];
         if !joined.is_empty() {
             let point = plan.locate(task).1;
-            feeds.extend(
-                joined.iter().filter_map(|&link| Some((link, self.links[link].numbering.number(&point)? as u32))),
-            );
+            feeds.extend(joined.iter().filter_map(|&link| Some((link, self.gate_at(link, &point)? as u32))));
         }
         for (link, gate) in feeds {
             let (left, worst, fresh) = &mut self.links[link].gates[gate as usize];
@@ -274,8 +294,9 @@ impl Dag {
 
     /// The known tasks that wait at a gate.
     fn consumers(&self, plan: &Plan, link: usize, gate: usize) -> Vec<TaskId> {
-        let (Link { consumer, key, numbering, .. }, mut tasks) = (&self.links[link], Vec::new());
-        let free = plan.layout(*consumer).space.without(key);
+        let (Link { consumer, key, .. }, mut tasks) = (&self.links[link], Vec::new());
+        let Key { space, numbering } = &self.keys[*key];
+        let free = plan.layout(*consumer).space.without(space);
         free.visit(&plan.axes, &numbering.point(gate as u64), |point| tasks.extend(plan.task_at(*consumer, point)));
         tasks
     }

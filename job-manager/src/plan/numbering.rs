@@ -45,6 +45,8 @@ impl Numbering {
         let outer = Space::of(space.axes().iter().copied().filter(|&axis| has_inner(axes, axis, space.axes())));
         let mut numbering = Self { leaves: space.without(&outer), outer, ..Self::default() };
         numbering.append(numbering.blocks_at(axes, &numbering.outer, &Point::default(), u64::MAX));
+        // Most never grow, and each of a job's steps has one.
+        numbering.blocks.shrink_to_fit();
         numbering
     }
 

@@ -74,7 +74,8 @@ fn unreadable_environment(record: JobRecord, at: Moment) -> Batch {
 
 #[derive(Default)]
 pub(super) struct Managers {
-    managers: BTreeMap<JobId, Manager>,
+    /// Boxed, since a manager is large and the map leaves half of its slots empty when jobs come in order.
+    managers: BTreeMap<JobId, Box<Manager>>,
     pub fences: Fences,
     acts: Timers,
     batches: Timers,
@@ -119,7 +120,7 @@ impl Managers {
             return self.rejections.push(unreadable_environment(assignment.record, cx.skew.to_cluster(cx.now)));
         }
         match catch_unwind(AssertUnwindSafe(|| Manager::new(cx, assignment, self.is_contested))) {
-            Ok(Ok(manager)) => _ = self.managers.insert(job, manager),
+            Ok(Ok(manager)) => _ = self.managers.insert(job, Box::new(manager)),
             Ok(Err(rejection)) => self.rejections.push(*rejection),
             Err(panic) => self.on_panic(job, epoch, &*panic),
         }
@@ -181,7 +182,7 @@ impl Managers {
         self.effects.extend(line.map(|line| Effect::HangUp(job, line)));
     }
 
-    fn remove(&mut self, job: JobId) -> Option<Manager> {
+    fn remove(&mut self, job: JobId) -> Option<Box<Manager>> {
         self.acts.set(job, None);
         self.batches.set(job, None);
         Class::BOTH.into_iter().for_each(|class| _ = self.short_of_room[class].remove(&job));

@@ -179,8 +179,8 @@ pub struct Step {
     /// The tasks are [calls](crate::wire::calls) of a function, which come as the job runs. `program` starts a worker.
     pub takes_calls: bool,
     /// Submit turns this into the `software` of `program`.
-    pub recipe: Option<Recipe>,
-    pub service: Option<Service>,
+    pub recipe: Option<Box<Recipe>>,
+    pub service: Option<Box<Service>>,
     /// The names of the services that must be ready before a task starts.
     pub uses: Vec<String>,
     /// With 1 or more, each task is a *gang*: it has its resources on this many hosts at once.

@@ -94,12 +94,12 @@ pub async fn preview(client: &mut Client, spec: &mut JobSpec) -> Result<()> {
     Ok(())
 }
 
-fn next_recipe(spec: &JobSpec) -> Option<(String, Recipe)> {
+fn next_recipe(spec: &JobSpec) -> Option<(String, Box<Recipe>)> {
     spec.steps.iter().find_map(|step| Some((step.name.clone(), step.recipe.clone()?)))
 }
 
 fn give(spec: &mut JobSpec, recipe: &Recipe, software: &Software) {
-    spec.steps.iter_mut().filter(|step| step.recipe.as_ref() == Some(recipe)).for_each(|step| equip(step, software));
+    spec.steps.iter_mut().filter(|step| step.recipe.as_deref() == Some(recipe)).for_each(|step| equip(step, software));
 }
 
 pub fn equip(step: &mut Step, software: &Software) {

@@ -170,7 +170,7 @@ fn software_keys(args: &JobArgs) -> Table {
 }
 
 /// The software that the flags name. Its paths are absolute, since a job file's own start in the folder of that file.
-fn recipe_for_a_job_file(args: &JobArgs) -> Result<Option<Recipe>> {
+fn recipe_for_a_job_file(args: &JobArgs) -> Result<Option<Box<Recipe>>> {
     let mut step = software_keys(args);
     if args.file.is_none() || step.is_empty() {
         return Ok(None);

@@ -180,7 +180,7 @@ impl Reader<'_> {
             resources: needs::resources(&keys.table("resources", problems), problems),
             class: keys.get("class").and_then(|class| needs::class(class, problems)),
             on: keys.table("on", problems).iter().filter_map(|label| needs::label(label, problems)).collect(),
-            recipe: software::recipe(keys.own, keys.defaults, self.dir, problems),
+            recipe: software::recipe(keys.own, keys.defaults, self.dir, problems).map(Box::new),
             uses: keys.items("uses").iter().filter_map(|item| self.service(item, problems)).collect(),
             estimate: keys.get("estimate").and_then(|estimate| estimate.parsed(problems)),
             timeout: keys.fixed("timeout").and_then(|timeout| match timeout.parsed(problems)? {

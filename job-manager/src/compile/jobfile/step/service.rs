@@ -43,7 +43,7 @@ pub(super) fn convert(
     let replicas = get("replicas").and_then(|count| count.integer(problems, 1..=MOST_REPLICAS)).unwrap_or(1);
     let probe = get("ready").and_then(|ready| probe(ready, problems)).unwrap_or(Probe::Tcp);
     let patience = step.timeout.take().unwrap_or(PATIENCE);
-    step.service = Some(Service { name: step.name.clone(), probe, patience, is_removed: false });
+    step.service = Some(Box::new(Service { name: step.name.clone(), probe, patience, is_removed: false }));
     step.class = step.class.or(Some(Class::Regular));
     step.retries = if get("retries").is_some() { step.retries } else { 2 };
     // Each version of a service keeps the parameters that it was applied with.
