@@ -9,6 +9,7 @@ use apollo_shared::model::ids::{AttemptId, HostId, TaskId};
 use apollo_shared::model::resources::Bytes;
 use apollo_shared::model::sharing::{ByClass, Class};
 use apollo_shared::model::time::{Micros, Moment};
+use apollo_shared::stored::spec::Step;
 use apollo_shared::view::ClusterView;
 use apollo_shared::wire::peer::message::ToHost;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -50,6 +51,13 @@ struct Case {
     id: AttemptId,
     correction: Correction,
     worth: Micros,
+}
+
+/// Whether a task of the step may get a second attempt while its first may still be running.
+pub(super) fn may_run_twice(cx: &Context, step: &Step) -> bool {
+    // A Python function, a service and what uses one may have effects that nothing has declared.
+    let has_effects = step.takes_calls || step.service.is_some() || !step.uses.is_empty();
+    cx.tuning.duplicate && !has_effects && !step.is_exclusive() && step.max_parallel.is_none()
 }
 
 #[derive(Default)]
@@ -169,9 +177,7 @@ impl Corrector {
                 out.wake_by(due.max(now + cx.tuning.heartbeat / 4));
                 continue;
             }
-            // A Python function, a service and what uses one may have effects that nothing has declared.
-            let has_effects = step.takes_calls || step.service.is_some() || !step.uses.is_empty();
-            if cx.tuning.duplicate && !has_effects && !step.is_exclusive() && step.max_parallel.is_none() {
+            if may_run_twice(cx, step) {
                 let overdue = cx.view.silence(now, attempt.host);
                 if overdue > Micros::ZERO {
                     let is_worth_waiting = overdue < cx.tuning.patience(attempt.work_by(now - overdue));

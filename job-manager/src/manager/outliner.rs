@@ -11,6 +11,7 @@ use apollo_shared::wire::forecast::Outline;
 use super::context::Context;
 use super::files::Catalog;
 use super::job::ManagedJob;
+use super::recovery::replaced_in;
 use super::tasks::Attempt;
 use crate::forecast::{self, OnHost, Situation};
 
@@ -43,6 +44,12 @@ fn situation<'a>(cx: &Context, job: &ManagedJob) -> Situation<'a> {
         is_frozen: attempt.frozen_since.is_some(),
         is_regular: attempt.info.class == Class::Regular,
     };
+    // The task of a silent host starts afresh. Once it may, it counts as one that waits for a host.
+    let as_expected = |(&id, attempt)| match replaced_in(cx, &job.tasks, attempt) {
+        None => Some(on_host(id, attempt)),
+        Some(Micros::ZERO) => None,
+        Some(start_in) => Some(OnHost { age: Micros::ZERO, start_in, is_frozen: false, ..on_host(id, attempt) }),
+    };
     // Of a task's two attempts, the later should end first.
     let attempts = job.tasks.attempts().iter().filter(|&(&id, attempt)| attempt.sibling < Some(id));
     Situation {
@@ -53,7 +60,7 @@ fn situation<'a>(cx: &Context, job: &ManagedJob) -> Situation<'a> {
         sources: job.replicator.input_holders.clone(),
         viewers: job.viewers.if_not_all(),
         file: &|_| None,
-        on_hosts: attempts.map(|(&id, attempt)| on_host(id, attempt)).collect(),
+        on_hosts: attempts.filter_map(as_expected).collect(),
         turnaround: None,
     }
 }

@@ -13,6 +13,7 @@ use apollo_shared::view::ClusterView;
 use apollo_shared::wire::peer::message::{Exit, Held, ToHost};
 use rustc_hash::FxHashSet;
 
+pub use self::patience::replaced_in;
 pub use self::restore::restore_job;
 use super::context::Context;
 use super::job::{ManagedJob, Scope};

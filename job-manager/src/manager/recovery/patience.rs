@@ -5,6 +5,7 @@ use apollo_shared::stored::record::{HostRecord, Presence};
 
 use super::has_outlived;
 use crate::manager::context::Context;
+use crate::manager::correction::may_run_twice;
 use crate::manager::tasks::{Attempt, TaskTable};
 
 /// Every attempt is waited for this long, which is the silence after which the ledger declares a host lost.
@@ -40,4 +41,13 @@ pub(super) fn deadline(cx: &Context, tasks: &TaskTable, attempt: &Attempt, since
         Micros::ZERO
     };
     since + cx.tuning.patience(at_stake).max(LEAST)
+}
+
+/// About how long it will be until the task can start elsewhere, if the attempt's host stays silent. `None` while the
+/// host is heard, or the attempt has done enough work to be worth waiting for.
+pub fn replaced_in(cx: &Context, tasks: &TaskTable, attempt: &Attempt) -> Option<Micros> {
+    let overdue = cx.view.silence(cx.now, attempt.host);
+    let is_hopeless = overdue > Micros::ZERO && overdue >= cx.tuning.patience(attempt.work_by(cx.now - overdue));
+    let can_be_rescued = || may_run_twice(cx, tasks.plan().step(attempt.ready.step));
+    is_hopeless.then(|| if can_be_rescued() { Micros::ZERO } else { LEAST - overdue })
 }

@@ -3,6 +3,7 @@
 use apollo_shared::model::ids::{HostId, LeaseGeneration};
 use apollo_shared::model::time::Micros;
 use apollo_shared::stored::record::Ending;
+use apollo_shared::wire::forecast::Outline;
 
 use super::SINGLE;
 use super::harness::{Harness, SUCCESS};
@@ -87,4 +88,19 @@ fn a_sandboxed_attempt_that_comes_back_before_its_copy_has_finished_still_counts
     let endings = Vec::from_iter(job.record().tasks[0].attempts.iter().map(|attempt| attempt.ending.clone()));
     job.expect(&["1: recorded a"]);
     assert_eq!(endings, [Some(SUCCESS), Some(Ending::Superseded)]);
+}
+
+#[test]
+fn a_forecast_has_a_silent_hosts_task_start_afresh_once_it_is_not_worth_waiting_for() {
+    let outline_after = |had_run, silence, steps| {
+        let (mut job, mut outline) = (running_for(had_run, steps), Outline::default());
+        job.cluster.host(1).silence = Micros::from_secs(silence);
+        job.input(|manager, cx| outline = manager.outline(cx)).take_sent();
+        let placed = outline.placed.first().map(|placed| [placed.age, placed.start_in].map(Micros::secs_f64));
+        (outline.slices[0].unplaced, placed)
+    };
+    assert_eq!(outline_after(10, 0, SINGLE), (0, Some([10.0, 0.0])));
+    assert_eq!(outline_after(100, 5, SINGLE), (0, Some([100.0, 0.0])));
+    assert_eq!(outline_after(10, 5, SINGLE), (0, Some([0.0, 7.0])));
+    assert_eq!(outline_after(10, 5, SANDBOXED), (1, None));
 }
