@@ -18,6 +18,7 @@ fn the_loss_of_any_member_stops_the_rest_and_the_task_goes_on_from_its_checkpoin
         let job = hosts[0].submit(&["--hosts=2", "--sandbox", "--checkpoint", "-c", &script]);
         let pids = files.pids("pids", 2);
         wait_until("the checkpoint is stored", || hosts.iter().filter(|host| host.stored_files() > 0).count() > 1);
+        hosts[0].wait_for_tasks(&job, "running", 1);
         let lost = hosts_of(&hosts[0], &job)[0][position].clone();
         named(&mut hosts, &lost).crash();
         files.pids("pids", 4);

@@ -137,6 +137,7 @@ fn mpich_sums_across_hosts_that_share_nothing_and_the_loss_of_one_reruns_the_tas
     source.write("rank", waiting);
     let job = hosts[0].submit(&[&flags[..], &[&format!("mpirun.mpich sh {}", source.path("rank"))]].concat());
     let pids = source.pids("pids", 3);
+    hosts[0].wait_for_tasks(&job, "running", 1);
     let lost = hosts_of(&hosts[0], &job)[0][2].clone();
     crate::harness::named(&mut hosts, &lost).crash();
     wait_until("no rank is left", || !pids.iter().any(|&pid| is_alive(pid)));
