@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use apollo_job_manager::forecast;
 use apollo_job_manager::manager::{Context, Manager};
-use apollo_resource_monitor::{Broadcast, DOWN_AFTER, Heard, Roster, View};
+use apollo_resource_monitor::{Broadcast, Heard, Roster, View};
 use apollo_shared::codec::{MAX_PAYLOAD, encoded_size};
 use apollo_shared::model::ids::{Boot, HostId, JobId, TaskId};
 use apollo_shared::model::resources::{Bytes, MilliCpus, Resources};
@@ -35,7 +35,7 @@ use apollo_shared::model::time::{Micros, Moment, Skew};
 use apollo_shared::model::timeline::SHORTEST;
 use apollo_shared::stored::record::{Batch, HostRecord, Presence};
 use apollo_shared::tuning::Tuning;
-use apollo_shared::view::ClusterView;
+use apollo_shared::view::{ClusterView, DOWN_AFTER};
 use apollo_shared::wire::client::pools::Backlog;
 use apollo_shared::wire::client::rpc::SoleCopies;
 use apollo_shared::wire::client::running::RunningAttempt;

@@ -25,4 +25,4 @@ pub use relay::Relay;
 pub use reputation::Reputation;
 pub use reservation::Reservation;
 pub use roster::Roster;
-pub use view::{DOWN_AFTER, Heard, View};
+pub use view::{Heard, View};

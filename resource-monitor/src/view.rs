@@ -16,7 +16,7 @@ use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::stored::record::{HostRecord, Pool};
 use apollo_shared::stored::spec::Needs;
 use apollo_shared::tuning::Tuning;
-use apollo_shared::view::ClusterView;
+use apollo_shared::view::{ClusterView, DOUBTED_AFTER, DOWN_AFTER};
 use apollo_shared::wire::peer::message::LOOKAHEAD;
 use apollo_shared::wire::peer::report::Report;
 use ndarray::Array3;
@@ -26,9 +26,6 @@ use crate::roster::Roster;
 use crate::sample::Sample;
 use crate::sizes::{Size, Sizes};
 
-/// After this many heartbeats of silence a host's wait is taken to grow, and after [`DOWN_AFTER`] the host is down.
-const DOUBTED_AFTER: u64 = 2;
-pub const DOWN_AFTER: u64 = 10;
 const NEVER: Moment = Moment(u64::MAX);
 
 struct HostState {

@@ -11,6 +11,10 @@ use crate::stored::record::{HostRecord, Presence};
 use crate::stored::spec::Needs;
 use crate::wire::peer::report::Report;
 
+/// After this many heartbeats of silence a host's wait is taken to grow, and after [`DOWN_AFTER`] the host is down.
+pub const DOUBTED_AFTER: u64 = 2;
+pub const DOWN_AFTER: u64 = 10;
+
 /// What came of [`ClusterView::seek`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Sought {

@@ -44,14 +44,16 @@ fn situation<'a>(cx: &Context, job: &ManagedJob) -> Situation<'a> {
         is_frozen: attempt.frozen_since.is_some(),
         is_regular: attempt.info.class == Class::Regular,
     };
-    // The task of a silent host starts afresh. Once it may, it counts as one that waits for a host.
-    let as_expected = |(&id, attempt)| match replaced_in(cx, &job.tasks, attempt) {
+    // A silent host's task will start again. Once nothing holds it back, it is left out, and so counts as waiting.
+    let as_expected = |(&id, attempt)| match replaced_in(cx, job, id, attempt) {
         None => Some(on_host(id, attempt)),
         Some(Micros::ZERO) => None,
         Some(start_in) => Some(OnHost { age: Micros::ZERO, start_in, is_frozen: false, ..on_host(id, attempt) }),
     };
-    // Of a task's two attempts, the later should end first.
-    let attempts = job.tasks.attempts().iter().filter(|&(&id, attempt)| attempt.sibling < Some(id));
+    // Of a task's two attempts, the later should end first, unless only its host is silent.
+    let prospect = |id| Some((replaced_in(cx, job, id, job.tasks.attempts().get(&id)?).is_none(), id));
+    let is_best = |id, attempt: &Attempt| attempt.sibling.is_none_or(|sibling| prospect(sibling) < prospect(id));
+    let attempts = job.tasks.attempts().iter().filter(|&(&id, attempt)| is_best(id, attempt));
     Situation {
         job: job.out.job,
         now: cx.now,

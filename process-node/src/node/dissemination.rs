@@ -6,10 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use apollo_resource_monitor::{DOWN_AFTER, Relay};
+use apollo_resource_monitor::Relay;
 use apollo_shared::model::ids::HostId;
 use apollo_shared::model::time::{Micros, Moment};
-use apollo_shared::view::ClusterView;
+use apollo_shared::view::{ClusterView, DOWN_AFTER};
 use apollo_shared::wire::peer::note::{ASK_AGAIN_AFTER, ASK_LASTS, Bulletin, Note};
 use apollo_shared::wire::peer::report::Report;
 use rustc_hash::FxHashSet;

@@ -257,6 +257,6 @@ pub struct Candidate {
     pub host: String,
     #[serde(flatten)]
     pub timing: Timing,
-    /// Failures, other programs' load, what it would preempt or its vote counted against it.
+    /// The host was scored worse for failures, other programs' load, what the task would preempt, or being a voter.
     pub avoided: bool,
 }

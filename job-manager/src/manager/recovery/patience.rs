@@ -1,11 +1,14 @@
 //! How long a manager waits for an attempt whose host is out of touch. The longer the attempt has run, the longer the wait.
 
+use apollo_shared::model::ids::AttemptId;
 use apollo_shared::model::time::{Micros, Moment};
 use apollo_shared::stored::record::{HostRecord, Presence};
+use apollo_shared::view::{DOUBTED_AFTER, DOWN_AFTER};
 
 use super::has_outlived;
 use crate::manager::context::Context;
 use crate::manager::correction::may_run_twice;
+use crate::manager::job::ManagedJob;
 use crate::manager::tasks::{Attempt, TaskTable};
 
 /// Every attempt is waited for this long, which is the silence after which the ledger declares a host lost.
@@ -43,11 +46,19 @@ pub(super) fn deadline(cx: &Context, tasks: &TaskTable, attempt: &Attempt, since
     since + cx.tuning.patience(at_stake).max(LEAST)
 }
 
-/// About how long it will be until the task can start elsewhere, if the attempt's host stays silent. `None` while the
-/// host is heard, or the attempt has done enough work to be worth waiting for.
-pub fn replaced_in(cx: &Context, tasks: &TaskTable, attempt: &Attempt) -> Option<Micros> {
-    let overdue = cx.view.silence(cx.now, attempt.host);
-    let is_hopeless = overdue > Micros::ZERO && overdue >= cx.tuning.patience(attempt.work_by(cx.now - overdue));
-    let can_be_rescued = || may_run_twice(cx, tasks.plan().step(attempt.ready.step));
-    is_hopeless.then(|| if can_be_rescued() { Micros::ZERO } else { LEAST - overdue })
+/// About how long it will be until the task can start again elsewhere, if the attempt's silent hosts stay so. `None` while
+/// all its hosts are heard, if it has done enough work to be worth waiting for, or if the task may never start again.
+pub fn replaced_in(cx: &Context, job: &ManagedJob, id: AttemptId, attempt: &Attempt) -> Option<Micros> {
+    let (step, heartbeat) = (job.tasks.plan().step(attempt.ready.step), cx.tuning.heartbeat);
+    let hosts = job.gangs.get(id).into_iter().flat_map(|gang| gang.hosts()).chain([attempt.host]);
+    let overdue = hosts.map(|host| cx.view.silence(cx.now, host)).max()?;
+    if overdue == Micros::ZERO || overdue < cx.tuning.patience(attempt.work_by(cx.now - overdue)) || step.once {
+        return None;
+    }
+    let longest_silence = match step.is_exclusive() {
+        _ if may_run_twice(cx, step) => Micros::ZERO,
+        true => LEAST,
+        false => heartbeat * DOWN_AFTER,
+    };
+    Some(longest_silence - (heartbeat * DOUBTED_AFTER + overdue))
 }

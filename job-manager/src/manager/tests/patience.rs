@@ -5,8 +5,8 @@ use apollo_shared::model::time::Micros;
 use apollo_shared::stored::record::Ending;
 use apollo_shared::wire::forecast::Outline;
 
-use super::SINGLE;
 use super::harness::{Harness, SUCCESS};
+use super::{CHAIN, SINGLE};
 use crate::graph::Phase;
 
 const SANDBOXED: &str = "step.a.out.made = 'a.txt'";
@@ -90,17 +90,28 @@ fn a_sandboxed_attempt_that_comes_back_before_its_copy_has_finished_still_counts
     assert_eq!(endings, [Some(SUCCESS), Some(Ending::Superseded)]);
 }
 
+/// The host, age and time to the start of each attempt that a forecast is told of, once `host` is overdue by so long.
+fn placed_when_silent(mut job: Harness, host: u32, secs: u64) -> Vec<(u32, f64, f64)> {
+    let mut outline = Outline::default();
+    job.cluster.host(host).silence = Micros::from_secs(secs);
+    job.input(|manager, cx| outline = manager.outline(cx)).take_sent();
+    assert_eq!(outline.slices[0].unplaced, u32::from(outline.placed.is_empty()));
+    outline.placed.iter().map(|placed| (placed.host.0, placed.age.secs_f64(), placed.start_in.secs_f64())).collect()
+}
+
 #[test]
-fn a_forecast_has_a_silent_hosts_task_start_afresh_once_it_is_not_worth_waiting_for() {
-    let outline_after = |had_run, silence, steps| {
-        let (mut job, mut outline) = (running_for(had_run, steps), Outline::default());
-        job.cluster.host(1).silence = Micros::from_secs(silence);
-        job.input(|manager, cx| outline = manager.outline(cx)).take_sent();
-        let placed = outline.placed.first().map(|placed| [placed.age, placed.start_in].map(Micros::secs_f64));
-        (outline.slices[0].unplaced, placed)
-    };
-    assert_eq!(outline_after(10, 0, SINGLE), (0, Some([10.0, 0.0])));
-    assert_eq!(outline_after(100, 5, SINGLE), (0, Some([100.0, 0.0])));
-    assert_eq!(outline_after(10, 5, SINGLE), (0, Some([0.0, 7.0])));
-    assert_eq!(outline_after(10, 5, SANDBOXED), (1, None));
+fn a_forecast_has_a_silent_hosts_task_start_again_once_it_is_not_worth_waiting_for() {
+    let placed = |had_run, overdue, steps| placed_when_silent(running_for(had_run, steps), 1, overdue);
+    assert_eq!(placed(10, 0, SINGLE), [(1, 10.0, 0.0)]);
+    assert_eq!(placed(100, 5, SINGLE), [(1, 100.0, 0.0)]);
+    assert_eq!(placed(10, 5, SINGLE), [(1, 0.0, 5.0)]);
+    assert_eq!(placed(10, 5, "step.a = { sandbox = true, max_parallel = 1 }"), [(1, 0.0, 3.0)]);
+    assert_eq!(placed(10, 5, SANDBOXED), []);
+}
+
+#[test]
+fn a_forecast_goes_by_the_first_attempt_if_the_host_of_its_duplicate_is_silent() {
+    let mut job = running_for(0, CHAIN);
+    job.wait(17).expect(&["2: dispatch a"]);
+    assert_eq!(placed_when_silent(job, 2, 5), [(1, 17.0, 0.0)]);
 }
