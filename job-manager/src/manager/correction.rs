@@ -60,6 +60,11 @@ pub(super) fn may_run_twice(cx: &Context, step: &Step) -> bool {
     cx.tuning.duplicate && !has_effects && !step.is_exclusive() && step.max_parallel.is_none()
 }
 
+/// Whether the attempt has done enough work to be waited for, though its host is `overdue` by so long.
+pub(super) fn is_worth_waiting(cx: &Context, attempt: &Attempt, overdue: Micros) -> bool {
+    overdue < cx.tuning.patience(attempt.work_by(cx.now - overdue))
+}
+
 #[derive(Default)]
 pub struct Corrector {
     next_review: Moment,
@@ -180,8 +185,9 @@ impl Corrector {
             if may_run_twice(cx, step) {
                 let overdue = cx.view.silence(now, attempt.host);
                 if overdue > Micros::ZERO {
-                    let is_worth_waiting = overdue < cx.tuning.patience(attempt.work_by(now - overdue));
-                    if !is_worth_waiting && tasks.record(task).map_or(0, |record| record.crashes) < MOST_CRASHES - 1 {
+                    if !is_worth_waiting(cx, attempt, overdue)
+                        && tasks.record(task).map_or(0, |record| record.crashes) < MOST_CRASHES - 1
+                    {
                         cases.push(Case { id, correction: Correction::Rescue, worth: Micros::MAX / 2 });
                     }
                     out.wake_by(now + cx.tuning.heartbeat);

@@ -7,7 +7,7 @@ use apollo_shared::view::{DOUBTED_AFTER, DOWN_AFTER};
 
 use super::has_outlived;
 use crate::manager::context::Context;
-use crate::manager::correction::may_run_twice;
+use crate::manager::correction::{is_worth_waiting, may_run_twice};
 use crate::manager::job::ManagedJob;
 use crate::manager::tasks::{Attempt, TaskTable};
 
@@ -52,7 +52,7 @@ pub fn replaced_in(cx: &Context, job: &ManagedJob, id: AttemptId, attempt: &Atte
     let (step, heartbeat) = (job.tasks.plan().step(attempt.ready.step), cx.tuning.heartbeat);
     let hosts = job.gangs.get(id).into_iter().flat_map(|gang| gang.hosts()).chain([attempt.host]);
     let overdue = hosts.map(|host| cx.view.silence(cx.now, host)).max()?;
-    if overdue == Micros::ZERO || overdue < cx.tuning.patience(attempt.work_by(cx.now - overdue)) || step.once {
+    if overdue == Micros::ZERO || is_worth_waiting(cx, attempt, overdue) || step.once {
         return None;
     }
     let longest_silence = match step.is_exclusive() {

@@ -115,3 +115,12 @@ fn a_forecast_goes_by_the_first_attempt_if_the_host_of_its_duplicate_is_silent()
     job.wait(17).expect(&["2: dispatch a"]);
     assert_eq!(placed_when_silent(job, 2, 5), [(1, 17.0, 0.0)]);
 }
+
+#[test]
+fn a_forecast_never_has_a_once_task_start_again() {
+    let mut job = Harness::new(2, "step.a.once = true");
+    job.record();
+    job.expect(&["1: dispatch a"]);
+    job.start(1, "a").wait(10);
+    assert_eq!(placed_when_silent(job, 1, 5), [(1, 10.0, 0.0)]);
+}
