@@ -47,7 +47,7 @@ fn awkward_names_stay_text_in_paths_scripts_and_argvs() {
 fn awkward_values_stay_text_on_the_command_line() {
     let host = Host::alone(1);
     host.write("values.txt", AWKWARD.join("\n"));
-    let printed = host.ok(&["run", "--each=name=@values.txt", "--", "printf", r"[%s]\n", "{name}", "{other}"]);
+    let printed = host.ok(&["run", "-k", "--each=name=@values.txt", "--", "printf", r"[%s]\n", "{name}", "{other}"]);
     assert_eq!(printed, AWKWARD.map(|value| format!("[{value}]\n[{{other}}]\n")).concat());
 }
 
