@@ -68,7 +68,8 @@ impl Spool {
         let _ = fs::remove_dir_all(&self.dir);
     }
 
-    /// Lets a private daemon stop once it is idle.
+    /// Drops the idle connections, so that a private daemon can stop. A failed transfer does so too: if their host has
+    /// died, each of them would use up a try.
     pub fn disconnect(&self) {
         self.idle.lock().clear();
     }
@@ -97,8 +98,9 @@ impl Spool {
             match self.upload_once(&path, &stored).await {
                 Ok(holder) => return Ok(Stored { holders: vec![holder], ..stored }),
                 Err(error) if tries.next().is_none() => return Err(error),
-                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+                Err(_) => self.disconnect(),
             }
+            tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
 
@@ -124,6 +126,7 @@ impl Spool {
             for &holder in &stored.holders {
                 let Err(error) = self.download_from(holder, stored, &path).await else { return Ok(Some(path)) };
                 let _ = fs::remove_file(&path);
+                self.disconnect();
                 if error.is::<std::io::Error>() {
                     return Err(error.context(format!("cannot write {path}")));
                 }

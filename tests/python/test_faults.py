@@ -57,6 +57,17 @@ def test_lost_values_are_made_again_from_what_they_were_made_of(three, tmp_path)
         assert other.result().sum() == 800_000
 
 
+def test_arguments_are_stored_after_the_death_of_the_host_that_took_earlier_ones(three):
+    def total(*arrays):
+        return sum(array.sum() for array in arrays)
+
+    with Executor() as ex:
+        # These are stored together, which leaves several connections to the client's own host.
+        assert ex.submit(total, *(np.full(100_000, number) for number in range(8))).result() == 2_800_000
+        three.kill("a")
+        assert ex.submit(total, np.full(100_000, 9)).result() == 900_000
+
+
 def test_a_running_call_outlives_its_manager_and_a_waiting_one_starts_over(three, tmp_path):
     def once():
         with open(tmp_path / "starts", "a") as file:
